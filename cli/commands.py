@@ -1,0 +1,127 @@
+"""Each command reads its arguments, calls one public function and prints the result."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import quantkit
+
+from . import output as show
+
+app = typer.Typer(
+    help="Quantize model weights to int4 or int8, and check the result.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Checkpoint = Annotated[
+    str, Argument(help="A folder that `quantize` wrote, or its Hugging Face id.")
+]
+Output = Annotated[str, Argument(help="The folder to write.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: the GPU, if any]")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier checkpoint in OUTPUT.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the table.")]
+
+
+@app.command()
+def quantize(
+    source: Annotated[str, Argument(help="A model folder, safetensors file or Hugging Face id.")],
+    output: Output,
+    bits: Annotated[int, Option(help="4 or 8.")] = 4,
+    group_size: Annotated[
+        int | None,
+        Option(help="32, 64, 128, or -1 for per channel. [default: 128 for int4, -1 for int8]"),
+    ] = None,
+    method: Annotated[str, Option(help="rtn, or absmax for Paddle's rule.")] = "rtn",
+    zero_point: Annotated[bool, Option("--zero-point", help="Add a zero point per group.")] = False,
+    embeddings: Annotated[
+        int | None, Option(help="Pack token embeddings and the head too, in 4 or 8 bits.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="GLOB=SCHEME",
+            help="Give matching tensors a scheme: dense, int8, int4-g32, ... Repeatable.",
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        Option(help="Of the scales: float16, bfloat16 or float32. [default: the source's]"),
+    ] = None,
+    device: Device = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan; write nothing.")] = False,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Quantize a checkpoint."""
+    patterns = _parse_overrides(overrides or [])
+    summary = quantkit.quantize_checkpoint(
+        source,
+        output,
+        bits,
+        group_size,
+        method,
+        zero_point,
+        embeddings=embeddings,
+        overrides=patterns,
+        dtype=dtype,
+        device=device,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        progress=True,
+    )
+    show.emit(summary, show.summary_lines(summary, each_tensor=dry_run), as_json)
+
+
+def _parse_overrides(settings: list[str]) -> dict[str, str]:
+    patterns: dict[str, str] = {}
+    for setting in settings:
+        pattern, _, scheme = setting.rpartition("=")
+        if not pattern:
+            raise quantkit.QuantkitError(
+                f"--set takes GLOB=SCHEME, such as '*.down_proj.weight=int8', not {setting!r}"
+            )
+        patterns.pop(pattern, None)  # a repeat takes the later place too
+        patterns[pattern] = scheme
+    return patterns
+
+
+@app.command()
+def verify(
+    checkpoint: Checkpoint,
+    against: Annotated[
+        str | None, Option(metavar="SOURCE", help="Also compare every tensor with the original.")
+    ] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Check a checkpoint, and exit with 1 if it has a fault."""
+    report = quantkit.verify(checkpoint, against, device=device, progress=True)
+    show.emit(report, show.report_lines(report), as_json)
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+@app.command()
+def inspect(checkpoint: Checkpoint, as_json: Json = False) -> None:
+    """List a checkpoint's tensors, schemes and sizes."""
+    summary = quantkit.inspect(checkpoint)
+    show.emit(summary, show.summary_lines(summary, each_tensor=True), as_json)
+
+
+@app.command()
+def convert(
+    source: Checkpoint,
+    output: Output,
+    to: Annotated[str, Option(help="dense: an ordinary checkpoint that needs no quantkit.")],
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint in another format."""
+    summary = quantkit.convert(source, output, to, overwrite=overwrite, progress=True)
+    written = f"{summary.path}: {len(summary.tensors)} tensors, {show.size(summary.stored_bytes)}"
+    show.emit(summary, [written], as_json)

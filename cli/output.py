@@ -1,0 +1,88 @@
+"""Results as terminal text or JSON."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from quantkit.checkpoint.summary import Summary, TensorSummary
+    from quantkit.verification.report import Report
+
+_WORST_SHOWN = 10
+_FAULTS_SHOWN = 50
+
+
+def emit(result: "Summary | Report", lines: Iterable[str], as_json: bool) -> None:
+    print(json.dumps(asdict(result)) if as_json else "\n".join(map(printable, lines)))
+
+
+def printable(text: str) -> str:
+    """Names come from other people's files: spell out whatever a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def size(nbytes: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def summary_lines(summary: "Summary", each_tensor: bool) -> Iterator[str]:
+    if each_tensor:
+        yield from _table(
+            ["tensor", "role", "shape", "dtype", "stored as", "size"],
+            [
+                [t.name, t.role, str(list(t.shape)), t.dtype, t.scheme, size(t.stored_bytes)]
+                for t in summary.tensors
+            ],
+        )
+    kinds: dict[tuple[str, str, str], list[TensorSummary]] = {}
+    for tensor in sorted(summary.tensors, key=lambda t: (t.method is None, -t.source_bytes)):
+        stored_as = f"{tensor.scheme} {tensor.method or ''}"
+        kinds.setdefault((tensor.role, stored_as, tensor.why_dense or ""), []).append(tensor)
+    rows = []
+    for (role, stored_as, why_dense), tensors in kinds.items():
+        before = size(sum(tensor.source_bytes for tensor in tensors))
+        after = size(sum(tensor.stored_bytes for tensor in tensors))
+        rows.append([role, str(len(tensors)), stored_as, before, after, why_dense])
+    yield from _table(["role", "tensors", "stored as", "before", "after", "why dense"], rows)
+    yield (
+        f"{summary.path}: {size(summary.source_bytes)} -> {size(summary.stored_bytes)}, "
+        f"{summary.bits_per_weight:.2f} bits per packed weight"
+    )
+    yield from summary.notes
+
+
+def report_lines(report: "Report") -> Iterator[str]:
+    if worst := report.tensors[:_WORST_SHOWN]:
+        title = f"worst {len(worst)} of {len(report.tensors)} packed tensors"
+        rows = [
+            [
+                t.name,
+                t.scheme,
+                _number(t.max_error, ".3g"),
+                _number(t.relative_error, ".4f"),
+                _number(t.sqnr_db, ".1f"),
+                "within" if t.within_bound else "EXCEEDED",
+            ]
+            for t in worst
+        ]
+        yield from _table([title, "scheme", "max error", "relative", "SQNR dB", "bound"], rows)
+    yield from (f"fault: {fault}" for fault in report.faults[:_FAULTS_SHOWN])
+    if len(report.faults) > _FAULTS_SHOWN:
+        yield f"... and {len(report.faults) - _FAULTS_SHOWN} more, which --json lists"
+    yield f"{report.path}: {'OK' if report.ok else 'FAILED'} (checked {', '.join(report.checks)})"
+
+
+def _number(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    yield ""

@@ -1,0 +1,1 @@
+"""Read sources, and write and read our format. Nothing here knows what a tensor is for."""

@@ -1,0 +1,192 @@
+"""Read our format, trusting nothing that the index, the manifests and the headers disagree on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from quantkit import layout
+from quantkit.checkpoint import manifest
+from quantkit.checkpoint.blocks import Block
+from quantkit.checkpoint.manifest import CODES, FORMAT_NAME, SCALE, ZERO, Entry, NewerFormatError
+from quantkit.checkpoint.source import INDEX, Location, is_file_name, locate, read_weight_map
+from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
+from quantkit.errors import QuantkitError
+from quantkit.weight import QuantizedWeight
+
+
+class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
+    """Source key -> weight, read and checked on each access.
+
+    Opening reads headers only. What is wrong with them goes in `faults`, and `entries` keeps the
+    tensors that are all there. Only `verify` wants that: all else calls `load_weights`.
+    """
+
+    def __init__(self, location: Location) -> None:
+        self.folder = locate(location)
+        self.entries: dict[str, Entry] = {}
+        self.stored: dict[str, StoredTensor] = {}
+        self.faults: list[str] = []
+        self._file_checksums: dict[str, str] = {}
+        if not self.folder.is_dir():
+            raise QuantkitError(f"{self.folder} is a file; name the checkpoint's folder")
+        if not _is_ours(self.folder):
+            raise QuantkitError(
+                f"{self.folder} is not a quantkit checkpoint; make one with `quantkit quantize`"
+            )
+        try:
+            shards, weight_map = self._read_index()
+        except QuantkitError as error:
+            self._add_fault(error)
+            return
+        for file, expected in shards.items():
+            try:
+                self._read_shard(file, expected, weight_map)
+            except QuantkitError as error:
+                self._add_fault(error)
+
+    def _add_fault(self, error: QuantkitError) -> None:
+        if isinstance(error, NewerFormatError):
+            raise error
+        self.faults.append(str(error))
+
+    def _read_index(self) -> tuple[dict[str, str], dict[str, str]]:
+        path = self.folder / INDEX
+        if not path.is_file():
+            raise QuantkitError(f"{path} is missing")
+        match read_json(path):
+            case {"metadata": {"quantkit": {"version": version} as contents}}:
+                manifest.check_version(version, path)
+            case _:
+                raise QuantkitError(f"{path} lacks quantkit's list of files")
+        shards, files = contents.get("shards"), contents.get("files")
+        for names in (shards, files):
+            if not isinstance(names, dict) or not names or not all(map(is_file_name, names)):
+                raise QuantkitError(f"{path} has a damaged list of files")
+        weight_map = read_weight_map(path)
+        if strays := shards.keys() ^ set(weight_map.values()):
+            raise QuantkitError(f"{path} disagrees with itself about {min(strays)}")
+        if (shadow := self.folder / "model.safetensors").exists():
+            raise QuantkitError(f"{shadow} would be loaded in place of the shards; move it away")
+        self._file_checksums = files
+        return shards, weight_map
+
+    def _read_shard(self, file: str, expected: str, weight_map: dict[str, str]) -> None:
+        path = self.folder / file
+        stored, metadata = read_header(path)
+        listed = {name for name, place in weight_map.items() if place == file}
+        self.faults += [f"{name} is missing from {file}" for name in sorted(listed - stored.keys())]
+        self.faults += [
+            f"{name} in {file} is not in {INDEX}" for name in sorted(stored.keys() - listed)
+        ]
+        text = metadata.get(FORMAT_NAME)
+        if not isinstance(text, str):
+            raise QuantkitError(f"{path} has no quantkit manifest")
+        entries = manifest.decode_manifest(text, path)
+        if manifest.text_checksum(text) != expected:
+            raise QuantkitError(f"{path} has a damaged manifest, or is from another checkpoint")
+        self.stored |= stored
+        for entry in entries:
+            sound = True
+            for suffix, spec in entry.parts.items():
+                name = entry.name + suffix
+                if name in stored and stored[name].spec != spec:
+                    self.faults.append(f"{name} in {file} is {stored[name].spec}, not {spec}")
+                elif name not in stored and name not in listed:
+                    self.faults.append(f"{name} is missing from {file}")
+                sound &= name in stored and stored[name].spec == spec
+            if sound:
+                self.entries[entry.name] = entry
+        described = {entry.name + suffix for entry in entries for suffix in entry.parts}
+        self.faults += [
+            f"{name} in {file} is not in its manifest"
+            for name in sorted((stored.keys() & listed) - described)
+        ]
+
+    def side_file_faults(self) -> list[str]:
+        faults = []
+        for file, expected in self._file_checksums.items():
+            if not (path := self.folder / file).is_file():
+                faults.append(f"{file} is missing")
+            elif manifest.file_checksum(path) != expected:
+                faults.append(f"{file} has changed since the checkpoint was written")
+        return faults
+
+    def checksum_faults(self, entry: Entry) -> list[str]:
+        """Stream an entry's bytes past its checksums."""
+        return [
+            self._bad_checksum(entry.name + suffix)
+            for suffix, expected in entry.checksums.items()
+            if manifest.checksum(self.stored[entry.name + suffix].pieces()) != expected
+        ]
+
+    def _bad_checksum(self, name: str) -> str:
+        return f"{name} in {self.stored[name].path.name} does not match its checksum"
+
+    def refuse(self, faults: Sequence[str]) -> None:
+        """Raise if there are any faults."""
+        if faults:
+            more = f" (and {len(faults) - 1} more faults)" if len(faults) > 1 else ""
+            raise QuantkitError(
+                f"{self.folder} is damaged: {faults[0]}{more}. Copy or quantize it again"
+            )
+
+    def read_block(self, entry: Entry, block: Block) -> QuantizedWeight:
+        """Some channels of a packed entry, unchecked: call `checksum_faults` first."""
+        assert entry.packing is not None
+        scheme, (n, k) = entry.packing.scheme, entry.shape[-2:]
+        shape = (block.stop - block.start, k)
+        r = layout.channels_per_line(scheme.bits)
+        rows, lines, width = layout.packed_shape(shape, scheme.bits)
+        first_row = block.expert * -(-n // r) + block.start // r
+        qweight = self.stored[entry.name].read(first_row * lines * width, rows * lines * width)
+        groups = scheme.groups(k)
+
+        def per_group(suffix: str) -> Tensor:
+            first = (block.expert * n + block.start) * groups
+            return self.stored[entry.name + suffix].read(first, groups, shape[0], groups)
+
+        zeros = per_group(ZERO) if scheme.zero_point else None
+        return QuantizedWeight(
+            qweight.view(rows, lines, width), per_group(SCALE), zeros, shape, scheme
+        )
+
+    def __getitem__(self, name: str) -> QuantizedWeight | Tensor:
+        entry = self.entries[name]
+        parts = {suffix: self.stored[name + suffix].whole() for suffix in entry.parts}
+        for suffix, data in parts.items():
+            if manifest.checksum([data]) != entry.checksums[suffix]:
+                self.refuse([self._bad_checksum(name + suffix)])
+        if entry.packing is None:
+            return parts[CODES]
+        return QuantizedWeight(
+            parts[CODES], parts[SCALE], parts.get(ZERO), entry.shape, entry.packing.scheme
+        )
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+
+def _is_ours(folder: Path) -> bool:
+    """Any one mark will do, so that damage to the others is reported as damage."""
+    marks = {"config.json": b'"quant_method": "quantkit"', INDEX: b'"quantkit": {'}
+    marks |= {path.name: b'"quantkit":"{' for path in folder.glob("model-*.safetensors")}
+    for file, mark in marks.items():
+        if (folder / file).is_file():
+            with (folder / file).open("rb") as opened:
+                if mark in opened.read(1 << 20):
+                    return True
+    return False
+
+
+def load_weights(checkpoint: Location) -> Checkpoint:
+    """A lazy mapping from each source key to its QuantizedWeight, or Tensor if it stayed dense."""
+    opened = Checkpoint(checkpoint)
+    opened.refuse(opened.faults)
+    return opened

@@ -1,0 +1,69 @@
+"""Sizes and schemes of a checkpoint, or of the plan for one."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from quantkit.checkpoint.manifest import Entry
+from quantkit.checkpoint.reader import load_weights
+from quantkit.checkpoint.source import Location
+from quantkit.settings import dtype_name
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    """`scheme` is "dense" for a tensor that is stored as it was. `dtype` is the source's."""
+
+    name: str
+    role: str
+    shape: tuple[int, ...]
+    dtype: str
+    scheme: str
+    method: str | None
+    why_dense: str | None
+    source_bytes: int
+    stored_bytes: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Sizes count tensor data. `bits_per_weight` is over packed tensors, scales included."""
+
+    path: str
+    source_bytes: int
+    stored_bytes: int
+    bits_per_weight: float
+    notes: list[str]
+    tensors: list[TensorSummary]
+
+
+def summarize(path: object, entries: Sequence[Entry], notes: Iterable[str] = ()) -> Summary:
+    packed = [entry for entry in entries if entry.packing]
+    weights = sum(entry.source.numel for entry in packed)
+    return Summary(
+        path=str(path),
+        source_bytes=sum(entry.source.nbytes for entry in entries),
+        stored_bytes=sum(entry.nbytes for entry in entries),
+        bits_per_weight=8 * sum(entry.nbytes for entry in packed) / max(weights, 1),
+        notes=list(notes),
+        tensors=[_summarize_tensor(entry) for entry in entries],
+    )
+
+
+def _summarize_tensor(entry: Entry) -> TensorSummary:
+    return TensorSummary(
+        name=entry.name,
+        role=entry.role,
+        shape=entry.shape,
+        dtype=dtype_name(entry.source.dtype),
+        scheme=entry.packing.scheme.name if entry.packing else "dense",
+        method=entry.packing.method if entry.packing else None,
+        why_dense=entry.why_dense or None,
+        source_bytes=entry.source.nbytes,
+        stored_bytes=entry.nbytes,
+    )
+
+
+def inspect(checkpoint: Location) -> Summary:
+    """Describe a checkpoint from its headers, without reading its weights."""
+    opened = load_weights(checkpoint)
+    return summarize(opened.folder, list(opened.entries.values()))

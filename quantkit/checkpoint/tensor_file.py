@@ -1,0 +1,222 @@
+"""The safetensors container, read and written a range at a time.
+
+The stock library maps whole files and writes whole shards, so its memory grows with the model.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+
+MAX_JSON_BYTES = 100_000_000  # safetensors' own limit on a header
+PIECE_BYTES = 1 << 22
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{DTYPE_NAMES[self.dtype]} {list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor lies. Positions count elements of the flattened tensor."""
+
+    spec: TensorSpec
+    path: Path
+    offset_bytes: int
+
+    def read(self, start: int, count: int, runs: int = 1, stride: int = 0) -> Tensor:
+        """[runs, count] elements: runs of `count` that begin `stride` apart."""
+        nbytes = runs * count * self.spec.dtype.itemsize
+        data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")  # loaders default to meta
+        with FileIO(self.path) as file:
+            for view in self._seek_runs(file, data, start, runs, stride):
+                while view:
+                    if not (done := file.readinto(view)):
+                        raise QuantkitError(f"{self.path} was cut short while it was being read")
+                    view = view[done:]
+        return data.view(self.spec.dtype).view(runs, count)
+
+    def write(self, start: int, data: Tensor, runs: int = 1, stride: int = 0) -> None:
+        """The inverse of `read`, into a file that exists."""
+        with FileIO(self.path, "r+") as file:
+            for view in self._seek_runs(file, data, start, runs, stride):
+                while view:
+                    view = view[file.write(view) :]
+
+    def _seek_runs(
+        self, file: FileIO, data: Tensor, start: int, runs: int, stride: int
+    ) -> Iterator[memoryview]:
+        whole = as_bytes(data)
+        if stride * runs == len(whole) // self.spec.dtype.itemsize:  # the runs touch
+            runs = 1
+        run_bytes = len(whole) // runs
+        for run in range(runs):
+            file.seek(self.offset_bytes + (start + run * stride) * self.spec.dtype.itemsize)
+            yield whole[run * run_bytes : (run + 1) * run_bytes]
+
+    def whole(self) -> Tensor:
+        if not self.spec.numel:
+            return torch.empty(self.spec.shape, dtype=self.spec.dtype)
+        return self.read(0, self.spec.numel).view(self.spec.shape)
+
+    def pieces(self) -> Iterator[Tensor]:
+        step = PIECE_BYTES // self.spec.dtype.itemsize
+        for start in range(0, self.spec.numel, step):
+            yield self.read(start, min(step, self.spec.numel - start))
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    """The tensor's bytes; a view of them if it is contiguous and on the CPU."""
+    if not tensor.numel():
+        return memoryview(b"")
+    return tensor.contiguous().view(-1).cpu().view(torch.uint8).numpy().data
+
+
+def parse_json(text: bytes | str, what: object) -> dict[str, Any]:
+    """A JSON object. Bytes may carry the byte-order mark that Windows editors add."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise QuantkitError(f"{what} is not valid JSON ({error}); fetch it again") from None
+    if not isinstance(value, dict):
+        raise QuantkitError(f"{what} must hold a JSON object; fetch it again")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise QuantkitError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes for a JSON file")
+    return parse_json(path.read_bytes(), path)
+
+
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def parse_spec(dtype: object, shape: object) -> TensorSpec:
+    if not isinstance(dtype, str) or dtype not in DTYPES:
+        raise ValueError(f"the dtype {dtype!r} is not supported")
+    if not isinstance(shape, list) or not all(type(n) is int and 0 <= n < 1 << 48 for n in shape):
+        raise ValueError(f"{shape!r} is not a shape")
+    return TensorSpec(DTYPES[dtype], tuple(shape))
+
+
+def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
+    """A file's tensors and metadata, once its header is known to account for every byte."""
+    if not path.is_file():
+        raise QuantkitError(f"{path} is missing; fetch it again")
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise QuantkitError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
+        file.seek(0)
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(size - 8, MAX_JSON_BYTES):
+            raise QuantkitError(f"{path} is truncated or is not a safetensors file; fetch it again")
+        header = parse_json(file.read(length), f"the header of {path}")
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict):
+        raise QuantkitError(f"the metadata of {path} is not a JSON object; fetch it again")
+    tensors = {}
+    for name, fields in header.items():
+        try:
+            spec = parse_spec(fields["dtype"], fields["shape"])
+            begin, end = fields["data_offsets"]
+            if type(begin) is not int or end - begin != spec.nbytes:
+                raise ValueError("its offsets do not match its shape")
+        except (KeyError, TypeError, ValueError) as error:
+            raise QuantkitError(f"{path} has a bad header entry for {name}: {error}") from None
+        tensors[name] = StoredTensor(spec, path, 8 + length + begin)
+    position = 8 + length
+    for offset, nbytes in sorted((t.offset_bytes, t.spec.nbytes) for t in tensors.values()):
+        if offset != position:
+            raise QuantkitError(f"{path} has tensors that overlap or leave gaps; fetch it again")
+        position += nbytes
+    if position != size:
+        raise QuantkitError(
+            f"{path} is {'truncated' if size < position else 'too long'}: it has {size} bytes "
+            f"where its header describes {position}; fetch it again"
+        )
+    return tensors, metadata
+
+
+class TensorFileWriter:
+    """A file whose offsets are fixed up front, so that tensors can be written in any order.
+
+    The header comes last: until `finish`, no reader accepts the file.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        specs: Iterable[tuple[str, TensorSpec]],
+        longest_metadata: Mapping[str, str],
+    ) -> None:
+        self.path = path
+        self._table: dict[str, Any] = {}
+        end = 0
+        ordered = sorted(specs, key=lambda item: -item[1].dtype.itemsize)  # keeps each one aligned
+        for name, spec in ordered:
+            self._table[name] = {
+                "dtype": DTYPE_NAMES[spec.dtype],
+                "shape": spec.shape,
+                "data_offsets": (end, end + spec.nbytes),
+            }
+            end += spec.nbytes
+        self._data_start = -(-(8 + len(self._header(longest_metadata))) // 64) * 64
+        self.tensors = {
+            name: StoredTensor(spec, path, self._data_start + self._table[name]["data_offsets"][0])
+            for name, spec in ordered
+        }
+        path.touch()
+
+    def _header(self, metadata: Mapping[str, str]) -> bytes:
+        header = {"__metadata__": {"format": "pt", **metadata}, **self._table}
+        return json.dumps(header, separators=(",", ":")).encode()
+
+    def finish(self, metadata: Mapping[str, str]) -> None:
+        header, room = self._header(metadata), self._data_start - 8
+        if len(header) > room:
+            raise ValueError(f"the header of {self.path} outgrew the {room} bytes kept for it")
+        with self.path.open("r+b") as file:
+            file.write(room.to_bytes(8, "little") + header.ljust(room))

@@ -1,0 +1,1 @@
+"""Torch layers, tensor roles and loading. The only package that imports transformers."""

@@ -1,0 +1,152 @@
+"""What each tensor is for, learnt from the module that owns it or, failing that, from its name."""
+
+import dis
+import inspect
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+_ROUTER = re.compile(r"(^|\.)(router(\.\w+)?|gate|shared_expert_gate)\.weight$")
+_HEAD = re.compile(r"(^|\.)(lm_head|output|embed_out|classifier|score|qa_outputs)\.weight$")
+_POSITIONS = re.compile(r"(pos|wpe|relative|rel_|token_type)\w*\.weight$")
+_EMBEDDING = re.compile(r"(emb\w*|wte|shared)\.weight$")
+_SETUP_METHOD = re.compile(r"(^|_)(init|tie|resize|reset|prune)(_|$)")
+
+EMBEDDING_ROLES = ("embedding", "head")
+
+
+@dataclass(frozen=True)
+class Role:
+    """`obstacle` says why no packed layer could stand in; it is empty if one can.
+
+    Tensors with the same non-empty `tie` are one weight, and must be treated alike.
+    """
+
+    name: str
+    obstacle: str = ""
+    transposed: bool = False
+    tie: str = ""
+
+
+def roles_in(model: nn.Module) -> dict[str, Role]:
+    """The role of every key of the model's state dict."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    transformers = [m for m in modules.values() if isinstance(m, PreTrainedModel)]
+    heads = [m.get_output_embeddings() for m in transformers]  # type: ignore[no-untyped-call]
+    obstacles = _obstacles_from_ancestors(model, modules)
+    declared_ties = getattr(model, "all_tied_weights_keys", {})
+    state = model.state_dict(keep_vars=True)
+    first_key: dict[int, str] = {}
+    ties: dict[str, dict[str, Role]] = {}
+    for key, tensor in state.items():
+        path, _, leaf = key.rpartition(".")
+        module = modules.get(path, model)
+        if leaf != "weight" or not isinstance(module, nn.Linear | Conv1D | nn.Embedding):
+            role = _role_of_other(f"{type(module).__name__}.{key}", getattr(tensor, "shape", ()))
+        else:
+            is_head = module in heads or (key.count(".") == 1 and bool(_HEAD.search(key)))
+            role = _role_of_layer(key, module, is_head, obstacles.get(path, ""))
+        # On the meta device nothing is shared yet. Elsewhere, what is shared is what counts.
+        on_meta = getattr(tensor, "is_meta", False)
+        owner = state.get(declared_ties.get(key, key), tensor) if on_meta else tensor
+        ties.setdefault(first_key.setdefault(id(owner), key), {})[key] = role
+    return {key: role for tie, group in ties.items() for key, role in _tie(tie, group).items()}
+
+
+def _role_of_layer(key: str, module: nn.Module, is_head: bool, obstacle: str) -> Role:
+    if isinstance(module, nn.Embedding):
+        name = "position table" if _POSITIONS.search(key) else "embedding"
+    else:
+        name = "head" if is_head else "router" if _ROUTER.search(key) else "linear"
+    if type(module) not in (nn.Linear, Conv1D, nn.Embedding):
+        obstacle = f"{type(module).__name__} is a layer of its own kind"
+    elif "forward" in vars(module) or getattr(module, "max_norm", None) is not None:
+        obstacle = "its layer has a changed forward"
+    return Role(name, obstacle, transposed=isinstance(module, Conv1D))
+
+
+def _role_of_other(description: str, shape: Sequence[int]) -> Role:
+    description = description.lower()
+    if "norm" in description:
+        return Role("norm", "not a matrix")
+    if len(shape) < 2:
+        return Role("bias" if description.endswith("bias") else "vector", "not a matrix")
+    if "router" in description or _ROUTER.search(description):
+        return Role("router", "no packed layer can replace its module")
+    if "expert" in description:
+        return Role("experts", "fused experts have no packed layer")
+    return Role("other", "not the weight of a linear layer")
+
+
+def _tie(tie: str, group: dict[str, Role]) -> dict[str, Role]:
+    """One obstacle blocks the whole group, and a Linear tied to an embedding is a head."""
+    roles = group.values()
+    obstacle = next((role.obstacle for role in roles if role.obstacle), "")
+    if not obstacle and len({role.transposed for role in roles}) > 1:
+        obstacle = "tied to a layer that reads it transposed"
+    has_embedding = any(role.name in EMBEDDING_ROLES for role in roles)
+    return {
+        key: replace(
+            role,
+            name="head" if has_embedding and role.name == "linear" else role.name,
+            obstacle=obstacle,
+            tie=tie,
+        )
+        for key, role in group.items()
+    }
+
+
+def _obstacles_from_ancestors(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, str]:
+    obstacles = {}
+    keep_in_fp32 = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    for path in modules:
+        steps = path.split(".")
+        if any(re.search(name, f"{path}.weight") for name in keep_in_fp32):
+            obstacles[path] = "the model keeps it in float32"
+        for depth in range(len(steps)):
+            ancestor: type = type(modules[".".join(steps[:depth])])
+            if steps[-1] in _children_read_directly(ancestor):
+                obstacles[path] = f"{ancestor.__name__} reads its .weight directly"
+    return obstacles
+
+
+@cache
+def _children_read_directly(cls: type) -> set[str]:
+    """Each `child` whose `child.weight` a method computes with: packed bytes would break it."""
+    children = set()
+    for base in cls.__mro__:
+        if base is PreTrainedModel or not issubclass(base, nn.Module):
+            continue
+        for name, method in vars(base).items():
+            if not inspect.isfunction(method) or _SETUP_METHOD.search(name):
+                continue
+            reads = [
+                step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+                for step in dis.get_instructions(inspect.unwrap(method))
+            ]
+            for child, attribute, then in zip(reads, reads[1:], reads[2:], strict=False):
+                if child and attribute == "weight" and then not in ("dtype", "device"):
+                    children.add(child)
+    return children
+
+
+def guess_role(key: str, shape: Sequence[int]) -> Role:
+    """For a checkpoint whose model class is unknown. Matrices are taken to be [N, K]."""
+    if len(shape) < 2:
+        return _role_of_other(key, shape)
+    if len(shape) > 2 or not (key.endswith("weight") or "." not in key):
+        return Role("other")
+    for name, pattern in (
+        ("router", _ROUTER),
+        ("position table", _POSITIONS),
+        ("head", _HEAD),
+        ("embedding", _EMBEDDING),
+    ):
+        if pattern.search(key):
+            return Role(name)
+    return Role("linear")

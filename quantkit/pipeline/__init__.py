@@ -1,0 +1,1 @@
+"""Plan a quantization or a conversion, and run it."""

@@ -1,0 +1,67 @@
+"""Convert a checkpoint of ours to another format."""
+
+from pathlib import Path
+
+import torch
+
+from quantkit.checkpoint.blocks import blocks, write_block
+from quantkit.checkpoint.manifest import Entry
+from quantkit.checkpoint.progress import progress_bar
+from quantkit.checkpoint.reader import Checkpoint, load_weights
+from quantkit.checkpoint.source import CONFIG, Location, side_files
+from quantkit.checkpoint.staging import staged
+from quantkit.checkpoint.summary import Summary, summarize
+from quantkit.checkpoint.tensor_file import StoredTensor, TensorFileWriter, read_json
+from quantkit.checkpoint.writer import split_into_shards, write_index, write_side_files
+from quantkit.errors import QuantkitError
+
+
+def convert(
+    source: Location,
+    output: Location,
+    to: str = "dense",
+    *,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Summary:
+    """Write an ordinary checkpoint, with the keys, shapes and dtypes of the original."""
+    if to != "dense":
+        raise QuantkitError(f"the only format to convert to is dense, not {to!r}")
+    checkpoint = load_weights(source)
+    folder = checkpoint.folder
+    if not (folder / CONFIG).is_file():
+        checkpoint.refuse([f"{CONFIG} is missing"])
+    config = read_json(folder / CONFIG)
+    config.pop("quantization_config", None)
+    dense = [Entry(e.name, e.source, e.role) for e in checkpoint.entries.values()]
+    summary = summarize(output, dense)
+    shards = split_into_shards(dense)
+    inputs = {folder, *(tensor.path for tensor in checkpoint.stored.values())}
+    with (
+        staged(Path(output), inputs, overwrite, summary.stored_bytes) as staging,
+        progress_bar("Converting", dense, progress) as bar,
+    ):
+        for shard in shards:
+            specs = [(entry.name, entry.source) for entry in shard.entries]
+            file = TensorFileWriter(staging / shard.file, specs, {})
+            for name, spec in specs:
+                _write_dense(checkpoint, checkpoint.entries[name], file.tensors[name])
+                bar.update(spec.nbytes)
+            file.finish({})
+        write_side_files(staging, config, side_files(folder))
+        write_index(staging, shards, {})
+    return summary
+
+
+def _write_dense(checkpoint: Checkpoint, entry: Entry, target: StoredTensor) -> None:
+    checkpoint.refuse(checkpoint.checksum_faults(entry))
+    if entry.packing is None:
+        position = 0
+        for piece in checkpoint.stored[entry.name].pieces():
+            target.write(position, piece)
+            position += piece.numel()
+        return
+    transposed = entry.packing.transposed
+    for block in blocks(entry.shape, transposed, torch.device("cpu")):
+        values = checkpoint.read_block(entry, block).dequantize(entry.source.dtype)
+        write_block(target, transposed, block, values)

@@ -1,0 +1,57 @@
+"""Quantize a model that is already in memory."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from quantkit.checkpoint.tensor_file import TensorSpec
+from quantkit.errors import QuantkitError
+from quantkit.models.layers import PackedLayer, as_parameters, pack_layer
+from quantkit.models.quantizer import adapt_to_packed_layers
+from quantkit.models.roles import roles_in
+from quantkit.pipeline.plan import Recipe, plan
+from quantkit.pipeline.rounding import round_weight
+from quantkit.weight import QuantizedWeight
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_model(
+    module: Model,
+    bits: int = 4,
+    group_size: int | None = None,
+    method: str = "rtn",
+    zero_point: bool = False,
+    *,
+    embeddings: int | None = None,
+    overrides: Mapping[str, str] | None = None,
+    dtype: torch.dtype | str | None = None,
+) -> Model:
+    """Pack a module's layers in place, as `quantize_checkpoint` would, and return it.
+
+    If any weight cannot be quantized, the module is left as it was.
+    """
+    recipe = Recipe.of(bits, group_size, method, zero_point, embeddings, overrides, dtype)
+    if any(isinstance(layer, PackedLayer) for layer in module.modules()):
+        raise QuantkitError("the model is already quantized; start from the dense one")
+    state = {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}
+    specs = {key: TensorSpec(tensor.dtype, tuple(tensor.shape)) for key, tensor in state.items()}
+    roles = roles_in(module)
+    by_tie: dict[str, QuantizedWeight] = {}
+    layers: dict[nn.Module, QuantizedWeight] = {}
+    for entry in plan(specs, roles, recipe):
+        if entry.packing is None:
+            continue
+        dense, tie = state[entry.name], roles[entry.name].tie
+        if dense.is_meta:
+            raise QuantkitError(f"{entry.name} is on the meta device; load its weights first")
+        if tie not in by_tie:
+            weight = round_weight(entry, dense.t() if entry.packing.transposed else dense)
+            by_tie[tie] = as_parameters(weight)
+        layers[module.get_submodule(entry.name.rpartition(".")[0])] = by_tie[tie]
+    for layer, weight in layers.items():
+        pack_layer(layer, weight)
+    adapt_to_packed_layers(module)
+    return module

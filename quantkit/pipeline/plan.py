@@ -1,0 +1,122 @@
+"""Decide what becomes of each tensor, from its role, dtype and shape alone."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+import torch
+
+from quantkit.checkpoint.manifest import Entry, Packing, can_pack
+from quantkit.checkpoint.tensor_file import TensorSpec
+from quantkit.errors import QuantkitError
+from quantkit.methods.rounding import check_method
+from quantkit.scheme import Scheme
+from quantkit.settings import choose_dtype
+
+if TYPE_CHECKING:
+    from quantkit.models.roles import Role
+
+_WHY_DENSE = {
+    "embedding": "packed only with --embeddings",
+    "head": "packed only with --embeddings",
+    "position table": "small, and added to every token",
+    "router": "a small error would change which experts run",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The user's options, checked. In `overrides`, None means dense."""
+
+    scheme: Scheme
+    method: str
+    embeddings: Scheme | None
+    overrides: dict[str, Scheme | None]
+    scale_dtype: torch.dtype | None
+
+    @classmethod
+    def of(
+        cls,
+        bits: int,
+        group_size: int | None,
+        method: str,
+        zero_point: bool,
+        embeddings: int | None,
+        overrides: Mapping[str, str] | None,
+        dtype: torch.dtype | str | None,
+    ) -> "Recipe":
+        scheme = Scheme.of(bits, group_size, zero_point)
+        if embeddings not in (None, 4, 8):
+            raise QuantkitError(f"embeddings must have 4 or 8 bits, not {embeddings!r}")
+        tables = None if embeddings is None else Scheme.of(embeddings, group_size, zero_point)
+        parsed = {
+            pattern: None if name == "dense" else Scheme.parse(name)
+            for pattern, name in (overrides or {}).items()
+        }
+        for used in filter(None, (scheme, *parsed.values())):
+            check_method(method, used)
+        return cls(scheme, method, tables, parsed, choose_dtype(dtype))
+
+
+def plan(
+    specs: Mapping[str, TensorSpec], roles: Mapping[str, "Role"], recipe: Recipe
+) -> list[Entry]:
+    """One entry per tensor, in an order that does not depend on how the source was sharded."""
+    overridden = _match_overrides(specs, roles, recipe)
+    entries = []
+    for name in sorted(specs, key=_natural_order):
+        spec, role = specs[name], roles[name]
+        obstacle = _obstacle(spec, role)
+        if (role.tie or name) in overridden:
+            scheme, why_dense = overridden[role.tie or name], "kept dense by --set"
+        else:
+            by_role = {"linear": recipe.scheme} | dict.fromkeys(
+                ("embedding", "head"), recipe.embeddings
+            )
+            scheme = by_role.get(role.name)
+            why_dense = _WHY_DENSE.get(role.name, "not the weight of a linear layer")
+        if obstacle or scheme is None:
+            entries.append(Entry(name, spec, role.name, why_dense=obstacle or why_dense))
+            continue
+        packing = Packing(scheme, recipe.method, recipe.scale_dtype or spec.dtype, role.transposed)
+        entries.append(entry := Entry(name, spec, role.name, packing))
+        if taken := [name + suffix for suffix in entry.parts if suffix and name + suffix in specs]:
+            raise QuantkitError(
+                f"the source already has {taken[0]}, so it seems quantized; "
+                f"use the original, or keep {name} dense with --set"
+            )
+    if not any(entry.packing for entry in entries):
+        raise QuantkitError("no tensor would be packed: there is no dense linear layer to quantize")
+    return entries
+
+
+def _obstacle(spec: TensorSpec, role: "Role") -> str:
+    return role.obstacle or ("" if can_pack(spec) else "not a 16- or 32-bit float matrix")
+
+
+def _match_overrides(
+    specs: Mapping[str, TensorSpec], roles: Mapping[str, "Role"], recipe: Recipe
+) -> dict[str, Scheme | None]:
+    """Schemes by tie, so that tied tensors stay alike. A later pattern wins."""
+    chosen: dict[str, Scheme | None] = {}
+    for pattern, scheme in recipe.overrides.items():
+        names = [n for n in specs if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.weight")]
+        if not names:
+            raise QuantkitError(
+                f"the pattern {pattern!r} matches no tensor; their names look like {max(specs)!r}"
+            )
+        free = [name for name in names if not _obstacle(specs[name], roles[name])]
+        if scheme and not free:
+            raise QuantkitError(
+                f"the pattern {pattern!r} matches nothing that can be packed "
+                f"({names[0]}: {_obstacle(specs[names[0]], roles[names[0]])}); remove it"
+            )
+        chosen |= {roles[name].tie or name: scheme for name in free}
+    return chosen
+
+
+def _natural_order(name: str) -> str:
+    """Layer 2 before layer 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name) + "\0" + name

@@ -1,0 +1,75 @@
+"""Compare one stored tensor with its source, a block at a time."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from quantkit.checkpoint.blocks import blocks, read_block
+from quantkit.checkpoint.manifest import Entry
+from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.tensor_file import StoredTensor, as_bytes
+from quantkit.methods.rounding import METHODS, error_bound
+
+
+@dataclass(frozen=True)
+class TensorError:
+    """How far a dequantized weight is from its source. A figure that is not finite is None.
+
+    `relative_error` is |error| / |source| in the Frobenius norm, and `sqnr_db` is -20 log10 of it.
+    """
+
+    name: str
+    scheme: str
+    max_error: float | None
+    relative_error: float | None
+    sqnr_db: float | None
+    within_bound: bool
+
+
+def compare_dense(stored: StoredTensor, source: StoredTensor) -> bool:
+    """Whether the bytes are the same, so that NaN equals NaN."""
+    pairs = zip(stored.pieces(), source.pieces(), strict=True)
+    return all(bytes(as_bytes(ours)) == bytes(as_bytes(theirs)) for ours, theirs in pairs)
+
+
+def compare_packed(
+    checkpoint: Checkpoint, entry: Entry, source: StoredTensor, device: torch.device
+) -> tuple[TensorError, list[str]]:
+    """Hold each element to a bound that is worked out from the source, never from our scales."""
+    packing = entry.packing
+    assert packing is not None
+    faults = []
+    if packing.method not in METHODS:
+        faults.append(f"{entry.name} was made by {packing.method!r}, whose bound is unknown")
+    largest = noise = signal = 0.0
+    for block in blocks(entry.shape, packing.transposed, device):
+        original = read_block(source, packing.transposed, block, device).float()
+        ours = checkpoint.read_block(entry, block).to(device).dequantize(torch.float32)
+        error = ours.sub_(original).abs_()
+        largest = max(error.max().item(), largest)
+        noise += _squared_norm(error)
+        signal += _squared_norm(original)
+        if faults:
+            continue
+        bound = error_bound(original, packing.scheme, packing.method, packing.scale_dtype)
+        if not (bound - error).min() >= 0:  # NaN fails too
+            row, column = (~(error <= bound) | error.isinf()).nonzero()[0].tolist()
+            expert = f"expert {block.expert}, " if len(entry.shape) == 3 else ""
+            faults.append(
+                f"{entry.name} differs from its source by {error[row, column]:.3g} at {expert}"
+                f"channel {block.start + row}, input {column}, "
+                f"where {packing.method} allows {bound[row, column]:.3g}"
+            )
+    relative = math.sqrt(noise / signal) if signal else math.inf if noise else 0.0
+    sqnr = -20 * math.log10(relative) if relative else math.inf
+    figures = [x if math.isfinite(x) else None for x in (largest, relative, sqnr)]
+    result = TensorError(
+        entry.name, packing.scheme.name, figures[0], figures[1], figures[2], not faults
+    )
+    return result, faults
+
+
+def _squared_norm(matrix: torch.Tensor) -> float:
+    """By rows, and then in float64: one float32 sum over a whole block would lose digits."""
+    return float(torch.linalg.vector_norm(matrix, dim=-1).double().square().sum())

@@ -1,0 +1,55 @@
+"""Check our kernels on a checkpoint's real weights, against plain torch."""
+
+import torch
+
+from quantkit import ops
+from quantkit.checkpoint.blocks import blocks
+from quantkit.settings import dtype_name
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
+
+_BATCHES = (1, 16, 64)  # one token, a decode batch, a prompt: each may take another kernel
+
+
+def kernel_faults(name: str, weight: QuantizedWeight) -> list[str]:
+    """The kernels run on the whole weight, as a model runs them; the references go by blocks."""
+    if len(weight.shape) == 3:
+        experts = range(weight.shape[0])
+        return [f for e in experts for f in kernel_faults(f"{name}[{e}]", weight.expert(e))]
+    faults = [
+        f"{name}: the dequantization kernel differs from the reference in {dtype_name(dtype)}"
+        for dtype in FLOAT_DTYPES
+        if not _dequantizes_exactly(weight, dtype)
+    ]
+    return faults + [
+        f"{name}: the matmul kernel disagrees with the reference for {rows} input rows"
+        for rows in _BATCHES
+        if not _multiplies_closely(weight, rows)
+    ]
+
+
+def _dequantizes_exactly(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
+    dense = ops.dequantize(weight, dtype)
+    return all(
+        torch.equal(
+            dense[start:stop].contiguous().view(torch.uint8),
+            weight.rows(start, stop).dequantize(dtype).view(torch.uint8),
+        )
+        for _, start, stop in blocks(weight.shape, False, weight.device)
+    )
+
+
+def _multiplies_closely(weight: QuantizedWeight, rows: int) -> bool:
+    dtype = torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
+    generator = torch.Generator().manual_seed(rows)
+    x = torch.randn(rows, weight.shape[1], generator=generator).to(weight.device, dtype)
+    y = ops.linear(x, weight)
+    limits = torch.finfo(dtype)
+    for _, start, stop in blocks(weight.shape, False, weight.device):
+        dense = weight.rows(start, stop).dequantize(torch.float32).double()
+        expected = x.double() @ dense.t()
+        # Rounding the weights to 16 bits adds noise of deviation under eps / 3 times a channel's
+        # norm, as x has unit variance. Rounding the output adds at most eps / 2 of its value.
+        allowed = limits.eps * (3 * dense.norm(dim=1) + expected.abs()) + limits.smallest_normal
+        if not ((y[:, start:stop] - expected).abs() <= allowed).all():
+            return False
+    return True

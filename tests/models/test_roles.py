@@ -1,0 +1,39 @@
+import pytest
+
+import quantkit
+from quantkit import QuantkitError
+from quantkit.models.roles import roles_in
+from tests.support import edit_json, saved_model, tiny_model
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "name", "packable"),
+    [
+        ("gpt2", "transformer.h.0.attn.c_proj.weight", "linear", True),
+        ("gpt2", "transformer.wpe.weight", "position table", True),
+        ("gpt2", "transformer.ln_f.weight", "norm", False),
+        ("untied", "lm_head.weight", "head", True),
+        ("untied", "model.embed_tokens.weight", "embedding", True),
+        ("untied", "model.layers.0.mlp.gate_proj.weight", "linear", True),
+        ("mixtral", "model.layers.0.mlp.gate.weight", "router", False),
+        ("mamba", "backbone.layers.0.mixer.dt_proj.weight", "linear", False),
+    ],
+)
+def test_roles(kind, key, name, packable):
+    role = roles_in(tiny_model(kind))[key]
+    assert (role.name, not role.obstacle) == (name, packable)
+
+
+def test_experts_that_stay_dense_are_reported(tmp_path):
+    source = saved_model(tmp_path / "source", "mixtral")
+    summary = quantkit.quantize_checkpoint(source, tmp_path / "out", dry_run=True)
+    experts = [tensor for tensor in summary.tensors if ".experts." in tensor.name]
+    assert len(experts) == 24
+    assert all(tensor.role == "experts" and tensor.why_dense for tensor in experts)
+
+
+def test_a_config_from_another_model_is_refused(tmp_path):
+    source = saved_model(tmp_path / "source")
+    edit_json(source / "config.json", lambda config: config.update(intermediate_size=128))
+    with pytest.raises(QuantkitError, match=r"config\.json makes it"):
+        quantkit.quantize_checkpoint(source, tmp_path / "out")

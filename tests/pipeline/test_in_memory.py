@@ -1,0 +1,48 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import quantkit
+from quantkit import QuantkitError
+from tests.support import logits, tiny_model
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert"])
+def test_it_equals_quantizing_on_disk(tmp_path, kind):
+    model = tiny_model(kind)
+    model.save_pretrained(tmp_path / "source")
+    quantkit.quantize_checkpoint(tmp_path / "source", tmp_path / "out", embeddings=8)
+    assert quantkit.quantize_model(model, embeddings=8) is model
+    assert torch.equal(logits(model), logits(quantkit.load(tmp_path / "out", "cpu")))
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+def test_a_lone_linear_keeps_its_hooks(device):
+    layer, x = nn.Linear(70, 33).to(device), torch.randn(5, 70, device=device)
+    expected = -(x @ quantkit.quantize(layer.weight).dequantize().t() + layer.bias)
+    layer.register_forward_hook(lambda module, inputs, y: -y)
+    quantkit.quantize_model(layer)
+    assert layer.weight.dtype == torch.int8
+    torch.testing.assert_close(layer(x), expected)
+
+
+def test_layers_that_are_read_directly_stay_dense():
+    block = nn.TransformerEncoderLayer(64, 2, 96, batch_first=True)
+    model = nn.Sequential(block, nn.Linear(64, 64)).eval()
+    x = torch.randn(1, 5, 64)
+    with torch.no_grad():
+        expected = model(x)
+        quantkit.quantize_model(model, bits=8)
+        torch.testing.assert_close(model(x), expected, rtol=0, atol=0.02)
+    assert (block.linear1.weight.dtype, model[1].weight.dtype) == (torch.float32, torch.int8)
+
+
+def test_a_failure_leaves_the_model_as_it_was():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    model[1].weight.data[3, 3] = torch.inf
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(QuantkitError, match=r"1\.weight.*Inf"):
+        quantkit.quantize_model(model)
+    torch.testing.assert_close(model.state_dict(), before)
