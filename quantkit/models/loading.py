@@ -44,6 +44,7 @@ def load(
         compute_dtype = max(opened.entries.values(), key=_float_elements).source.dtype
     register_with_transformers()
     model: PreTrainedModel
+    report: dict[str, set[str]]
     model, report = cls.from_pretrained(  # type: ignore[misc]
         folder, dtype=compute_dtype or "auto", device_map={"": place}, output_loading_info=True
     )

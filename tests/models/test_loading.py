@@ -88,8 +88,9 @@ def test_casts_moves_and_copies_never_damage_scales(tmp_path, device):
     assert torch.equal(logits(model), expected)
 
 
-def test_it_compiles_as_one_graph(tmp_path, device):
-    model = quantkit.load(quantized(tmp_path, embeddings=4), device)
+@pytest.mark.parametrize("embeddings", [None, 4])
+def test_it_compiles_as_one_graph(tmp_path, device, embeddings):
+    model = quantkit.load(quantized(tmp_path, embeddings=embeddings), device)
     expected = logits(model)
     model.compile(fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(logits(model), expected)
