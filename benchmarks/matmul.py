@@ -1,0 +1,142 @@
+"""Time `ops.linear` beside cuBLAS and the quantized peers. docs/performance.md has the method."""
+
+import argparse
+import collections
+import functools
+import importlib.util
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+import quantkit
+from benchmarks import peers
+from benchmarks.plot import draw
+from benchmarks.timing import copies_to_rotate, describe_machine, race, relative_error
+from quantkit.scheme import Scheme
+
+# (N, K) of the Q/K/V, output, gate/up and down projections of Llama 3.
+MODELS = {
+    "1B": [(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192)],
+    "8B": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],
+    "70B": [(10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)],
+}
+ERROR_LIMITS = {"quantkit": 0.003, "a peer": 0.05}
+
+
+def measure_ceilings():
+    """Bytes read and operations done in a microsecond, by the best that torch has."""
+    data = torch.randn(1 << 30, device="cuda")
+    a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    read, multiply = race({"": [data.sum]})[""], race({"": [lambda: a @ b.t()]}, rounds=3)[""]
+    return data.nbytes / read, 2 * 8192**3 / multiply
+
+
+def time_layer(n, k, scheme, batches, contenders):
+    """{M: {contender: (microseconds, relative error)}}, each with its fastest variant."""
+    source = torch.randn(n, k, device="cuda", dtype=torch.bfloat16) * 0.02
+    w = quantkit.quantize(source, scheme.bits, scheme.group_size, zero_point=scheme.zero_point)
+    exact = w.dequantize(torch.float32)
+    copies = {}
+    for name, contender in contenders.items():
+        if make_copy := contender(w):
+            count = copies_to_rotate(source.nbytes if name == "cublas" else w.qweight.nbytes)
+            copies[name] = [make_copy() for _ in range(count)]
+    inputs = {m: torch.randn(m, k, device="cuda", dtype=torch.bfloat16) for m in batches}
+    if "humming" in copies:  # each of its kernels takes seconds to compile, so do them all at once
+        with ThreadPoolExecutor() as pool:
+            first = copies["humming"][0]
+            for job in [pool.submit(f, inputs[m]) for m in batches for f in first(m).values()]:
+                job.result()
+
+    results = {}
+    for m, x in inputs.items():
+        expected, calls, errors = x.float() @ exact.t(), {}, {}
+        for name, held in copies.items():
+            # Past M = 1000 no contender waits for memory, and a few copies keep the turns short.
+            variants = [copy(m) for copy in (held if m <= 1000 else held[:4])]
+            for variant, run in variants[0].items():
+                error = errors[name, variant] = relative_error(run(x), expected)
+                if not error <= ERROR_LIMITS.get(name, ERROR_LIMITS["a peer"]):
+                    raise SystemExit(f"{name} is wrong by {error:.4f} at M, N, K = {m}, {n}, {k}")
+                calls[name, variant] = [functools.partial(v[variant], x) for v in variants]
+        slowest_first = sorted(race(calls).items(), key=lambda item: -item[1])
+        results[m] = {key[0]: (time, errors[key]) for key, time in slowest_first}
+    return results
+
+
+def time_model(model, scheme, batches, contenders, ceilings):
+    """One row for each M: the times of the four layers, summed."""
+    layers = {shape: time_layer(*shape, scheme, batches, contenders) for shape in MODELS[model]}
+    for m in batches:
+        times, leads = collections.Counter(), []
+        for (n, k), layer in layers.items():
+            own = {name: time for name, (time, _) in layer[m].items()}
+            times.update(own)
+            stored = n * k * scheme.bits // 8 + 2 * n * scheme.groups(k)
+            times["ceiling"] += max(stored / ceilings[0], 2 * m * n * k / ceilings[1])
+            if rivals := [time for name, time in own.items() if name in peers.PEERS]:
+                times["best peer"] += min(rivals)
+                leads.append(min(rivals) / own["quantkit"])
+        yield {
+            "model": model,
+            "scheme": scheme.name,
+            "m": m,
+            "microseconds": dict(times),
+            "least lead": min(leads, default=None),
+            "error": max(layer[m]["quantkit"][1] for layer in layers.values()),
+            "layers": {f"{n}x{k}": layer[m] for (n, k), layer in layers.items()},
+        }
+
+
+def format_row(row):
+    times = row["microseconds"]
+    names = [name for name in ("quantkit", "best peer", *peers.PEERS) if name in times]
+    ratios = ", ".join(f"{name} {times['cublas'] / times[name]:.2f}x" for name in names)
+    lead = f", least lead on a layer {row['least lead']:.2f}x" if row["least lead"] else ""
+    return (
+        f"{row['model']} {row['scheme']} M={row['m']}: {times['quantkit']:.1f} us "
+        f"(cuBLAS {times['cublas']:.1f}), {times['ceiling'] / times['quantkit']:.0%} of ceiling, "
+        f"error {row['error']:.4f}; {ratios}{lead}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="M = 1 and 16, beside torch alone")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["8B"])
+    parser.add_argument(
+        "--schemes", nargs="+", type=Scheme.parse, default=[Scheme.of(4), Scheme.of(8)]
+    )
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 16, 64, 256, 4096])
+    parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
+    parser.add_argument("--json", type=Path, help="write every layer's figures here")
+    parser.add_argument("--plot", type=Path, help="draw the first model's ratios here")
+    args = parser.parse_args()
+    if args.quick:
+        args.batches, args.peers = [1, 16], ["tinygemm"]
+    for name in sorted({"humming", "gemlite"} & set(args.peers)):
+        if not importlib.util.find_spec(name):
+            print(f"{name} is left out: install the `bench` extra")
+            args.peers.remove(name)
+
+    ceilings = measure_ceilings()
+    print(f"{describe_machine()}: {ceilings[0] / 1e3:.0f} GB/s, {ceilings[1] / 1e6:.0f} TFLOP/s")
+    rows = []
+    for model in args.models:
+        for scheme in args.schemes:
+            contenders = {"cublas": peers.cublas, "quantkit": peers.quantkit}
+            if scheme == Scheme.of(scheme.bits):  # the peers are set up for the default schemes
+                contenders |= {name: peers.PEERS[name] for name in args.peers}
+            for row in time_model(model, scheme, args.batches, contenders, ceilings):
+                print(format_row(row), flush=True)
+                rows.append(row)
+            if args.json:
+                args.json.write_text(json.dumps(rows))
+    if args.plot:
+        draw([row for row in rows if row["model"] == args.models[0]], describe_machine(), args.plot)
+
+
+if __name__ == "__main__":
+    main()

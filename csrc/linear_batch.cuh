@@ -1,0 +1,94 @@
+// The fused matmul for batches on any card from sm_80: mma.sync behind a cp.async pipeline.
+//
+// A block owns kChannels channels and kTokens tokens, and cuts K into kSplit slices so that a small
+// N still occupies many warps. A warp owns 32 channels of one slice. Each stage holds the next line
+// of every slice. The slices' sums meet in shared memory and are added in a fixed order.
+#pragma once
+
+#include "linear_tile.cuh"
+
+namespace quantkit {
+
+template <class T, class W, Activation kActivation, int kTokens, int kChannels, int kSplit, int kStages>
+__global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const LinearArgs<T, W> args) {
+  constexpr int kLineRows = kChannels / W::kLineChannels, kFragments = kTokens / 8;
+  constexpr int kSliceBytes = (kTokens + kLineRows) * 128;
+  constexpr int kSliceLines = 2 * ceil_div(W::kLines, 2 * kSplit);  // even, as groups span two
+  extern __shared__ __align__(128) u8 shared[];
+  const int slice = threadIdx.x / kChannels, thread = threadIdx.x % kChannels, lane = thread % 32;
+  const int first_channel = blockIdx.x * kChannels, first_line = slice * kSliceLines;
+  const int first_token = blockIdx.y * kTokens;
+  const auto stage = [&](int step) {
+    return shared_address(shared) + (step % kStages * kSplit + slice) * kSliceBytes;
+  };
+
+  // Whatever lies past the end of M, N or K arrives as zeros.
+  const auto fetch = [&](int step) {
+    if (step < kSliceLines) {
+      const int line = first_line + step, chunk = thread % 8, k = 64 * line + 8 * chunk;
+#pragma unroll
+      for (int i = 0; i < ceil_div(8 * kTokens, kChannels); ++i) {
+        const int row = (i * kChannels + thread) / 8;
+        const bool valid = first_token + row < args.tokens && k < W::kK;
+        const T* source = valid ? args.x + (first_token + row) * args.x_stride + k : args.x;
+        if (row < kTokens) copy_async(stage(step) + swizzled_offset(row, chunk), source, valid);
+      }
+#pragma unroll
+      for (int i = 0; i < 8 / W::kLineChannels; ++i) {
+        const int row = (i * kChannels + thread) / 8, line_row = first_channel / W::kLineChannels + row;
+        const bool valid = line_row < W::kLineRows && line < W::kLines;
+        const u8* source = valid ? args.weight.line(line_row, line) + 16 * chunk : args.weight.bytes;
+        copy_async(stage(step) + swizzled_offset(kTokens + row, chunk), source, valid);
+      }
+    }
+    commit_copies();
+  };
+
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+#pragma unroll
+  for (int step = 0; step < kStages - 1; ++step) fetch(step);
+  const int warp_offset = thread / 32 * 32;
+  ChannelTile<T, W, kActivation> tiles[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) tiles[i].start(args, first_channel + warp_offset + 16 * i, first_line);
+
+  Vec<f32, 4> sums[2][kFragments] = {};
+#pragma unroll 1
+  for (int even_step = 0; even_step < kSliceLines; even_step += 2) {
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      const int step = even_step + odd;
+      wait_for_copies<kStages - 2>();
+      __syncthreads();  // this stage is whole, and every warp has left the one that is filled next
+      fetch(step + kStages - 1);
+      Vec<u32, 4> a[2][4];
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        tiles[i].dequantize(args.weight, stage(step) + kTokens * 128, warp_offset + 16 * i, odd, a[i]);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) {
+          const auto b = load_matrices(stage(step) + swizzled_offset(8 * f + lane % 8, 4 * half + lane / 8));
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            mma<T>(sums[i % 2][f].values, a[i % 2][2 * half + i / 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
+        }
+    }
+  }
+
+  __syncthreads();
+  auto* partial = reinterpret_cast<Vec<f32, 4>(*)[kFragments][kSplit][kChannels]>(shared);
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) partial[i][f][slice][thread] = sums[i][f];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    for (int f = slice; f < kFragments; f += kSplit)
+      tiles[i].template write_sum<kSplit>(args, first_token, f, &partial[i][f][0][thread], kChannels);
+}
+
+}  // namespace quantkit

@@ -1,0 +1,118 @@
+// One warp's 16 channels in the two matmul kernels that stage their operands in shared memory.
+//
+// There, weights and activations are both rows of 128 bytes (a line, or 64 inputs of a token) under
+// the copy engine's swizzle. Fragment rows g and g + 8 stand for channels 2g and 2g + 1: ldmatrix
+// then meets no bank conflict, and a lane's outputs are neighbours in y.
+#pragma once
+
+#include "linear.cuh"
+
+namespace quantkit {
+
+__device__ inline u32 swizzled_offset(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+
+template <class T, class W, Activation kActivation> class ChannelTile {
+ public:
+  // The tile starts at `first_channel` of the weight, and reads it from line `first_line` (even) on.
+  __device__ void start(const LinearArgs<T, W>& args, int first_channel, int first_line) {
+    channel_ = first_channel + lane() / 4 * 2;
+    group_ = W::group_of(64 * first_line), taken_ = 0;
+    fetch_groups(args.weight);
+    if constexpr (!W::kGroup) scaling_ = fetched_groups();
+    epilogue_[0] = {args, channel_}, epilogue_[1] = {args, channel_ + 1};
+  }
+
+  // The four fragments of the next line. It lies in shared memory at `lines`, in which this tile
+  // starts at channel `tile_offset`. `odd` is the line's parity, known when compiling.
+  __device__ void dequantize(const W& weight, u32 lines, u32 tile_offset, bool odd, Vec<u32, 4> (&a)[4]) {
+    const u32 channel = tile_offset + lane() % 8 * 2 + lane() / 8 % 2;
+    const u32 row = channel / W::kLineChannels;
+    const u32 first_chunk = channel % W::kLineChannels * W::kChannelChunks + lane() / 16;
+    Vec<u32, 4> words[W::kChannelChunks / 2];  // two chunks of both channels in each
+#pragma unroll
+    for (int i = 0; i < W::kChannelChunks / 2; ++i)
+      words[i] = load_matrices(lines + swizzled_offset(row, first_chunk + 2 * i));
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      if constexpr (W::kGroup)
+        if ((64 * odd + 16 * step) % W::kGroup == 0) next_group(weight);
+      const int chunk = 16 * step / W::kChunkInputs, j = 2 * step % W::kChunkPairs;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        a[step][i] = scaling_.channel(i % 2).weights(words[chunk / 2][chunk % 2 * 2 + i % 2], j + i / 2);
+    }
+  }
+
+  // Writes fragment f of the sums that start at `first_token`: this tile's channels for 8 tokens.
+  __device__ void write(const LinearArgs<T, W>& args, int first_token, int f, const float* sums) const {
+    const int token = first_token + lane() % 4 * 2, tokens_left = channel_ < W::kN ? args.tokens - token : 0;
+    T* const corner = args.y + i64(token) * W::kN + channel_;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Pair<T> pair = round_pair<T>(epilogue_[0](sums[i]), epilogue_[1](sums[i + 2]));
+      T* target = corner + i64(8 * f + i) * W::kN;
+      if constexpr (W::kN % 2 == 0) {
+        store_if(8 * f + i < tokens_left, target, bit_cast<u32>(pair));
+      } else if (8 * f + i < tokens_left) {
+        target[0] = pair.x;
+        if (channel_ + 1 < W::kN) target[1] = pair.y;
+      }
+    }
+  }
+
+  // Likewise for the sum of kParts fragments that lie `stride` apart, added in order.
+  template <int kParts>
+  __device__ void write_sum(const LinearArgs<T, W>& args, int first_token, int f, const Vec<f32, 4>* parts,
+                            int stride) const {
+    Vec<f32, 4> sums = parts[0];
+#pragma unroll
+    for (int part = 1; part < kParts; ++part) {
+      const Vec<f32, 4> more = parts[part * stride];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] += more[i];
+    }
+    write(args, first_token, f, sums.values);
+  }
+
+ private:
+  __device__ static u32 lane() { return threadIdx.x % 32; }
+
+  // The four lanes that share two channels each load one of their next four groups, four groups
+  // before the first is needed. That hides the latency, and works for any count and alignment.
+  __device__ void fetch_groups(const W& weight) {
+    const int group = min(group_ + int(lane() % 4), W::kGroups - 1);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int n = min(channel_ + i, W::kN - 1);
+      fetched_scales_[i] = weight.scale(n, group), fetched_zeros_[i] = weight.zero(n, group);
+    }
+    group_ += 4;
+  }
+
+  __device__ Scaling<T, W> fetched_groups() const {
+    const u32 zeros = fetched_zeros_[0] | fetched_zeros_[1] << 16;
+    return Scaling<T, W>::of(fetched_scales_[0], fetched_scales_[1], zeros);
+  }
+
+  __device__ void next_group(const W& weight) {
+    if (taken_ % 4 == 0) {
+      held_ = fetched_groups();
+      fetch_groups(weight);
+    }
+    const auto take = [&](Pair<T> pair) {
+      return bit_cast<Pair<T>>(__shfl_sync(kWholeWarp, bit_cast<u32>(pair), taken_, 4));
+    };
+    scaling_.scale = take(held_.scale);
+    if constexpr (Scaling<T, W>::kSplitScale) scaling_.scale_rest = take(held_.scale_rest);
+    scaling_.offset = W::kZeros ? take(held_.offset) : zero_offsets<T, W>(W::kMidpoint * 0x00010001);
+    ++taken_;
+  }
+
+  int channel_, group_;
+  u32 taken_, fetched_zeros_[2];
+  typename W::Scale fetched_scales_[2];
+  Scaling<T, W> held_, scaling_;
+  Epilogue<T, W, kActivation> epilogue_[2];
+};
+
+}  // namespace quantkit

@@ -1,0 +1,100 @@
+// PTX instructions for sm_80 and up, each behind a name.
+#pragma once
+
+#include "common.cuh"
+
+namespace quantkit {
+
+// From sm_90 on, a kernel starts while the one before it still runs (programmatic dependent
+// launch). It may touch global memory only after this call, except to prefetch: L2 is coherent,
+// so a prefetch can never yield stale data. No pointer is __restrict__ and no load is `.nc`,
+// because the compiler may move such loads above the wait.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Asks L2 for the whole 16-byte units within a range. Before sm_90 kernels do not overlap, so
+// there is no idle time to spend on it.
+__device__ inline void prefetch(const void* start, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  const u64 first = (u64(start) + 15) & ~15ull, end = (u64(start) + bytes) & ~15ull;
+  if (first < end)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(u32(end - first)));
+#endif
+}
+
+// For bytes that are read once: they should not push the activations out of L1.
+__device__ inline Vec<u32, 4> load_once(const u8* source) {
+  Vec<u32, 4> v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+               : "l"(source));
+  return v;
+}
+
+// A predicated store. An `if` becomes a branch, which is slow where a hundred follow each other.
+__device__ inline void store_if(bool condition, void* target, u32 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(target),
+               "r"(value), "r"(u32(condition)));
+}
+
+// (word & mask) ^ flip, in one instruction.
+__device__ inline u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, (0xf0 & 0xcc) ^ 0xaa;"
+      : "=r"(result)
+      : "r"(word), "r"(mask), "r"(flip));
+  return result;
+}
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a 16-byte copy to shared memory, of zeros unless `valid`.
+__device__ inline void copy_async(u32 target, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending> __device__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Lanes 8i to 8i + 7 name the 16-byte rows of matrix i. Lane 4g + t gets word t of each row g.
+__device__ inline Vec<u32, 4> load_matrices(u32 row_address) {
+  Vec<u32, 4> v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+               : "r"(row_address)
+               : "memory");
+  return v;
+}
+
+// sum[16 x 8] += a[16 x 16] * b[16 x 8]. Lane 4g + t holds rows g (sum 0, 1) and g + 8 (sum 2, 3)
+// of columns 2t and 2t + 1.
+template <class T> __device__ void mma(float* sum, const Vec<u32, 4>& a, u32 b0, u32 b1) {
+  if constexpr (kSame<T, f16>)
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  else
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+}  // namespace quantkit

@@ -1,0 +1,106 @@
+// A packed weight, and the bit tricks that turn its codes into floats.
+//
+// A 128-byte line holds 64 inputs of R = 16 / bits channels. A 16-byte chunk holds 8R consecutive
+// inputs of one channel, so one scale covers it. In word t of a chunk, fields j and j + R lie 16
+// bits apart and hold inputs 8j + 2t and 8j + 2t + 1. We call them pair j. For example, int4 word 1
+// has inputs 2 10 18 26 3 11 19 27, from the lowest nibble up.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace quantkit {
+
+// kGroup is 0 where a channel has one scale.
+template <class ScaleType, int kBitsValue, int kGroupValue, bool kZerosValue, int kNValue, int kKValue>
+struct Weight {
+  using Scale = ScaleType;
+  static constexpr int kBits = kBitsValue, kGroup = kGroupValue, kN = kNValue, kK = kKValue;
+  static constexpr bool kZeros = kZerosValue;
+  static constexpr int kGroups = kGroup ? ceil_div(kK, kGroup) : 1;
+  static constexpr int kLineChannels = 16 / kBits;
+  static constexpr int kLines = ceil_div(kK, 64);  // in one row of lines
+  static constexpr int kLineRows = ceil_div(kN, kLineChannels);
+  static constexpr int kChunkPairs = kLineChannels;  // in each word
+  static constexpr int kChunkInputs = 8 * kChunkPairs;
+  static constexpr int kChannelChunks = 64 / kChunkInputs;  // in one line
+  static constexpr int kMidpoint = 1 << (kBits - 1);
+
+  const u8* bytes;
+  const Scale* scales;  // [N, kGroups]
+  const u8* zeros;      // likewise, if kZeros
+
+  __device__ const u8* line(int row, int index) const {
+    return bytes + (i64(row) * kLines + index) * 128;
+  }
+
+  // The chunk that holds input k of channel n.
+  __device__ const u8* chunk(u32 n, u32 k) const {
+    return line(n / kLineChannels, k / 64) +
+           (n % kLineChannels * kChannelChunks + k % 64 / kChunkInputs) * 16;
+  }
+
+  __device__ static u32 group_of(u32 k) {
+    if constexpr (kGroup) return k / kGroup;
+    else return 0;
+  }
+
+  __device__ Scale scale(int n, int group) const { return scales[i64(n) * kGroups + group]; }
+
+  __device__ u32 zero(int n, int group) const {
+    if constexpr (kZeros) return zeros[i64(n) * kGroups + group];
+    else return kMidpoint;
+  }
+
+  // Asks L2 for the scales of some channels, and for the same run of lines in each of their rows.
+  __device__ void prefetch_tile(int n, int channels, int first_line, int lines, int lane) const {
+    channels = min(channels, kN - n), lines = min(lines, kLines - first_line);
+    if (channels <= 0 || lines <= 0) return;
+    if (lane == 0) prefetch(scales + i64(n) * kGroups, channels * kGroups * sizeof(Scale));
+    if (kZeros && lane == 1) prefetch(zeros + i64(n) * kGroups, channels * kGroups);
+    for (int row = lane; row * kLineChannels < channels; row += 32)
+      prefetch(line(n / kLineChannels + row, first_line), lines * 128);
+  }
+};
+
+// A float whose last mantissa bit is worth 1: 1024 in fp16 and 128 in bf16. A code placed in its
+// mantissa adds to it, so a mask and a subtraction stand in for a conversion.
+template <class T> constexpr u32 kMagic = kSame<T, f16> ? 0x64006400 : 0x43004300;
+
+// The two zero points in the halves of `zeros`, in the form that `centered_pair` subtracts.
+template <class T, class W> __device__ Pair<T> zero_offsets(u32 zeros) {
+  if constexpr (kSame<T, bf16> && W::kBits == 8)
+    return round_pair<T>(int(zeros & 0xffff) - 128, int(zeros >> 16) - 128);
+  else return bit_cast<Pair<T>>(zeros | kMagic<T>);
+}
+
+// code - zero for pair j of a word, exactly.
+template <class T, class W> __device__ Pair<T> centered_pair(u32 word, int j, Pair<T> offset) {
+  const u32 fields = word >> (W::kBits * j);
+  if constexpr (kSame<T, bf16> && W::kBits == 8) {
+    // bf16 holds only the code's low seven bits, as 128 + low. The eighth bit chooses whether we
+    // subtract 128 (0x4300) or 256 (0x4380), which leaves code - 128.
+    const Pair<T> value = __hsub2(bit_cast<Pair<T>>(mask_and_flip(fields, 0x007f007f, kMagic<T>)),
+                                  bit_cast<Pair<T>>(mask_and_flip(fields, 0x00800080, 0x43804380)));
+    return W::kZeros ? __hsub2(value, offset) : value;
+  } else {
+    constexpr u32 kMask = ((1 << W::kBits) - 1) * 0x00010001;
+    return __hsub2(bit_cast<Pair<T>>(mask_and_flip(fields, kMask, kMagic<T>)), offset);
+  }
+}
+
+// kCount (2, 4 or 8) weights of channel n from input k on, a multiple of kCount, in fp32.
+template <int kCount, class W> __device__ Vec<f32, kCount> load_weights(const W& weight, u32 n, u32 k) {
+  const auto words = load<kCount / 2>(reinterpret_cast<const u32*>(weight.chunk(n, k)) + k % 8 / 2);
+  const float scale = float(weight.scale(n, W::group_of(k)));
+  const Pair<f16> offset = zero_offsets<f16, W>(weight.zero(n, W::group_of(k)) * 0x00010001);
+  Vec<f32, kCount> values;
+#pragma unroll
+  for (int t = 0; t < kCount / 2; ++t) {
+    const Pair<f16> pair = centered_pair<f16, W>(words[t], k % W::kChunkInputs / 8, offset);
+    values[2 * t] = __fmul_rn(float(pair.x), scale);
+    values[2 * t + 1] = __fmul_rn(float(pair.y), scale);
+  }
+  return values;
+}
+
+}  // namespace quantkit

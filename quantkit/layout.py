@@ -1,0 +1,78 @@
+"""The byte layout: CUTLASS's mixed-input `sm80` order, and Paddle's `sm70` for exchange.
+
+A 128-byte line holds 64 inputs of R = 16 / bits channels, one channel after the other. Within a
+channel, each 16-byte chunk holds 8R consecutive inputs, seen as R x 8 and transposed. Codes are
+unsigned (the signed value plus 2^(bits-1)), and an int4 byte has its first code in the low nibble.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LINE_BYTES = 128
+LINE_INPUTS = 64
+
+
+def channels_per_line(bits: int) -> int:
+    return 16 // bits
+
+
+def packed_shape(shape: Sequence[int], bits: int) -> tuple[int, ...]:
+    """[..., N, K] is stored as [..., ceil(N / R), ceil(K / 64), 128] bytes."""
+    *experts, n, k = shape
+    return (*experts, -(-n // channels_per_line(bits)), -(-k // LINE_INPUTS), LINE_BYTES)
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """Lay out uint8 codes [..., N, K] as int8 lines. Padding holds the code 2^(bits-1)."""
+    shape = packed_shape(codes.shape, bits)
+    r = channels_per_line(bits)
+    rows, lines = shape[-3:-1]
+    padding = (0, lines * LINE_INPUTS - codes.shape[-1], 0, rows * r - codes.shape[-2])
+    if any(padding):
+        codes = F.pad(codes, padding, value=1 << (bits - 1))
+    # Eight codes move as one int64 wherever they stay together, which is far quicker than bytes.
+    runs = _as_words(codes).view(-1, r)
+    if bits == 4:
+        first, second = runs[:, 0] | runs[:, 1] << 4, runs[:, 2] | runs[:, 3] << 4
+    else:
+        first, second = runs[:, 0].contiguous(), runs[:, 1].contiguous()
+    # A chunk alternates the bytes of `first` and `second`.
+    low, high = (half.flatten().view(torch.uint8).to(torch.int16) for half in (first, second))
+    chunks = low.add_(high, alpha=256).view(torch.int64).view(-1, r, lines, 16 // r)
+    return chunks.transpose(1, 2).contiguous().view(torch.int8).view(shape)
+
+
+def unpack(qweight: Tensor, shape: Sequence[int], bits: int) -> Tensor:
+    """The exact inverse of `pack`: uint8 codes of the logical `shape`."""
+    r = channels_per_line(bits)
+    *experts, rows, lines, _ = qweight.shape
+    chunks = _as_words(qweight).view(-1, lines, r, 16 // r)
+    pairs = chunks.transpose(1, 2).contiguous().flatten().view(torch.int16)
+    runs = [half.to(torch.uint8).view(torch.int64) for half in (pairs, pairs >> 8)]
+    if bits == 4:
+        runs = [run & 0x0F0F0F0F0F0F0F0F for half in runs for run in (half, half >> 4)]
+    codes = torch.stack(runs, -1).view(torch.uint8).view(*experts, rows * r, lines * LINE_INPUTS)
+    return codes[..., : shape[-2], : shape[-1]]
+
+
+def _as_words(data: Tensor) -> Tensor:
+    flat = data.contiguous().flatten()
+    return (flat.clone() if flat.storage_offset() % 8 else flat).view(torch.int64)
+
+
+def pack_sm70(codes: Tensor, bits: int) -> Tensor:
+    """Codes [N, K] as flat sm70 bytes: K-major, each run of 2R channels seen as R x 2, transposed."""
+    flat = codes.t().reshape(-1, channels_per_line(bits), 2).transpose(1, 2).flatten()
+    return (flat[::2] | flat[1::2] << 4 if bits == 4 else flat).view(torch.int8)
+
+
+def unpack_sm70(qweight: Tensor, shape: Sequence[int], bits: int) -> Tensor:
+    """The exact inverse of `pack_sm70`."""
+    flat = qweight.flatten().view(torch.uint8)
+    if bits == 4:
+        flat = torch.stack([flat & 15, flat >> 4], -1)
+    n, k = shape
+    return flat.reshape(-1, 2, channels_per_line(bits)).transpose(1, 2).reshape(k, n).t()

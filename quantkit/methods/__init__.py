@@ -1,0 +1,1 @@
+"""Floats to codes and scales. Nothing here knows of bytes or files."""

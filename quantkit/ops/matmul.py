@@ -1,0 +1,89 @@
+"""`ops.linear`: x times a packed weight, plus bias, through an activation."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.ops import matmul_cpu, matmul_cuda, packed
+from quantkit.ops.activation import ACTIVATIONS, check_activation
+from quantkit.ops.dequantization import dequantize
+from quantkit.ops.dispatch import is_traced, register
+from quantkit.runtime.card import has_kernels
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
+
+
+def linear(
+    x: Tensor, w: QuantizedWeight, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor:
+    """activation(x @ w.T + bias) for x [..., K], summed in float32 and returned in x's dtype.
+
+    `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". Gradients reach x and the bias.
+    """
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+        bias = None if bias is None else bias.to(x.dtype)
+    _check(x, w, bias, activation)
+    y: Tensor
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        y = ACTIVATIONS[activation](_OP(x, *packed.operands(w), bias, None))
+    elif is_traced(x):
+        y = _OP(x, *packed.operands(w), bias, activation)
+    else:
+        y = _run(x, w, bias, activation)
+    return y
+
+
+def _check(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str | None) -> None:
+    packed.check_is_weight(w)
+    check_activation(activation)
+    if len(w.shape) != 2:
+        raise QuantkitError(f"linear takes one [N, K] matrix, not {list(w.shape)}; pick an expert")
+    n, k = w.shape
+    if not x.ndim or x.size(-1) != k or x.dtype not in FLOAT_DTYPES:
+        raise QuantkitError(
+            f"x must be [..., {k}] in float16, bfloat16 or float32, not {list(x.shape)} {x.dtype}"
+        )
+    device = x.device
+    if device != w.device:
+        raise QuantkitError(f"x is on {device} and the weight on {w.device}; move one with .to()")
+    if bias is not None and (bias.shape != (n,) or bias.dtype != x.dtype or bias.device != device):
+        raise QuantkitError(
+            f"bias must be [{n}] {x.dtype} on {device}, "
+            f"not {list(bias.shape)} {bias.dtype} on {bias.device}"
+        )
+
+
+def _run(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str | None) -> Tensor:
+    if not has_kernels(x):
+        return ACTIVATIONS[activation](matmul_cpu.linear(x, w, bias))
+    y = matmul_cuda.linear(x, w, bias, activation)
+    if y is None:
+        y = ACTIVATIONS[activation](F.linear(x, dequantize(w, x.dtype), bias))
+    return y
+
+
+def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    if inputs[2].requires_grad or inputs[-1] is not None:
+        raise QuantkitError("quantkit::linear has no gradient for scales or through an activation")
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.sizes = inputs[4:7]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grads: list[Tensor | None] = [None] * 9
+    if ctx.needs_input_grad[0]:
+        grads[0] = grad @ torch.ops.quantkit.dequantize(*ctx.saved_tensors, *ctx.sizes, grad.dtype)
+    if ctx.needs_input_grad[7]:
+        grads[7] = grad.reshape(-1, grad.shape[-1]).sum(0)
+    return tuple(grads)
+
+
+_OP = register(
+    f"linear(Tensor x, {packed.SCHEMA}, Tensor? bias, str? activation) -> Tensor",
+    run=lambda x, *rest: _run(x, packed.from_operands(*rest[:-2]), *rest[-2:]),
+    fake=lambda x, qweight, scales, *rest: x.new_empty((*x.shape[:-1], scales.shape[0])),
+)
+torch.library.register_autograd(_OP, _backward, setup_context=_save_weight)

@@ -1,0 +1,49 @@
+"""How a QuantizedWeight is handed to a registered op and to a kernel."""
+
+import torch
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.runtime.launch import instantiate
+from quantkit.scheme import Scheme
+from quantkit.weight import QuantizedWeight
+
+SCHEMA = "Tensor qweight, Tensor scales, Tensor? zeros, SymInt k, SymInt bits, SymInt group_size"
+Operands = tuple[Tensor, Tensor, Tensor | None, int, int, int]
+
+
+def check_is_weight(w: object) -> None:
+    if not isinstance(w, QuantizedWeight):
+        raise QuantkitError(
+            f"expected a QuantizedWeight, not a {type(w).__name__}; quantize it first"
+        )
+
+
+def operands(w: QuantizedWeight) -> Operands:
+    """The arguments that SCHEMA lists."""
+    return w.qweight, w.scales, w.zeros, w.shape[-1], w.scheme.bits, w.scheme.group_size
+
+
+def from_operands(
+    qweight: Tensor, scales: Tensor, zeros: Tensor | None, k: int, bits: int, group_size: int
+) -> QuantizedWeight:
+    scheme = Scheme(bits, group_size, zeros is not None)
+    return QuantizedWeight(qweight, scales, zeros, (*scales.shape[:-1], k), scheme)
+
+
+def weight_type(scheme: Scheme, scale_dtype: torch.dtype, n: int, k: int) -> str:
+    """The `Weight` of csrc/weight.cuh."""
+    group = max(scheme.group_size, 0)
+    return instantiate("Weight", scale_dtype, scheme.bits, group, scheme.zero_point, n, k)
+
+
+def addressable(w: QuantizedWeight) -> tuple[QuantizedWeight, tuple[int, int, int]]:
+    """The three pointers of a `Weight`, and their owner: `w`, or a copy of a strided or misaligned one."""
+    qweight, scales, zeros = w.qweight, w.scales, w.zeros
+    address = qweight.data_ptr()
+    contiguous = qweight.is_contiguous() and scales.is_contiguous()
+    if contiguous and address % 16 == 0 and (zeros is None or zeros.is_contiguous()):
+        return w, (address, scales.data_ptr(), 0 if zeros is None else zeros.data_ptr())
+    qweight = qweight.clone(memory_format=torch.contiguous_format)
+    zeros = None if zeros is None else zeros.contiguous()
+    return addressable(QuantizedWeight(qweight, scales.contiguous(), zeros, w.shape, w.scheme))

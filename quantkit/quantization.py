@@ -1,0 +1,46 @@
+"""Quantize one tensor in memory."""
+
+import torch
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.methods.rounding import check_method, round_to_codes
+from quantkit.scheme import Scheme
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
+
+
+def rows_per_piece(k: int, device: torch.device) -> int:
+    """Rows to work on at once: whole lines, whose float32 copy stays in a CPU's cache."""
+    elements = 1 << 20 if device.type == "cpu" else 1 << 25
+    return max(4, elements // k // 4 * 4)
+
+
+def quantize(
+    tensor: Tensor,
+    bits: int = 4,
+    group_size: int | None = None,
+    method: str = "rtn",
+    zero_point: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> QuantizedWeight:
+    """Quantize an [N, K] weight, or [E, N, K] experts, on the device where it lies.
+
+    `group_size` defaults to 128 for int4 and to -1, per channel, for int8. The scales have the
+    tensor's dtype unless `dtype` says otherwise.
+    """
+    scheme = Scheme.of(bits, group_size, zero_point)
+    check_method(method, scheme)
+    if tensor.ndim not in (2, 3) or not tensor.numel() or tensor.dtype not in FLOAT_DTYPES:
+        raise QuantkitError(
+            "a weight must be a non-empty [N, K] or [E, N, K] tensor of float16, bfloat16 or "
+            f"float32, not {list(tensor.shape)} {tensor.dtype}"
+        )
+    parts = []
+    for piece in tensor.split(rows_per_piece(tensor.shape[-1], tensor.device), -2):
+        try:
+            codes, scales, zeros = round_to_codes(piece, scheme, method, dtype or tensor.dtype)
+        except QuantkitError as error:
+            raise QuantkitError(f"cannot quantize the weight: {error}") from None
+        parts.append(QuantizedWeight.from_codes(codes, scales, zeros, scheme))
+    return QuantizedWeight.cat(parts)

@@ -1,0 +1,1 @@
+"""Compile, cache and launch CUDA kernels. Nothing here knows any op."""

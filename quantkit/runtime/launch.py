@@ -1,0 +1,150 @@
+"""Load a compiled kernel onto a device, and launch it on torch's current stream.
+
+Every kernel takes one struct, which callers give as bytes. Launches overlap with the kernel before
+them from sm_90 on, so every kernel must call `wait_for_previous_kernel` (csrc/ptx.cuh).
+"""
+
+import ctypes
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from quantkit.runtime.card import describe
+from quantkit.runtime.compiler import cached_binary
+
+C_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
+
+
+class KernelSpec(NamedTuple):
+    """An instance of a kernel template, and the shape of its blocks."""
+
+    header: str
+    instance: str
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+
+
+def instantiate(template: str, *arguments: object) -> str:
+    """C++ for a template with these arguments: numbers, booleans, dtypes or C++ text."""
+
+    def spell(value: object) -> str:
+        if isinstance(value, torch.dtype):
+            return C_TYPES[value]
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
+    return f"{template}<{', '.join(map(spell, arguments))}>"
+
+
+class Kernel:
+    def __init__(self, spec: KernelSpec, device: int) -> None:
+        cuda, card = _driver(), describe(device)
+        binary = cached_binary(spec.header, spec.instance, card.arch)
+        with _in_context(device):
+            module = _checked(cuda.cuModuleLoadData(binary.cubin))
+            self._function = _checked(cuda.cuModuleGetFunction(module, binary.symbol.encode()))
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(cuda.cuFuncSetAttribute(self._function, limit, spec.shared_bytes))
+        self._spec, self._device, self._overlaps = spec, device, card.capability >= 90
+        self._cuda, self._context = cuda, int(_context(device))
+        self._config = functools.lru_cache(256)(self._make_config)
+
+    def launch(self, grid: tuple[int, int], arguments: bytes) -> None:
+        cuda = self._cuda
+        if int(cuda.cuCtxGetCurrent()[1]) != self._context:  # another device, or a new thread
+            with _in_context(self._device):
+                return self.launch(grid, arguments)
+        config = self._config(grid, torch._C._cuda_getCurrentRawStream(self._device))
+        pointer = ctypes.c_char_p(arguments)  # its own address is an array of one parameter
+        result = cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)
+        if result[0]:
+            raise RuntimeError(f"launching {self._spec.instance} failed with {result[0].name}")
+
+    def _make_config(self, grid: tuple[int, int], stream: int) -> Any:
+        cuda, spec = self._cuda, self._spec
+        attributes = []
+        if self._overlaps:
+            overlap = cuda.CUlaunchAttribute()
+            overlap.id = (
+                cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            attributes.append(overlap)
+        if spec.cluster > 1:
+            cluster = cuda.CUlaunchAttribute()
+            cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            size = cluster.value.clusterDim
+            size.x, size.y, size.z = spec.cluster, 1, 1
+            attributes.append(cluster)
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = spec.threads, 1, 1
+        config.sharedMemBytes, config.hStream = spec.shared_bytes, cuda.CUstream(stream)
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+
+@functools.cache
+def load_kernel(spec: KernelSpec, device: int) -> Kernel:
+    return Kernel(spec, device)
+
+
+@functools.lru_cache(4096)
+def tensor_map(
+    device: int, address: int, item_bytes: int, rows: int, columns: int, stride: int, box_rows: int
+) -> bytes:
+    """Describe a matrix to Hopper's copy engine, in swizzled boxes of `box_rows` x 128 bytes.
+
+    The result depends on these numbers alone, so it stays right when the memory is reused.
+    """
+    cuda = _driver()
+    kinds, u32, u64 = cuda.CUtensorMapDataType, cuda.cuuint32_t, cuda.cuuint64_t
+    with _in_context(device):
+        result = cuda.cuTensorMapEncodeTiled(
+            kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16
+            if item_bytes == 2
+            else kinds.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2,
+            address,
+            [u64(columns), u64(rows)],
+            [u64(stride * item_bytes)],
+            [u32(128 // item_bytes), u32(box_rows)],
+            [u32(1), u32(1)],
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return ctypes.string_at(_checked(result).getPtr(), 128)
+
+
+@functools.cache
+def _driver() -> Any:
+    from cuda.bindings import driver  # absent beside a CPU build of torch
+
+    return driver
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    """The device's primary context, which torch uses too."""
+    cuda = _driver()
+    return _checked(cuda.cuDevicePrimaryCtxRetain(_checked(cuda.cuDeviceGet(device))))
+
+
+@contextmanager
+def _in_context(device: int) -> Iterator[None]:
+    _checked(_driver().cuCtxPushCurrent(_context(device)))
+    try:
+        yield
+    finally:
+        _checked(_driver().cuCtxPopCurrent())
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
+    return result[-1]

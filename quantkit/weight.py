@@ -1,0 +1,195 @@
+"""A quantized weight: packed codes, scales and zero points, as plain tensors."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantkit import layout
+from quantkit.errors import QuantkitError
+from quantkit.scheme import PER_CHANNEL, Scheme
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_PADDLE_ARCHS = (70, 75, 80, 86, 89, 90, 100)
+
+
+class QuantizedWeight:
+    """An [N, K] matrix, or [E, N, K] experts, whose values are (code - zero) * scale.
+
+    `qweight` is int8 in the layout of `quantkit.layout`, `scales` is [..., N, G], and `zeros` is
+    uint8 of the same shape, or None where every zero point is 2^(bits-1).
+    """
+
+    def __init__(
+        self,
+        qweight: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None,
+        shape: Sequence[int],
+        scheme: Scheme,
+    ) -> None:
+        if len(shape) not in (2, 3) or min(shape) < 1:
+            raise QuantkitError(f"a weight is [N, K] or [E, N, K] and not empty, not {list(shape)}")
+        if (zeros is not None) != scheme.zero_point:
+            raise QuantkitError(
+                f"{scheme.name} {'needs' if scheme.zero_point else 'has no'} zero points"
+            )
+        self.qweight, self.scales, self.zeros = qweight, scales, zeros
+        self.shape, self.scheme = torch.Size(shape), scheme
+        groups = (*shape[:-1], scheme.groups(shape[-1]))
+        self._check("qweight", qweight, layout.packed_shape(shape, scheme.bits), (torch.int8,))
+        self._check("scales", scales, groups, FLOAT_DTYPES)
+        if zeros is not None:
+            self._check("zeros", zeros, groups, (torch.uint8,))
+
+    def _check(
+        self, name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
+    ) -> None:
+        if tensor.shape != shape or tensor.dtype not in dtypes or tensor.device != self.device:
+            raise QuantkitError(
+                f"{name} of a {list(self.shape)} {self.scheme.name} weight must be {list(shape)} "
+                f"{' or '.join(map(str, dtypes))} on {self.device}, "
+                f"not {list(tensor.shape)} {tensor.dtype} on {tensor.device}"
+            )
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedWeight({list(self.shape)}, {self.scheme.name}, {self.dtype}, {self.device})"
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.scales.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The scales' dtype, which `dequantize` gives by default."""
+        return self.scales.dtype
+
+    @classmethod
+    def from_codes(
+        cls, codes: Tensor, scales: Tensor, zeros: Tensor | None, scheme: Scheme
+    ) -> "QuantizedWeight":
+        """Pack unsigned uint8 codes [..., N, K]."""
+        zeros = None if zeros is None else zeros.contiguous()
+        return cls(layout.pack(codes, scheme.bits), scales.contiguous(), zeros, codes.shape, scheme)
+
+    def codes(self) -> Tensor:
+        """The unsigned codes, uint8 [..., N, K]."""
+        return layout.unpack(self.qweight, self.shape, self.scheme.bits)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The dense weight, in plain torch. `ops.dequantize` gives the same bits from a kernel."""
+        return decode(self.codes(), self.scales, self.zeros, self.scheme, dtype or self.dtype)
+
+    def lookup(self, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Rows `ids` of the dense weight, as an embedding gives them."""
+        bits, k = self.scheme.bits, self.shape[-1]
+        r = layout.channels_per_line(bits)
+        flat = ids.flatten()
+        scales = self.scales.index_select(0, flat)  # refuses ids outside the table
+        zeros = None if self.zeros is None else self.zeros[flat]
+        lines = layout.unpack(self.qweight[flat // r], (len(flat) * r, k), bits)
+        codes = lines[torch.arange(len(flat), device=self.device) * r + flat % r]
+        return decode(codes, scales, zeros, self.scheme, dtype or self.dtype).view(*ids.shape, k)
+
+    def to(self, device: torch.device | str | int) -> "QuantizedWeight":
+        """The same weight on another device. Its dtypes never change."""
+        device = torch.device(device)
+        zeros = None if self.zeros is None else self.zeros.to(device)
+        qweight, scales = self.qweight.to(device), self.scales.to(device)
+        return QuantizedWeight(qweight, scales, zeros, self.shape, self.scheme)
+
+    def expert(self, index: int) -> "QuantizedWeight":
+        """A view of one matrix of an [E, N, K] weight."""
+        zeros = None if self.zeros is None else self.zeros[index]
+        qweight, scales = self.qweight[index], self.scales[index]
+        return QuantizedWeight(qweight, scales, zeros, self.shape[1:], self.scheme)
+
+    def rows(self, start: int, stop: int) -> "QuantizedWeight":
+        """A view of a range of output channels, which starts on a line."""
+        r = layout.channels_per_line(self.scheme.bits)
+        if start % r:
+            raise QuantkitError(f"a range of rows must start at a multiple of {r}, not {start}")
+        scales = self.scales[..., start:stop, :]
+        zeros = None if self.zeros is None else self.zeros[..., start:stop, :]
+        qweight = self.qweight[..., start // r : -(-stop // r), :, :]
+        shape = (*scales.shape[:-1], self.shape[-1])
+        return QuantizedWeight(qweight, scales, zeros, shape, self.scheme)
+
+    @classmethod
+    def cat(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """Join weights of one scheme, dtype and K along N."""
+        scheme, k = parts[0].scheme, parts[0].shape[-1]
+        if len({(part.scheme, part.dtype, part.shape[-1]) for part in parts}) > 1:
+            raise QuantkitError(f"cannot join weights of different kinds: {list(parts)}")
+        scales = torch.cat([part.scales for part in parts], -2)
+        all_zeros = [part.zeros for part in parts if part.zeros is not None]
+        zeros = torch.cat(all_zeros, -2) if all_zeros else None
+        if any(part.shape[-2] % layout.channels_per_line(scheme.bits) for part in parts[:-1]):
+            codes = torch.cat([part.codes() for part in parts], -2)
+            return cls.from_codes(codes, scales, zeros, scheme)
+        qweight = torch.cat([part.qweight for part in parts], -3)
+        return cls(qweight, scales, zeros, (*scales.shape[:-1], k), scheme)
+
+    def to_paddle(self, arch: int = 80) -> tuple[Tensor, Tensor]:
+        """Paddle's int8 [N * bits / 8, K] bytes and its [N] or [G, N] scales."""
+        _check_paddle_holds(self.shape, self.scheme, arch)
+        data = layout.pack_sm70(self.codes(), self.scheme.bits) if arch == 70 else self.qweight
+        scale = self.scales[:, 0] if self.scheme.group_size == PER_CHANNEL else self.scales.t()
+        return data.reshape(-1, self.shape[1]), scale.contiguous()
+
+    @classmethod
+    def from_paddle(
+        cls,
+        qweight: Tensor,
+        scale: Tensor,
+        bits: int = 4,
+        group_size: int | None = None,
+        arch: int = 80,
+    ) -> "QuantizedWeight":
+        """Read what Paddle's `weight_quantize` returned for these options."""
+        scheme = Scheme.of(bits, group_size)
+        if qweight.ndim != 2 or qweight.dtype != torch.int8:
+            raise QuantkitError(
+                f"Paddle's qweight is 2-D int8, not {list(qweight.shape)} {qweight.dtype}"
+            )
+        n, k = shape = (qweight.shape[0] * 8 // bits, qweight.shape[1])
+        _check_paddle_holds(shape, scheme, arch)
+        expected = (n,) if scheme.group_size == PER_CHANNEL else (scheme.groups(k), n)
+        if scale.shape != expected:
+            raise QuantkitError(
+                f"{scheme.name} bytes of shape {list(qweight.shape)} need scales {list(expected)}, "
+                f"not {list(scale.shape)}; check bits and group_size"
+            )
+        scales = scale.reshape(-1, n).t().contiguous()
+        if arch == 70:
+            return cls.from_codes(layout.unpack_sm70(qweight, shape, bits), scales, None, scheme)
+        return cls(qweight.reshape(layout.packed_shape(shape, bits)), scales, None, shape, scheme)
+
+
+def decode(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, scheme: Scheme, dtype: torch.dtype
+) -> Tensor:
+    """What a weight means: to_dtype(fp32(code - zero) * fp32(scale))."""
+    k = codes.shape[-1]
+    width = scheme.group_width(k)
+    values = (F.pad(codes, (0, -k % width)) if k % width else codes).float()
+    groups = values.unflatten(-1, (scheme.groups(k), width))
+    groups.sub_(scheme.midpoint if zeros is None else zeros.float()[..., None])
+    groups.mul_(scales.float()[..., None])
+    return values[..., :k].to(dtype).contiguous()
+
+
+def _check_paddle_holds(shape: Sequence[int], scheme: Scheme, arch: int) -> None:
+    if arch not in _PADDLE_ARCHS:
+        raise QuantkitError(f"Paddle's arch is one of {_PADDLE_ARCHS}, not {arch!r}")
+    if scheme.zero_point or scheme.group_size == 32:
+        raise QuantkitError(
+            f"Paddle has no zero points and no groups of 32, so it cannot hold {scheme.name}"
+        )
+    if len(shape) != 2 or shape[0] % 16 or shape[1] % 64:
+        raise QuantkitError(
+            f"Paddle needs [N, K] with N a multiple of 16 and K of 64, not {list(shape)}"
+        )

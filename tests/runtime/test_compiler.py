@@ -1,0 +1,80 @@
+import pytest
+import torch
+
+from quantkit.ops import dequantization
+from quantkit.ops.matmul_kernels import Layer
+from quantkit.ops.matmul_tiles import choose_tile
+from quantkit.ops.packed import weight_type
+from quantkit.runtime import compiler
+from quantkit.runtime.card import Card
+from quantkit.scheme import Scheme
+
+pytest.importorskip("cuda.bindings", reason="NVRTC comes with the `test` extra on Linux")
+
+CARDS = [
+    Card(80, 108, 163 << 10),
+    Card(89, 128, 99 << 10),
+    Card(90, 132, 227 << 10),
+    Card(100, 148, 227 << 10),
+    Card(120, 170, 99 << 10),
+]
+LAYERS = [
+    Layer(4096, 4096, Scheme(4, 128), torch.bfloat16, torch.bfloat16),
+    Layer(1001, 203, Scheme(8, 32, True), torch.float16, torch.float32, "gelu"),
+]
+SMALL = dequantization.kernel_spec(torch.float16, weight_type(Scheme(4, 64), torch.float16, 8, 64))
+
+
+def kernel_specs(card):
+    for layer in LAYERS:
+        weight = weight_type(layer.scheme, layer.scale_dtype, layer.n, layer.k)
+        yield dequantization.kernel_spec(layer.scale_dtype, weight)
+        for m in (1, 8, 16, 64, 4096):
+            if tile := choose_tile(m, layer, card):
+                yield tile.spec(layer)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.arch)
+def test_every_kernel_family_compiles_without_a_gpu(card):
+    for spec in set(kernel_specs(card)):
+        binary, report = compiler.compile_kernel(spec.header, spec.instance, card.arch)
+        assert binary.cubin.startswith(b"\x7fELF")
+        assert spec.shared_bytes <= card.shared_bytes
+        assert "warning" not in report
+        assert "Performance Loss" not in report
+
+
+@pytest.fixture
+def compiles(monkeypatch, tmp_path):
+    """The instances that were really compiled, with an empty cache."""
+    seen, real = [], compiler.compile_kernel
+    monkeypatch.setenv("QUANTKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *a: seen.append(a) or real(*a))
+    return seen
+
+
+def test_the_cache_serves_only_an_intact_entry_of_the_same_source(compiles, tmp_path, monkeypatch):
+    def fetch(arch="sm_80"):
+        return compiler.cached_binary(SMALL.header, SMALL.instance, arch)
+
+    first = fetch()
+    assert (fetch(), len(compiles)) == (first, 1)
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert (fetch(), len(compiles)) == (first, 2)
+    assert fetch("sm_89") != first
+    edited = [(name, text + b"\n") for name, text in compiler._headers()]
+    monkeypatch.setattr(compiler, "_headers", lambda: edited)
+    fetch()
+    assert len(compiles) == 4
+
+
+def test_a_cache_that_cannot_be_written_is_reported(compiles, tmp_path):
+    (tmp_path / "cache").write_text("a file in the folder's place")
+    with pytest.warns(UserWarning, match="set QUANTKIT_CACHE"):
+        assert compiler.cached_binary(SMALL.header, SMALL.instance, "sm_80").cubin
+
+
+def test_a_failed_compile_shows_the_compilers_message():
+    with pytest.raises(RuntimeError, match='"no_such_kernel" is undefined'):
+        compiler.compile_kernel(SMALL.header, "no_such_kernel", "sm_80")
