@@ -117,7 +117,7 @@ def _obstacles_from_ancestors(model: nn.Module, modules: dict[str, nn.Module]) -
 
 @cache
 def _children_read_directly(cls: type) -> set[str]:
-    """Each `child` whose `child.weight` a method computes with: packed bytes would break it."""
+    """Each `child` whose weight a method computes with, or casts to the dtype of."""
     children = set()
     for base in cls.__mro__:
         if base is PreTrainedModel or not issubclass(base, nn.Module):
@@ -129,8 +129,10 @@ def _children_read_directly(cls: type) -> set[str]:
                 step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
                 for step in dis.get_instructions(inspect.unwrap(method))
             ]
+            if "int8" in reads or "_is_quantized" in reads:  # it expects packed weights, as T5 does
+                continue
             for child, attribute, then in zip(reads, reads[1:], reads[2:], strict=False):
-                if child and attribute == "weight" and then not in ("dtype", "device"):
+                if child and attribute == "weight" and then != "device":
                     children.add(child)
     return children
 

@@ -88,7 +88,8 @@ def plan(
                 f"use the original, or keep {name} dense with --set"
             )
     if not any(entry.packing for entry in entries):
-        raise QuantkitError("no tensor would be packed: there is no dense linear layer to quantize")
+        reasons = sorted({f"{entry.role}: {entry.why_dense}" for entry in entries})
+        raise QuantkitError(f"no tensor would be packed ({'; '.join(reasons)})")
     return entries
 
 

@@ -15,6 +15,8 @@ from tests.support import edit_json, saved_model, tiny_model
         ("untied", "lm_head.weight", "head", True),
         ("untied", "model.embed_tokens.weight", "embedding", True),
         ("untied", "model.layers.0.mlp.gate_proj.weight", "linear", True),
+        ("t5", "encoder.block.0.layer.1.DenseReluDense.wo.weight", "linear", True),
+        ("mamba", "lm_head.weight", "head", False),
         ("mixtral", "model.layers.0.mlp.gate.weight", "router", False),
         ("mamba", "backbone.layers.0.mixer.dt_proj.weight", "linear", False),
     ],
