@@ -31,9 +31,8 @@ def main():
 
                 time += race({"": [functools.partial(run, w) for w in weights]})[""]
                 moved += w.qweight.nbytes + w.scales.nbytes + dense.nbytes
-            print(
-                f"int{bits} to {dtype}: {moved / time / 1e3:.0f} GB/s, {moved / time / copy_rate:.0%}"
-            )
+            rate = moved / time
+            print(f"int{bits} to {dtype}: {rate / 1e3:.0f} GB/s, {rate / copy_rate:.0%}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What `ops.linear` costs the host: an eager call beside `F.linear`, and the first call's compile."""
+"""What `ops.linear` costs the host: an eager call beside `F.linear`, and a first call."""
 
 import os
 import statistics

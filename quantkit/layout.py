@@ -64,7 +64,7 @@ def _as_words(data: Tensor) -> Tensor:
 
 
 def pack_sm70(codes: Tensor, bits: int) -> Tensor:
-    """Codes [N, K] as flat sm70 bytes: K-major, each run of 2R channels seen as R x 2, transposed."""
+    """Codes [N, K] as flat sm70 bytes: K-major, with each R x 2 run of channels transposed."""
     flat = codes.t().reshape(-1, channels_per_line(bits), 2).transpose(1, 2).flatten()
     return (flat[::2] | flat[1::2] << 4 if bits == 4 else flat).view(torch.int8)
 

@@ -6,13 +6,7 @@ from torch import Tensor
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import check_method, round_to_codes
 from quantkit.scheme import Scheme
-from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
-
-
-def rows_per_piece(k: int, device: torch.device) -> int:
-    """Rows to work on at once: whole lines, whose float32 copy stays in a CPU's cache."""
-    elements = 1 << 20 if device.type == "cpu" else 1 << 25
-    return max(4, elements // k // 4 * 4)
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight, rows_per_piece
 
 
 def quantize(

@@ -38,7 +38,7 @@ class Scheme:
         match = re.fullmatch(r"int([48])(?:-g([0-9]{1,4})|(-pc))?(-zp)?", name)
         if not match:
             raise QuantkitError(
-                f"{name!r} is not a scheme; write for example int8, int4-g32, int4-pc or int4-g64-zp"
+                f"{name!r} is not a scheme; write one like int8, int4-g32, int4-pc or int4-g64-zp"
             )
         bits, group, per_channel, zero_point = match.groups()
         group_size = PER_CHANNEL if per_channel else int(group) if group else None

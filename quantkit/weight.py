@@ -1,12 +1,13 @@
 """A quantized weight: packed codes, scales and zero points, as plain tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantkit import layout
+from quantkit import layout, layout_cpu
 from quantkit.errors import QuantkitError
 from quantkit.scheme import PER_CHANNEL, Scheme
 
@@ -19,6 +20,10 @@ class QuantizedWeight:
 
     `qweight` is int8 in the layout of `quantkit.layout`, `scales` is [..., N, G], and `zeros` is
     uint8 of the same shape, or None where every zero point is 2^(bits-1).
+
+    The codes live in `storage`, which a product on the CPU may turn into the layout of
+    `quantkit.layout_cpu` rather than keep a second copy. Reading `qweight` turns it back. A weight
+    that is `borrowed`, such as a view of a larger one, never changes its layout.
     """
 
     def __init__(
@@ -28,6 +33,8 @@ class QuantizedWeight:
         zeros: Tensor | None,
         shape: Sequence[int],
         scheme: Scheme,
+        *,
+        borrowed: bool = False,
     ) -> None:
         if len(shape) not in (2, 3) or min(shape) < 1:
             raise QuantkitError(f"a weight is [N, K] or [E, N, K] and not empty, not {list(shape)}")
@@ -35,10 +42,13 @@ class QuantizedWeight:
             raise QuantkitError(
                 f"{scheme.name} {'needs' if scheme.zero_point else 'has no'} zero points"
             )
-        self.qweight, self.scales, self.zeros = qweight, scales, zeros
-        self.shape, self.scheme = torch.Size(shape), scheme
+        self.storage, self.scales, self.zeros = qweight, scales, zeros
+        self.shape, self.scheme, self._borrowed = torch.Size(shape), scheme, borrowed
         groups = (*shape[:-1], scheme.groups(shape[-1]))
-        self._check("qweight", qweight, layout.packed_shape(shape, scheme.bits), (torch.int8,))
+        packed_shape = layout.packed_shape(shape, scheme.bits)
+        if qweight.ndim == layout_cpu.RANK and borrowed:
+            packed_shape = layout_cpu.packed_shape(shape[0], shape[1], scheme)
+        self._check("qweight", qweight, packed_shape, (torch.int8,))
         self._check("scales", scales, groups, FLOAT_DTYPES)
         if zeros is not None:
             self._check("zeros", zeros, groups, (torch.uint8,))
@@ -57,6 +67,35 @@ class QuantizedWeight:
         return (
             f"QuantizedWeight({list(self.shape)}, {self.scheme.name}, {self.dtype}, {self.device})"
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "storage": self.qweight}  # the CPU layout is not portable
+
+    @property
+    def qweight(self) -> Tensor:
+        if self.storage.ndim == layout_cpu.RANK:
+            self.restore_layout()
+        return self.storage
+
+    def restore_layout(self) -> None:
+        """Undo `lay_out_for_cpu`."""
+        if self.storage.ndim == layout_cpu.RANK:
+            self._repack(lambda codes: layout.pack(codes, self.scheme.bits))
+
+    def lay_out_for_cpu(self) -> Tensor | None:
+        """The codes as torch's CPU kernels read them, unless this weight may not change."""
+        if self.storage.ndim != layout_cpu.RANK and not self._borrowed:
+            self._repack(lambda codes: layout_cpu.pack(codes, self.scheme))
+        data = self.storage.detach()  # a snapshot, since another thread may turn it back
+        return data if data.ndim == layout_cpu.RANK else None
+
+    def _repack(self, pack: Callable[[Tensor], Tensor]) -> None:
+        with torch.inference_mode(self.storage.is_inference()):
+            data = torch.cat([pack(codes) for _, codes in self.code_pieces()])
+            if isinstance(self.storage, torch.nn.Parameter) and not self._borrowed:
+                self.storage.data = data  # so that the layers that own it let the old bytes go
+            else:
+                self.storage = data
 
     @property
     def device(self) -> torch.device:
@@ -77,7 +116,15 @@ class QuantizedWeight:
 
     def codes(self) -> Tensor:
         """The unsigned codes, uint8 [..., N, K]."""
-        return layout.unpack(self.qweight, self.shape, self.scheme.bits)
+        return _unpack(self.storage.detach(), self.shape, self.scheme)
+
+    def code_pieces(self) -> Iterator[tuple[slice, Tensor]]:
+        """The rows of an [N, K] weight and their codes, a cache's worth at a time."""
+        (n, k), data = self.shape, self.storage.detach()
+        step = rows_per_piece(k, self.device)
+        r = 1 if data.ndim == layout_cpu.RANK else layout.channels_per_line(self.scheme.bits)
+        for start, piece in zip(range(0, n, step), data.split(step // r), strict=True):
+            yield slice(start, start + step), _unpack(piece, (min(step, n - start), k), self.scheme)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense weight, in plain torch. `ops.dequantize` gives the same bits from a kernel."""
@@ -90,22 +137,26 @@ class QuantizedWeight:
         flat = ids.flatten()
         scales = self.scales.index_select(0, flat)  # refuses ids outside the table
         zeros = None if self.zeros is None else self.zeros[flat]
-        lines = layout.unpack(self.qweight[flat // r], (len(flat) * r, k), bits)
-        codes = lines[torch.arange(len(flat), device=self.device) * r + flat % r]
+        data = self.storage.detach()
+        if data.ndim == layout_cpu.RANK:
+            codes = layout_cpu.gather(data, flat, self.scheme)[:, :k]
+        else:
+            lines = layout.unpack(data[flat // r], (len(flat) * r, k), bits)
+            codes = lines[torch.arange(len(flat), device=self.device) * r + flat % r]
         return decode(codes, scales, zeros, self.scheme, dtype or self.dtype).view(*ids.shape, k)
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
         """The same weight on another device. Its dtypes never change."""
         device = torch.device(device)
         zeros = None if self.zeros is None else self.zeros.to(device)
-        qweight, scales = self.qweight.to(device), self.scales.to(device)
+        qweight, scales = self.qweight.detach().to(device), self.scales.to(device)
         return QuantizedWeight(qweight, scales, zeros, self.shape, self.scheme)
 
     def expert(self, index: int) -> "QuantizedWeight":
         """A view of one matrix of an [E, N, K] weight."""
         zeros = None if self.zeros is None else self.zeros[index]
         qweight, scales = self.qweight[index], self.scales[index]
-        return QuantizedWeight(qweight, scales, zeros, self.shape[1:], self.scheme)
+        return QuantizedWeight(qweight, scales, zeros, self.shape[1:], self.scheme, borrowed=True)
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
         """A view of a range of output channels, which starts on a line."""
@@ -116,7 +167,7 @@ class QuantizedWeight:
         zeros = None if self.zeros is None else self.zeros[..., start:stop, :]
         qweight = self.qweight[..., start // r : -(-stop // r), :, :]
         shape = (*scales.shape[:-1], self.shape[-1])
-        return QuantizedWeight(qweight, scales, zeros, shape, self.scheme)
+        return QuantizedWeight(qweight, scales, zeros, shape, self.scheme, borrowed=True)
 
     @classmethod
     def cat(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
@@ -167,6 +218,18 @@ class QuantizedWeight:
         if arch == 70:
             return cls.from_codes(layout.unpack_sm70(qweight, shape, bits), scales, None, scheme)
         return cls(qweight.reshape(layout.packed_shape(shape, bits)), scales, None, shape, scheme)
+
+
+def rows_per_piece(k: int, device: torch.device) -> int:
+    """Rows to work on at once: whole blocks of any layout, few enough for a CPU's cache."""
+    elements = 1 << 20 if device.type == "cpu" else 1 << 25
+    return max(1, elements // k // layout_cpu.ROW_MULTIPLE) * layout_cpu.ROW_MULTIPLE
+
+
+def _unpack(data: Tensor, shape: Sequence[int], scheme: Scheme) -> Tensor:
+    if data.ndim == layout_cpu.RANK:
+        return layout_cpu.unpack(data, scheme)[: shape[0], : shape[1]]
+    return layout.unpack(data, shape, scheme.bits)
 
 
 def decode(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantkit.checkpoint.tensor_file import StoredTensor
-from quantkit.quantization import rows_per_piece
+from quantkit.weight import rows_per_piece
 
 
 class Block(NamedTuple):

@@ -37,10 +37,11 @@ class PackedLayer(nn.Module):
         # Loaders write to `_parameters` directly, so identity is the only sure sign of a change.
         held, cached = self._parameters, self._packed
         if (
-            cached.qweight is not held["weight"]
+            cached.storage is not held["weight"]
             or cached.scales is not held["weight_scale"]
             or cached.zeros is not held["weight_zero"]
         ):
+            cached.restore_layout()
             cached = self._packed = QuantizedWeight(
                 self.weight, self.weight_scale, self.weight_zero, self.logical_shape, self.scheme
             )
@@ -54,9 +55,24 @@ class PackedLayer(nn.Module):
                 return fn(tensor.view(torch.uint8)).view(tensor.dtype)
             return fn(tensor)
 
+        self.packed().restore_layout()
         super()._apply(spare_scales, recurse)  # type: ignore[no-untyped-call]
         self.packed()  # lets go of any tensors that were replaced
         return self
+
+    # Whatever leaves the layer or enters it is in the stored layout, never the CPU kernels'.
+
+    def _save_to_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+        self.packed().restore_layout()
+        super()._save_to_state_dict(*args)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+        self.packed().restore_layout()
+        super()._load_from_state_dict(*args)  # type: ignore[no-untyped-call]
+
+    def __getstate__(self) -> Any:
+        self.packed().restore_layout()
+        return super().__getstate__()  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{list(self.logical_shape)}, {self.scheme.name}"

@@ -1,23 +1,74 @@
-"""The matmul where our kernels do not run, in plain torch."""
+"""The matmul where our kernels do not run: torch's packed CPU kernels, or plain torch."""
+
+import math
+import weakref
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantkit.quantization import rows_per_piece
-from quantkit.weight import QuantizedWeight
+from quantkit import layout_cpu
+from quantkit.errors import warn_once
+from quantkit.scheme import PER_CHANNEL
+from quantkit.weight import QuantizedWeight, decode
+
+# Above these M it is quicker to dequantize. torch's kernels are vectorized for bfloat16 alone.
+_PACKED_KERNEL_ROWS = {torch.bfloat16: 32, torch.float16: 1, torch.float32: 1}
+_TABLES: "weakref.WeakKeyDictionary[QuantizedWeight, tuple[object, Tensor]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    """Dequantize a few rows at a time, so that the dense weight never exists."""
     n, k = w.shape
-    step = rows_per_piece(k, x.device)
-    pieces = [
-        F.linear(
-            x,
-            w.rows(start, start + step).dequantize(x.dtype),
-            None if bias is None else bias[start : start + step],
-        )
-        for start in range(0, n, step)
-    ]
+    few_rows = x.is_cpu and 0 < x.numel() // k <= _PACKED_KERNEL_ROWS[x.dtype]
+    if few_rows and _has_kernel(w, x.dtype) and (data := w.lay_out_for_cpu()) is not None:
+        y = _packed_product(x.reshape(-1, k), w, data.flatten(1))
+        y = y[:, :n].contiguous().view(*x.shape[:-1], n)
+        return y if bias is None else y.add_(bias)
+    pieces = []
+    for rows, codes in w.code_pieces():  # so that the dense weight never exists
+        zeros = None if w.zeros is None else w.zeros[rows]
+        dense = decode(codes, w.scales[rows], zeros, w.scheme, x.dtype)
+        pieces.append(F.linear(x, dense, None if bias is None else bias[rows]))
     return torch.cat(pieces, -1)
+
+
+def _has_kernel(w: QuantizedWeight, dtype: torch.dtype) -> bool:
+    if w.scheme.bits == 8 and (w.scheme.group_size != PER_CHANNEL or w.scheme.zero_point):
+        reason = f"none takes {w.scheme.name}"
+    elif dtype == torch.float16 != w.dtype:
+        reason = f"they would round {w.dtype} scales to float16"
+    elif w.scheme.bits == 4 and not layout_cpu.int4_block():
+        reason = "the int4 one needs AVX2 or AVX-512"
+    else:
+        return True
+    warn_once(f"dequantizing for each product, without torch's faster CPU kernels: {reason}")
+    return False
+
+
+def _packed_product(x: Tensor, w: QuantizedWeight, data: Tensor) -> Tensor:
+    k = layout_cpu.padded_k(w.shape[1], w.scheme)
+    if k > x.shape[1] or not x.is_contiguous() or x.data_ptr() % 64:  # they use aligned loads
+        x = F.pad(x.contiguous(), (0, k - x.shape[1]))
+    # Scales that were replaced or edited in place need a new table.
+    parts = [part for part in (w.scales, w.zeros) if part is not None]
+    state = (x.dtype, [(t.data_ptr(), t.is_inference() or t._version) for t in parts])
+    known_state, table = _TABLES.get(w, (None, x))
+    if known_state != state:
+        table = _scale_table(w, len(data), k).to(x.dtype).contiguous()
+        _TABLES[w] = state, table
+    if w.scheme.bits == 8:
+        return torch._weight_int8pack_mm(x, data, table)
+    return torch._weight_int4pack_mm_for_cpu(x, data.view(torch.uint8), k // len(table), table)
+
+
+def _scale_table(w: QuantizedWeight, n: int, k: int) -> Tensor:
+    """int8: [N] scales. int4: [groups, N, 2], for weights of (code - 8) * scale + offset."""
+    scales = w.scales.detach().float()
+    if w.scheme.bits == 8:
+        return F.pad(scales[:, 0], (0, n - len(scales)))
+    offsets = torch.zeros_like(scales) if w.zeros is None else (8 - w.zeros.float()) * scales
+    table = F.pad(torch.stack([scales.t(), offsets.t()], -1), (0, 0, 0, n - len(scales)))
+    per_channel = w.scheme.group_size == PER_CHANNEL  # the kernel's groups end at 256
+    return table.expand(k // math.gcd(k, 256), -1, -1) if per_channel else table

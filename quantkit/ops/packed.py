@@ -21,14 +21,14 @@ def check_is_weight(w: object) -> None:
 
 def operands(w: QuantizedWeight) -> Operands:
     """The arguments that SCHEMA lists."""
-    return w.qweight, w.scales, w.zeros, w.shape[-1], w.scheme.bits, w.scheme.group_size
+    return w.storage, w.scales, w.zeros, w.shape[-1], w.scheme.bits, w.scheme.group_size
 
 
 def from_operands(
     qweight: Tensor, scales: Tensor, zeros: Tensor | None, k: int, bits: int, group_size: int
 ) -> QuantizedWeight:
     scheme = Scheme(bits, group_size, zeros is not None)
-    return QuantizedWeight(qweight, scales, zeros, (*scales.shape[:-1], k), scheme)
+    return QuantizedWeight(qweight, scales, zeros, (*scales.shape[:-1], k), scheme, borrowed=True)
 
 
 def weight_type(scheme: Scheme, scale_dtype: torch.dtype, n: int, k: int) -> str:
@@ -38,8 +38,8 @@ def weight_type(scheme: Scheme, scale_dtype: torch.dtype, n: int, k: int) -> str
 
 
 def addressable(w: QuantizedWeight) -> tuple[QuantizedWeight, tuple[int, int, int]]:
-    """The three pointers of a `Weight`, and their owner: `w`, or a copy of a strided or misaligned one."""
-    qweight, scales, zeros = w.qweight, w.scales, w.zeros
+    """The pointers of a `Weight`, and their owner: `w`, or a copy if strided or misaligned."""
+    qweight, scales, zeros = w.storage, w.scales, w.zeros
     address = qweight.data_ptr()
     contiguous = qweight.is_contiguous() and scales.is_contiguous()
     if contiguous and address % 16 == 0 and (zeros is None or zeros.is_contiguous()):

@@ -19,6 +19,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
     "silu": lambda z: z * z.sigmoid(),
 }
+pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
 BATCHES = [1, 16, 70]  # each takes another kernel
 
 
@@ -93,7 +94,6 @@ def test_bias_and_activation(activation, device):
         assert_matches_float64(ops.linear(x, w, bias, activation), x, w, bias, activation)
 
 
-@pytest.mark.filterwarnings("ignore:quantkit")
 @pytest.mark.parametrize(
     "dtypes",
     list(itertools.permutations([torch.float16, torch.bfloat16, torch.float32], 2)),
@@ -136,7 +136,6 @@ def test_a_nan_stays_in_its_row_and_none_is_read_past_a_row(m, any_card):
     assert_matches_float64(y[:-1], x[:-1], w, activation="relu")
 
 
-@pytest.mark.filterwarnings("ignore:quantkit")
 @pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_gradients_match_the_dense_layer(activation, compiled, device):

@@ -1,0 +1,65 @@
+"""On the CPU a weight changes its layout in place. No user may be able to tell."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from quantkit import errors, layout_cpu, ops, quantize, quantize_model
+
+pytestmark = pytest.mark.skipif(not layout_cpu.int4_block(), reason="needs AVX2 or AVX-512")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_weight_keeps_one_copy_and_its_meaning(bits):
+    w, x = quantize(torch.randn(130, 200).bfloat16(), bits), torch.randn(1, 200).bfloat16()
+    stored, dense, old = w.qweight.clone(), w.dequantize(), weakref.ref(w.qweight)
+    many = ops.linear(x.expand(100, -1), w)
+    y = ops.linear(x, w)
+    gc.collect()
+    assert w.storage.ndim == layout_cpu.RANK
+    assert old() is None
+    assert torch.equal(w.dequantize(), dense)
+    assert torch.equal(w.lookup(torch.arange(130)), dense)
+    assert torch.equal(ops.linear(x.expand(100, -1), w), many)
+    assert torch.equal(ops.linear(x.clone().requires_grad_(), w), y)
+    assert torch.equal(pickle.loads(pickle.dumps(w)).storage, stored)
+    assert torch.equal(w.qweight, stored)
+
+
+def test_edited_scales_take_effect():
+    w, x = quantize(torch.randn(64, 128)), torch.randn(1, 128)
+    y = ops.linear(x, w)
+    w.scales.mul_(2)
+    assert torch.equal(ops.linear(x, w), 2 * y)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_layer_saves_loads_and_copies_the_stored_layout(mode):
+    model, other = (nn.Sequential(nn.Linear(128, 96)) for _ in range(2))
+    quantize_model(model), quantize_model(other)
+    stored, x = copy.deepcopy(model.state_dict()), torch.randn(1, 128)
+
+    def run(module):
+        with mode():
+            y = module(x)
+        assert module[0].weight.ndim == layout_cpu.RANK
+        return y
+
+    y = run(model)
+    assert torch.equal(model.state_dict()["0.weight"], stored["0.weight"])
+    run(model)
+    assert torch.equal(run(copy.deepcopy(model)), y)
+    run(other)
+    other.load_state_dict(stored)
+    assert torch.equal(run(other), y)
+
+
+def test_a_scheme_without_a_cpu_kernel_says_so():
+    errors.warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="none takes int8-g64"):
+        ops.linear(torch.randn(1, 128), quantize(torch.randn(8, 128), 8, 64))
