@@ -13,7 +13,8 @@ from quantkit import ops
 def main():
     print(describe_machine())
     source, target = torch.randn(2, 1 << 28, device="cuda")
-    copy_rate = 2 * source.nbytes / race({"": [lambda: target.copy_(source)]})[""]
+    # In a graph `copy_` becomes a copy node, which is a fifth slower than this kernel.
+    copy_rate = 2 * source.nbytes / race({"": [lambda: torch.neg(source, out=target)]})[""]
     print(f"a 1 GiB copy moves {copy_rate / 1e3:.0f} GB/s, read and written")
     for bits in (4, 8):
         for dtype in (torch.bfloat16, torch.float16, torch.float32):

@@ -11,6 +11,14 @@ struct alignas(64) TensorMap {
   u8 opaque[128];
 };
 
+// True in one lane of a whole warp. Unlike a test of the lane's number, it lets ptxas know that the
+// code it guards runs once, which the barriers' and the copy engine's instructions require.
+__device__ inline bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 __device__ inline void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -51,19 +59,14 @@ __device__ inline void copy_box(u32 target, const TensorMap& map, int column, in
       : "memory");
 }
 
-// The same, to the same addresses in each block of the mask.
-__device__ inline void multicast_box(u32 target, const TensorMap& map, int column, int row, u32 barrier,
-                                     u16 blocks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(barrier),
-      "h"(blocks)
-      : "memory");
-}
-
 // Waits for every thread of the cluster that has not exited. It orders no writes.
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// Waits for the first kThreads threads of the block, which must all call it.
+template <int kThreads> __device__ void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
 // The same place in another block of the cluster.
@@ -73,13 +76,8 @@ __device__ inline u32 address_in_block(u32 address, u32 rank) {
   return mapped;
 }
 
-__device__ inline void arrive_in_block(u32 barrier, u32 rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank))
-               : "memory");
-}
-
 // Sends four floats to a block of the cluster, and counts them on its barrier.
-__device__ inline void send_to_block(u32 target, const float* values, u32 barrier, u32 rank) {
+__device__ inline void send_to_block(u32 target, const Vec<f32, 4>& values, u32 barrier, u32 rank) {
   asm volatile(
       "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
           address_in_block(target, rank)),

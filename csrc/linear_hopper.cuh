@@ -1,13 +1,13 @@
 // The fused matmul on Hopper (sm_90a), from small batches to prefill.
 //
-// One producer thread fills a ring of stages through the copy engine. kConsumers warpgroups each
-// own 64 * kTiles channels: they dequantize a line in registers while wgmma multiplies the line
-// before it by the tokens in shared memory. Blocks walk over the output tiles, so the producer
-// loads the next tile while the consumers write the last.
+// One producer warp fills a ring of stages through the copy engine. Each consumer warpgroup owns
+// 64 channels: it dequantizes a line in registers while wgmma multiplies the line before it by the
+// tokens in shared memory. Blocks walk over the output tiles, so the producer loads the next tile
+// while the consumers write the last.
 //
-// Where there are too few tiles for the card, a cluster of kSplit blocks shares one and cuts K.
-// Their sums meet in each other's shared memory: there is no scratch memory, and the order of the
-// additions is fixed.
+// Where there are too few tiles for the card, K is cut into parts: kSlices within a block, times the
+// kSplit blocks of a cluster. Their sums meet in each other's shared memory, so there is no scratch
+// memory, and the order of the additions is fixed.
 #pragma once
 
 #include "hopper.cuh"
@@ -22,14 +22,15 @@ template <class T, class W> struct HopperArgs {
   LinearArgs<T, W> linear;
 };
 
-template <class T, class W, Activation kActivation, int kTokens, int kConsumers, int kTiles,
-          int kStageLines, int kStages, int kSplit, int kMulticast, int kPrefetchLines, int kBlocks, int kBandTokens>
+template <class T, class W, Activation kActivation, int kTokens, int kChannels, int kSlices, int kSplit,
+          int kStageLines, int kStages, int kBlocks>
 class HopperBlock {
  public:
   using Args = HopperArgs<T, W>;
-  static constexpr int kConsumerThreads = 128 * kConsumers, kConsumerWarps = 4 * kConsumers;
+  static constexpr int kSliceWarps = kChannels / 16, kConsumerWarps = kSlices * kSliceWarps;
+  static constexpr int kConsumerThreads = 32 * kConsumerWarps, kConsumers = kConsumerWarps / 4;
   // Large tiles need the producer's registers, and only a whole warpgroup can give them up.
-  static constexpr bool kMovesRegisters = kBlocks == 1 && kConsumers > 1 && kTiles * (kTokens / 2 + 40) > 96;
+  static constexpr bool kMovesRegisters = kConsumers > 1 && kTokens >= 128;
   static constexpr int kThreads = kConsumerThreads + (kMovesRegisters ? 128 : 32);
   static constexpr int kMinBlocks = kBlocks;
 
@@ -37,40 +38,38 @@ class HopperBlock {
     extern __shared__ __align__(1024) u8 shared[];  // the swizzle repeats every 1024 bytes
     const HopperBlock block(args, shared);
     const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);  // tells ptxas that it is uniform
-    if (warp == kConsumerWarps) block.prepare();
-    if constexpr (kCluster > 1) sync_cluster();
+    if (warp == kConsumerWarps && elect_one()) block.prepare();
+    if constexpr (kSplit > 1) sync_cluster();
     __syncthreads();
-    if (warp == kConsumerWarps) block.prefetch_first_tile();
+    if (W::kGroup && warp == kConsumerWarps) block.prefetch_first_tile();
     wait_for_previous_kernel();
     let_next_kernel_start();
 
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) shrink_registers<kConsumers == 2 ? 40 : 32>();
-      if (threadIdx.x == kConsumerThreads) block.produce();
-      __syncwarp();
-      if constexpr (kCluster > 1) sync_cluster();
+      if (warp == kConsumerWarps) block.produce();
+      if constexpr (kSplit > 1) sync_cluster();
     } else {
-      if constexpr (kMovesRegisters) grow_registers<kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
-      block.consume(warp);
-      if constexpr (kMulticast > 1) sync_cluster();
+      if constexpr (kMovesRegisters) grow_registers<kConsumers == 2 ? 232 : 160>();
+      block.consume(warp % kSliceWarps, warp / kSliceWarps);
     }
   }
 
  private:
   using Tile = ChannelTile<T, W, kActivation>;
-  static constexpr int kCluster = kSplit * kMulticast;
-  static constexpr int kChannels = 64 * kConsumers * kTiles, kFragments = kTokens / 8;
-  static constexpr int kChannelTiles = ceil_div(W::kN, kChannels * kMulticast);
+  static constexpr int kFragments = kTokens / 8, kChannelTiles = ceil_div(W::kN, kChannels);
   static constexpr int kTokenBytes = kTokens * 128;
   static constexpr int kLineBytes = kTokenBytes + kChannels / W::kLineChannels * 128;
-  static constexpr int kStageBytes = kStageLines * kLineBytes;
+  static constexpr int kSliceBytes = kStageLines * kLineBytes, kStageBytes = kSlices * kSliceBytes;
   // K advances by an even number of lines, since groups span two and fragments alternate registers.
-  static constexpr int kStepLines = kStageLines < 2 ? 2 : kStageLines;
-  static constexpr int kSteps = ceil_div(W::kLines, kStepLines);
+  // The last part may run past the end of K, where x arrives as zeros.
+  static constexpr int kStepLines = kStageLines < 2 ? 2 : kStageLines, kParts = kSplit * kSlices;
+  static constexpr int kSteps = ceil_div(W::kLines, kStepLines * kParts), kPartLines = kSteps * kStepLines;
   // The stages' memory later takes in the sums that this block adds up.
-  static constexpr int kOwnedFragments = ceil_div(kFragments, kSplit);
-  static constexpr int kInboxBytes = kSplit > 1 ? kTiles * kOwnedFragments * kSplit * kConsumerThreads * 16 : 0;
-  static constexpr int kBufferBytes = kStages * kStageBytes > kInboxBytes ? kStages * kStageBytes : kInboxBytes;
+  static constexpr int kOwnedFragments = ceil_div(kFragments, kParts);
+  using Inbox = Vec<f32, 4>[kOwnedFragments][kParts][kConsumerThreads];
+  static constexpr int kBufferBytes =
+      kParts > 1 && sizeof(Inbox) > kStages * kStageBytes ? sizeof(Inbox) : kStages * kStageBytes;
 
   struct Ring {
     u32 stage = 0, parity = 0;
@@ -86,9 +85,7 @@ class HopperBlock {
   __device__ HopperBlock(const Args& args, u8* shared)
       : args_(args),
         shared_(shared),
-        rank_(blockIdx.x % kCluster),
-        first_step_(kSplit > 1 ? kSteps * rank_ / kSplit : 0),
-        end_step_(kSplit > 1 ? kSteps * (rank_ + 1) / kSplit : kSteps),
+        first_part_(blockIdx.x % kSplit * kSlices),
         token_tiles_(ceil_div(args.linear.tokens, kTokens)) {}
 
   __device__ u32 stage_address(u32 stage) const { return shared_address(shared_) + stage * kStageBytes; }
@@ -96,168 +93,150 @@ class HopperBlock {
   __device__ u32 empty(u32 stage) const { return full(kStages + stage); }
   __device__ u32 inbox_full(u32 warp) const { return full(2 * kStages + warp); }
 
-  // Tiles go band by band of tokens: a band stays in L2 while the weights stream past it.
+  // Tiles go band by band of 2048 tokens: a band stays in L2 while the weights stream past it.
   __device__ Corner corner(u32 tile) const {
-    constexpr u32 kBand = ceil_div(kBandTokens, kTokens);
+    constexpr u32 kBand = ceil_div(2048, kTokens);
     const u32 first = tile / (kBand * kChannelTiles) * kBand, within = tile % (kBand * kChannelTiles);
     const u32 height = min(kBand, token_tiles_ - first);
-    return {int(first + within % height) * kTokens, int(within / height * kMulticast + rank_ % kMulticast) * kChannels};
+    return {int(first + within % height) * kTokens, int(within / height) * kChannels};
   }
 
   template <class Visit> __device__ void for_each_tile(Visit visit) const {
-    if constexpr (kSplit > 1) visit(corner(blockIdx.x / kSplit));
+    if constexpr (kParts > 1) visit(corner(blockIdx.x / kSplit));
     else
-      for (u32 tile = blockIdx.x / kCluster; tile < token_tiles_ * kChannelTiles; tile += gridDim.x / kCluster)
-        visit(corner(tile));
+      for (u32 tile = blockIdx.x; tile < token_tiles_ * kChannelTiles; tile += gridDim.x) visit(corner(tile));
   }
 
-  // What one warp can do while the previous kernel still runs.
+  // What one thread can do while the previous kernel still runs.
   __device__ void prepare() const {
-    const int lane = threadIdx.x % 32;
-    if (lane == 0) prefetch_map(args_.x_map), prefetch_map(args_.weight_map);
-    if (lane < kStages) init_barrier(full(lane), 1), init_barrier(empty(lane), kConsumerWarps * kMulticast);
-    if (kSplit > 1 && lane < kConsumerWarps) init_barrier(inbox_full(lane), 1);
+    prefetch_map(args_.x_map), prefetch_map(args_.weight_map);
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) init_barrier(full(stage), 1), init_barrier(empty(stage), kConsumerWarps);
+#pragma unroll
+    for (int warp = 0; warp < (kSplit > 1 ? kConsumerWarps : 0); ++warp) init_barrier(inbox_full(warp), 1);
     publish_barriers();
   }
 
+  // The scales gain most: later, their loads would queue behind the stages' copies.
   __device__ void prefetch_first_tile() const {
-    const int lane = threadIdx.x % 32;
-    const Corner first = corner(blockIdx.x / kCluster);
-    const int lines = min(kPrefetchLines, (end_step_ - first_step_) * kStepLines);
-    if (first.token == 0)
-      args_.linear.weight.prefetch_tile(first.channel, kChannels, first_step_ * kStepLines, lines, lane);
+    const Corner first = corner(blockIdx.x / kSplit);
+    for (int slice = 0; slice < kSlices && first.token == 0; ++slice)
+      args_.linear.weight.prefetch_tile(first.channel, kChannels, (first_part_ + slice) * kPartLines,
+                                        4, threadIdx.x % 32);
   }
 
   __device__ void produce() const {
     Ring ring;
     for_each_tile([&](Corner tile) {
 #pragma unroll 1
-      for (int line = first_step_ * kStepLines; line < end_step_ * kStepLines; line += kStageLines) {
+      for (int done = 0; done < kPartLines; done += kStageLines) {
         wait_for_phase(empty(ring.stage), ring.parity ^ 1);
-        const u32 barrier = full(ring.stage);
-        arrive_expecting(barrier, kStageBytes);
-#pragma unroll
-        for (int i = 0; i < kStageLines; ++i) {
-          const u32 target = stage_address(ring.stage) + i * kLineBytes;
-          copy_box(target + kTokenBytes, args_.weight_map, 128 * (line + i), tile.channel / W::kLineChannels, barrier);
-          if constexpr (kMulticast > 1)
-            multicast_box(target + rank_ * (kTokenBytes / kMulticast), args_.x_map, 64 * (line + i),
-                          tile.token + rank_ * (kTokens / kMulticast), barrier, (1 << kMulticast) - 1);
-          else copy_box(target, args_.x_map, 64 * (line + i), tile.token, barrier);
-        }
+        if (elect_one()) fill(ring.stage, tile, done);
         ring.advance();
       }
     });
   }
 
-  __device__ void release(u32 stage) const {
-    const u32 lane = threadIdx.x % 32;
-    if constexpr (kMulticast > 1) {
-      if (lane < kMulticast) arrive_in_block(empty(stage), lane);
-    } else if (lane == 0) arrive(empty(stage));
+  // `done` lines of each part have gone before.
+  __device__ void fill(u32 stage, Corner tile, int done) const {
+    arrive_expecting(full(stage), kStageBytes);
+#pragma unroll
+    for (int i = 0; i < kSlices * kStageLines; ++i) {
+      const int line = (first_part_ + i / kStageLines) * kPartLines + done + i % kStageLines;
+      const u32 target = stage_address(stage) + i * kLineBytes;
+      copy_box(target + kTokenBytes, args_.weight_map, 128 * line, tile.channel / W::kLineChannels, full(stage));
+      copy_box(target, args_.x_map, 64 * line, tile.token, full(stage));
+    }
   }
 
-  __device__ void consume(int warp) const {
+  __device__ void release(u32 stage) const {
+    if (threadIdx.x % 32 == 0) arrive(empty(stage));
+  }
+
+  // `warp` counts within its slice.
+  __device__ void consume(int warp, int slice) const {
     Ring ring;
     for_each_tile([&](Corner corner) {
-      Tile tiles[kTiles];
-#pragma unroll
-      for (int i = 0; i < kTiles; ++i)
-        tiles[i].start(args_.linear, corner.channel + 16 * (warp * kTiles + i), first_step_ * kStepLines);
-      float sums[kTiles][4 * kFragments] = {};
-      multiply(warp, ring, tiles, sums);
-      if constexpr (kSplit > 1) {
-        exchange_and_write(warp, corner.token, tiles, sums);
+      Tile tile;
+      tile.start(args_.linear, corner.channel + 16 * warp, (first_part_ + slice) * kPartLines);
+      float sums[4 * kFragments] = {};
+      multiply(warp, slice, ring, tile, sums);
+      if constexpr (kParts > 1) {
+        exchange_and_write(warp, first_part_ + slice, corner.token, tile, sums);
       } else {
 #pragma unroll
-        for (int f = 0; f < kFragments; ++f)
-#pragma unroll
-          for (int i = 0; i < kTiles; ++i) tiles[i].write(args_.linear, corner.token, f, sums[i] + 4 * f);
+        for (int f = 0; f < kFragments; ++f) tile.write(args_.linear, corner.token, f, sums + 4 * f);
       }
     });
   }
 
-  __device__ void multiply(int warp, Ring& ring, Tile (&tiles)[kTiles], float (&sums)[kTiles][4 * kFragments]) const {
+  __device__ void multiply(int warp, int slice, Ring& ring, Tile& tile, float (&sums)[4 * kFragments]) const {
     const auto pin_sums = [&] {
 #pragma unroll
-      for (int i = 0; i < kTiles * 4 * kFragments; ++i) pin(sums[i / (4 * kFragments)][i % (4 * kFragments)]);
+      for (int i = 0; i < 4 * kFragments; ++i) pin(sums[i]);
     };
     pin_sums();
     u32 previous_stage = 0;
 #pragma unroll 1
-    for (int step = first_step_; step < end_step_; ++step) {
+    for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int line = 0; line < kStepLines; ++line) {
         const bool opens_stage = line % kStageLines == 0;
         if (opens_stage) wait_for_phase(full(ring.stage), ring.parity);
-        const u32 tokens = stage_address(ring.stage) + line % kStageLines * kLineBytes;
-        Vec<u32, 4> a[kTiles][4];
+        const u32 tokens = stage_address(ring.stage) + slice * kSliceBytes + line % kStageLines * kLineBytes;
+        Vec<u32, 4> a[4];
+        tile.dequantize(args_.linear.weight, tokens + kTokenBytes, 16 * warp, line % 2, a);
 #pragma unroll
-        for (int i = 0; i < kTiles; ++i)
-          tiles[i].dequantize(args_.linear.weight, tokens + kTokenBytes, 16 * (warp * kTiles + i), line % 2, a[i]);
-#ifdef SYNC
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-#pragma unroll
-          for (int f = 0; f < kFragments; ++f) {
-            const auto b = load_matrices(tokens + swizzled_offset(8 * f + threadIdx.x % 8, 4 * half + threadIdx.x % 32 / 8));
-#pragma unroll
-            for (int i = 0; i < 2 * kTiles; ++i)
-              mma<T>(sums[i / 2] + 4 * f, a[i / 2][2 * half + i % 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
-          }
-        if ((line + 1) % kStageLines == 0) { __syncwarp(); release(ring.stage), ring.advance(); }
-        continue;
-#endif
-#pragma unroll
-        for (int i = 0; i < 16 * kTiles; ++i) pin(a[i / 16][i / 4 % 4][i % 4]);
+        for (int i = 0; i < 16; ++i) pin(a[i / 4][i % 4]);
         wgmma_fence();
         const u64 b = operand_descriptor(tokens);
 #pragma unroll
-        for (int k = 0; k < 4; ++k)
-#pragma unroll
-          for (int i = 0; i < kTiles; ++i) wgmma<T, kTokens>(sums[i], a[i][k], b + 2 * k);
+        for (int k = 0; k < 4; ++k) wgmma<T, kTokens>(sums, a[k], b + 2 * k);
         wgmma_commit();
         wgmma_wait<1>();  // the line before this one is done, and with it perhaps its stage
-        if (opens_stage && (line > 0 || step > first_step_)) release(previous_stage);
+        if (opens_stage && (line > 0 || step > 0)) release(previous_stage);
         if ((line + 1) % kStageLines == 0) previous_stage = ring.stage, ring.advance();
       }
     }
     wgmma_wait<0>();
     pin_sums();
-#ifndef SYNC
-    if constexpr (kSplit == 1) release(previous_stage);
-#endif
+    if constexpr (kParts == 1) release(previous_stage);
   }
 
-  // Fragment f of warp w goes to block (f + w) % kSplit, whose warp w adds it up and writes it.
-  __device__ void exchange_and_write(int warp, int first_token, const Tile (&tiles)[kTiles],
-                                     const float (&sums)[kTiles][4 * kFragments]) const {
-    auto* inbox = reinterpret_cast<Vec<f32, 4>(*)[kOwnedFragments][kSplit][kConsumerThreads]>(shared_);
-    const int first_owned = (rank_ + kSplit - warp % kSplit) % kSplit;
-    if (threadIdx.x % 32 == 0)
-      arrive_expecting(inbox_full(warp), ceil_div(kFragments - first_owned, kSplit) * kTiles * kSplit * 32 * 16);
-    sync_cluster();  // every block is done with its stages
+  // Fragment f of warp w goes to part (f + w) % kParts, whose warp w adds it up and writes it.
+  __device__ void exchange_and_write(u32 warp, u32 part, int first_token, const Tile& tile,
+                                     const float (&sums)[4 * kFragments]) const {
+    Inbox& inbox = *reinterpret_cast<Inbox*>(shared_);
+    const u32 lane = threadIdx.x % 32, own_barrier = inbox_full(threadIdx.x / 32);
+    const int first_owned = (part + kParts - warp % kParts) % kParts;
+    const u32 bytes = ceil_div(kFragments - first_owned, kParts) * kParts * 32 * 16;
+    if (kSplit > 1 && lane == 0) arrive_expecting(own_barrier, bytes);
+    // After this, every part is done with the stages.
+    if constexpr (kSplit > 1) sync_cluster();
+    else sync_threads<kConsumerThreads>();
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i)
+    for (int f = 0; f < kFragments; ++f) {
+      const u32 owner = (f + warp) % kParts, owner_warp = owner % kSlices * kSliceWarps + warp;
+      Vec<f32, 4>& slot = inbox[f / kParts][part][32 * owner_warp + lane];
+      const Vec<f32, 4> fragment = {sums[4 * f], sums[4 * f + 1], sums[4 * f + 2], sums[4 * f + 3]};
+      // Sending is an illegal instruction outside a cluster.
+      if constexpr (kSplit > 1) send_to_block(shared_address(&slot), fragment, inbox_full(owner_warp), owner / kSlices);
+      else slot = fragment;
+    }
+    if constexpr (kSplit > 1) wait_for_phase(own_barrier, 0);
+    else sync_threads<kConsumerThreads>();
 #pragma unroll
-      for (int f = 0; f < kFragments; ++f)
-        send_to_block(shared_address(&inbox[i][f / kSplit][rank_][threadIdx.x]), sums[i] + 4 * f,
-                      inbox_full(warp), u32(f + warp) % kSplit);
-    wait_for_phase(inbox_full(warp), 0);
-#pragma unroll
-    for (int i = 0; i < kTiles; ++i)
-#pragma unroll
-      for (int owned = 0; owned < kOwnedFragments; ++owned) {
-        const int f = first_owned + owned * kSplit;
-        if (f < kFragments)
-          tiles[i].template write_sum<kSplit>(args_.linear, first_token, f, &inbox[i][owned][0][threadIdx.x],
-                                              kConsumerThreads);
-      }
+    for (int owned = 0; owned < kOwnedFragments; ++owned) {
+      const int f = first_owned + owned * kParts;
+      if (f < kFragments)
+        tile.template write_sum<kParts>(args_.linear, first_token, f, &inbox[owned][0][threadIdx.x],
+                                        kConsumerThreads);
+    }
   }
 
   const Args& args_;
   u8* const shared_;
-  const int rank_, first_step_, end_step_;
+  const int first_part_;
   const u32 token_tiles_;
 };
 

@@ -39,7 +39,7 @@ template <class T, class W, Activation kActivation> class ChannelTile {
       const int chunk = 16 * step / W::kChunkInputs, j = 2 * step % W::kChunkPairs;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        a[step][i] = scaling_.channel(i % 2).weights(words[chunk / 2][chunk % 2 * 2 + i % 2], j + i / 2);
+        a[step][i] = scaling_.operands(i % 2, words[chunk / 2][chunk % 2 * 2 + i % 2], j + i / 2);
     }
   }
 
@@ -99,12 +99,12 @@ template <class T, class W, Activation kActivation> class ChannelTile {
       held_ = fetched_groups();
       fetch_groups(weight);
     }
-    const auto take = [&](Pair<T> pair) {
-      return bit_cast<Pair<T>>(__shfl_sync(kWholeWarp, bit_cast<u32>(pair), taken_, 4));
+    const auto take = [&](auto held) {
+      return bit_cast<decltype(held)>(__shfl_sync(kWholeWarp, bit_cast<u32>(held), taken_, 4));
     };
     scaling_.scale = take(held_.scale);
     if constexpr (Scaling<T, W>::kSplitScale) scaling_.scale_rest = take(held_.scale_rest);
-    scaling_.offset = W::kZeros ? take(held_.offset) : zero_offsets<T, W>(W::kMidpoint * 0x00010001);
+    if constexpr (W::kZeros) scaling_.zeros = take(held_.zeros);
     ++taken_;
   }
 

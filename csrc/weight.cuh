@@ -1,4 +1,4 @@
-// A packed weight, and the bit tricks that turn its codes into floats.
+// A packed weight: where its codes, scales and zero points lie.
 //
 // A 128-byte line holds 64 inputs of R = 16 / bits channels. A 16-byte chunk holds 8R consecutive
 // inputs of one channel, so one scale covers it. In word t of a chunk, fields j and j + R lie 16
@@ -62,41 +62,19 @@ struct Weight {
   }
 };
 
-// A float whose last mantissa bit is worth 1: 1024 in fp16 and 128 in bf16. A code placed in its
-// mantissa adds to it, so a mask and a subtraction stand in for a conversion.
-template <class T> constexpr u32 kMagic = kSame<T, f16> ? 0x64006400 : 0x43004300;
-
-// The two zero points in the halves of `zeros`, in the form that `centered_pair` subtracts.
-template <class T, class W> __device__ Pair<T> zero_offsets(u32 zeros) {
-  if constexpr (kSame<T, bf16> && W::kBits == 8)
-    return round_pair<T>(int(zeros & 0xffff) - 128, int(zeros >> 16) - 128);
-  else return bit_cast<Pair<T>>(zeros | kMagic<T>);
-}
-
-// code - zero for pair j of a word, exactly.
-template <class T, class W> __device__ Pair<T> centered_pair(u32 word, int j, Pair<T> offset) {
-  const u32 fields = word >> (W::kBits * j);
-  if constexpr (kSame<T, bf16> && W::kBits == 8) {
-    // bf16 holds only the code's low seven bits, as 128 + low. The eighth bit chooses whether we
-    // subtract 128 (0x4300) or 256 (0x4380), which leaves code - 128.
-    const Pair<T> value = __hsub2(bit_cast<Pair<T>>(mask_and_flip(fields, 0x007f007f, kMagic<T>)),
-                                  bit_cast<Pair<T>>(mask_and_flip(fields, 0x00800080, 0x43804380)));
-    return W::kZeros ? __hsub2(value, offset) : value;
-  } else {
-    constexpr u32 kMask = ((1 << W::kBits) - 1) * 0x00010001;
-    return __hsub2(bit_cast<Pair<T>>(mask_and_flip(fields, kMask, kMagic<T>)), offset);
-  }
-}
-
 // kCount (2, 4 or 8) weights of channel n from input k on, a multiple of kCount, in fp32.
 template <int kCount, class W> __device__ Vec<f32, kCount> load_weights(const W& weight, u32 n, u32 k) {
+  // The last mantissa bit of 1024 in fp16 is worth 1. A code placed there adds to it, so a mask and
+  // a subtraction stand in for a conversion.
+  constexpr u32 k1024 = 0x64006400, kMask = ((1 << W::kBits) - 1) * 0x00010001;
   const auto words = load<kCount / 2>(reinterpret_cast<const u32*>(weight.chunk(n, k)) + k % 8 / 2);
   const float scale = float(weight.scale(n, W::group_of(k)));
-  const Pair<f16> offset = zero_offsets<f16, W>(weight.zero(n, W::group_of(k)) * 0x00010001);
+  const auto offset = bit_cast<Pair<f16>>(weight.zero(n, W::group_of(k)) * 0x00010001 | k1024);
   Vec<f32, kCount> values;
 #pragma unroll
   for (int t = 0; t < kCount / 2; ++t) {
-    const Pair<f16> pair = centered_pair<f16, W>(words[t], k % W::kChunkInputs / 8, offset);
+    const u32 fields = words[t] >> W::kBits * (k % W::kChunkInputs / 8);
+    const auto pair = __hsub2(bit_cast<Pair<f16>>(mask_and_flip(fields, kMask, k1024)), offset);
     values[2 * t] = __fmul_rn(float(pair.x), scale);
     values[2 * t + 1] = __fmul_rn(float(pair.y), scale);
   }

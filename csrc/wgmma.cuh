@@ -26,8 +26,7 @@ __device__ inline u64 operand_descriptor(u32 address) {
 }
 
 // Inline PTX must spell out each register, and only a macro can build such a list.
-#define QK_NAMES_4 "%0, %1, %2, %3"
-#define QK_NAMES_8 QK_NAMES_4 ", %4, %5, %6, %7"
+#define QK_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define QK_NAMES_16 QK_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define QK_NAMES_24 QK_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define QK_NAMES_32 QK_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
@@ -62,8 +61,7 @@ __device__ inline u64 operand_descriptor(u32 address) {
 // sums[64 x kColumns] += a[64 x 16] * b[16 x kColumns]. Warp w of the four has rows 16w to 16w + 15,
 // laid out as for `mma`, with four sums for each 8 columns.
 template <class T, int kColumns> __device__ void wgmma(float* sums, const Vec<u32, 4>& a, u64 b) {
-  QK_WGMMA(8, 4, "{%4, %5, %6, %7}, %8");
-  else QK_WGMMA(16, 8, "{%8, %9, %10, %11}, %12");
+  QK_WGMMA(16, 8, "{%8, %9, %10, %11}, %12");
   else QK_WGMMA(32, 16, "{%16, %17, %18, %19}, %20");
   else QK_WGMMA(48, 24, "{%24, %25, %26, %27}, %28");
   else QK_WGMMA(64, 32, "{%32, %33, %34, %35}, %36");

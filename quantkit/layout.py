@@ -60,7 +60,8 @@ def unpack(qweight: Tensor, shape: Sequence[int], bits: int) -> Tensor:
 
 def _as_words(data: Tensor) -> Tensor:
     flat = data.contiguous().flatten()
-    return (flat.clone() if flat.storage_offset() % 8 else flat).view(torch.int64)
+    may_be_misaligned = torch.compiler.is_compiling() or flat.storage_offset() % 8
+    return (flat.clone() if may_be_misaligned else flat).view(torch.int64)
 
 
 def pack_sm70(codes: Tensor, bits: int) -> Tensor:

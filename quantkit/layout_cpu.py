@@ -62,5 +62,5 @@ def int4_block() -> int:
 
 
 def _pack_int4(codes: Tensor, block: int) -> Tensor:
-    halves = codes.unflatten(0, (-1, 2, block // 2))
+    halves = torch.unflatten(codes, 0, (-1, 2, block // 2))
     return (halves[:, 0] | halves[:, 1] << 4).mT.contiguous()

@@ -31,7 +31,7 @@ def quantize(
             f"float32, not {list(tensor.shape)} {tensor.dtype}"
         )
     parts = []
-    for piece in tensor.split(rows_per_piece(tensor.shape[-1], tensor.device), -2):
+    for piece in torch.split(tensor, rows_per_piece(tensor.shape[-1], tensor.device), -2):
         try:
             codes, scales, zeros = round_to_codes(piece, scheme, method, dtype or tensor.dtype)
         except QuantkitError as error:

@@ -123,7 +123,7 @@ class QuantizedWeight:
         (n, k), data = self.shape, self.storage.detach()
         step = rows_per_piece(k, self.device)
         r = 1 if data.ndim == layout_cpu.RANK else layout.channels_per_line(self.scheme.bits)
-        for start, piece in zip(range(0, n, step), data.split(step // r), strict=True):
+        for start, piece in zip(range(0, n, step), torch.split(data, step // r), strict=True):
             yield slice(start, start + step), _unpack(piece, (min(step, n - start), k), self.scheme)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -239,7 +239,7 @@ def decode(
     k = codes.shape[-1]
     width = scheme.group_width(k)
     values = (F.pad(codes, (0, -k % width)) if k % width else codes).float()
-    groups = values.unflatten(-1, (scheme.groups(k), width))
+    groups = torch.unflatten(values, -1, (scheme.groups(k), width))
     groups.sub_(scheme.midpoint if zeros is None else zeros.float()[..., None])
     groups.mul_(scales.float()[..., None])
     return values[..., :k].to(dtype).contiguous()

@@ -70,7 +70,7 @@ def _split_groups(weight: Tensor, scheme: Scheme) -> Tensor:
     k = weight.shape[-1]
     width = scheme.group_width(k)
     copy = weight.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    return (F.pad(copy, (0, -k % width)) if k % width else copy).unflatten(-1, (-1, width))
+    return torch.unflatten(F.pad(copy, (0, -k % width)) if k % width else copy, -1, (-1, width))
 
 
 def _choose_scales(

@@ -62,13 +62,13 @@ class PackedLayer(nn.Module):
 
     # Whatever leaves the layer or enters it is in the stored layout, never the CPU kernels'.
 
-    def _save_to_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+    def _save_to_state_dict(self, *args: Any) -> None:
         self.packed().restore_layout()
-        super()._save_to_state_dict(*args)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(*args)
 
-    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, *args: Any) -> None:
         self.packed().restore_layout()
-        super()._load_from_state_dict(*args)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(*args)
 
     def __getstate__(self) -> Any:
         self.packed().restore_layout()

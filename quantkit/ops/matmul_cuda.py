@@ -108,6 +108,6 @@ def _prepare(
     return _Launch(
         load_kernel(tile.spec(layer), device),
         tile.grid(m, layer, card),
-        tile.tokens // tile.multicast if isinstance(tile, HopperTile) else 0,
+        tile.tokens if isinstance(tile, HopperTile) else 0,
         (rows, lines * line_bytes, lines * line_bytes, box_rows),
     )

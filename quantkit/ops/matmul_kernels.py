@@ -82,38 +82,35 @@ class HopperTile(NamedTuple):
     """csrc/linear_hopper.cuh"""
 
     tokens: int
-    consumers: int
-    tiles: int
+    channels: int
+    slices: int
+    split: int
     stage_lines: int
     stages: int
-    split: int
-    multicast: int
-    prefetch_lines: int
     blocks: int  # on one multiprocessor
-    band_tokens: int = 2048
 
     @property
-    def channels(self) -> int:
-        return 64 * self.consumers * self.tiles
+    def consumers(self) -> int:
+        return self.slices * self.channels // 64
+
+    def stage_bytes(self, layer: Layer) -> int:
+        return self.slices * self.stage_lines * layer.line_bytes(self.tokens, self.channels)
 
     def spec(self, layer: Layer) -> KernelSpec:
-        stages = self.stages * self.stage_lines * layer.line_bytes(self.tokens, self.channels)
-        inbox = 32 * self.channels * self.split * ceil_div(self.tokens // 8, self.split)
+        parts = self.split * self.slices
+        inbox = 2048 * self.consumers * parts * ceil_div(self.tokens // 8, parts)
         barriers = 8 * (2 * self.stages + 4 * self.consumers)
-        shared_bytes = max(stages, inbox if self.split > 1 else 0) + barriers
-        moves_registers = (
-            self.blocks == 1 and self.consumers > 1 and self.tiles * (self.tokens // 2 + 40) > 96
-        )
+        buffers = max(self.stages * self.stage_bytes(layer), inbox if parts > 1 else 0)
+        moves_registers = self.consumers > 1 and self.tokens >= 128
         threads = 128 * self.consumers + (128 if moves_registers else 32)
         instance = instantiate("linear_hopper", layer.instantiate("HopperBlock", *self))
-        cluster = self.split * self.multicast
-        return KernelSpec("linear_hopper.cuh", instance, threads, shared_bytes, cluster)
+        return KernelSpec("linear_hopper.cuh", instance, threads, buffers + barriers, self.split)
 
     def grid(self, m: int, layer: Layer, card: Card) -> tuple[int, int]:
-        tiles = ceil_div(m, self.tokens) * ceil_div(layer.n, self.channels * self.multicast)
-        if self.split > 1:
+        tiles = ceil_div(m, self.tokens) * ceil_div(layer.n, self.channels)
+        if self.split * self.slices > 1:
             return tiles * self.split, 1
-        return min(tiles, card.multiprocessors * self.blocks // self.multicast) * self.multicast, 1
+        return min(tiles, card.multiprocessors * self.blocks), 1
 
 
 Tile = DecodeTile | BatchTile | HopperTile

@@ -1,15 +1,87 @@
 """Which kernel and tile serve a product: a pure function of its shape and the card."""
 
-from quantkit.ops.matmul_kernels import BatchTile, DecodeTile, HopperTile, Layer, Tile
+import itertools
+from collections.abc import Iterator
+
+from quantkit.ops.matmul_kernels import BatchTile, DecodeTile, HopperTile, Layer, Tile, ceil_div
 from quantkit.runtime.card import Card
 
 
 def choose_tile(m: int, layer: Layer, card: Card) -> Tile | None:
     """None means that dequantizing for cuBLAS is faster."""
     if m <= 8:
-        return DecodeTile(2 if m <= 2 else 8, 1, 16, 2 if m <= 2 else 1, 16, 2)
-    if card.capability != 90:
-        return BatchTile(32, 32, 4, 4) if m <= 256 else None
-    if m <= 64:
-        return HopperTile(16 if m <= 16 else 64, 1, 1, 2, 4, 2, 1, 0, 2)
-    return HopperTile(256, 2, 1, 1, 5, 1, 1, 0, 1)
+        return _decode_tile(m, layer, card)
+    if card.capability == 90:
+        return min(_hopper_tiles(m, layer, card), key=lambda t: _nanoseconds(t, m, layer, card))
+    return _batch_tile(m, layer, card) if m <= 192 else None
+
+
+def _decode_tile(m: int, layer: Layer, card: Card) -> DecodeTile:
+    """Keep as many loads in flight as registers hold, and all blocks in one wave if possible."""
+    int4 = layer.scheme.bits == 4
+    tokens = 2 if int4 and m <= 2 else 4 if m <= 4 else 8
+    crowding = ceil_div(ceil_div(layer.n, 16), card.multiprocessors)
+    long_rows = layer.k >= 8192
+    if not int4:
+        tiles, warps, depth, blocks = (1, 16, 2, 2) if crowding <= 4 or long_rows else (1, 8, 2, 4)
+    elif crowding == 3 and tokens < 8:
+        tiles, warps, depth, blocks = 1, 8, 3 if tokens == 2 else 2, 3
+    elif tokens == 2:
+        tiles, warps, depth, blocks = (1, 16, 2, 2) if crowding <= 4 or long_rows else (1, 4, 2, 8)
+    elif crowding <= 2:  # from here on, two tiles share each load of x, which outweighs the codes
+        tiles, warps, depth, blocks = crowding, 16, 2, 1
+    else:
+        tiles, warps, depth, blocks = (2, 8, 2, 2) if crowding <= 4 or long_rows else (2, 4, 2, 4)
+    rounds = ceil_div(layer.k, 512 // layer.scheme.bits)
+    warps = min(warps, 1 << (rounds - 1).bit_length())
+    return DecodeTile(tokens, tiles, warps, depth, 16 if blocks < 4 else 8, blocks)
+
+
+def _batch_tile(m: int, layer: Layer, card: Card) -> BatchTile:
+    """The largest tile that leaves no multiprocessor idle. Each fits in 99 KiB of shared memory."""
+    for tile in (BatchTile(64, 128, 2, 3), BatchTile(64, 64, 2, 4)):
+        columns, rows = tile.grid(m, layer, card)
+        if m > 32 and columns * rows >= card.multiprocessors:
+            return tile
+    return BatchTile(16 if m <= 16 else 32, 32, 4, 4)
+
+
+def _hopper_tiles(m: int, layer: Layer, card: Card) -> Iterator[HopperTile]:
+    widths = (16, 32, 64, 128, 256), (64, 128, 192, 256)
+    for tokens, channels, slices, split in itertools.product(*widths, (1, 2), (1, 2, 4)):
+        consumers = slices * channels // 64
+        if tokens >= 2 * max(m, 16) or consumers > (
+            4 if tokens <= 64 else 3 if tokens < 256 else 2
+        ):
+            continue  # too wide for x, or for the registers
+        # Where two blocks fit, the next kernel's can also get ready while this one's runs.
+        for blocks in (2, 1) if tokens <= 64 and consumers <= 2 else (1,):
+            tile = HopperTile(tokens, channels, slices, split, 2 if tokens <= 64 else 1, 1, blocks)
+            room = (card.shared_bytes // blocks - 1024) // tile.stage_bytes(layer)
+            if room >= 3:
+                yield tile._replace(stages=min(room, _useful_stages(tile, m, layer, card)))
+                break
+
+
+def _useful_stages(tile: HopperTile, m: int, layer: Layer, card: Card) -> int:
+    """64 KiB of weights in flight on each multiprocessor cover the latency. More only queue."""
+    resident = ceil_div(tile.grid(m, layer, card)[0], card.multiprocessors)
+    lines = min(resident, tile.blocks) * tile.slices * tile.stage_lines
+    return min(max(65536 // (lines * layer.line_bytes(0, tile.channels)), 8 // tile.stage_lines), 8)
+
+
+def _nanoseconds(tile: HopperTile, m: int, layer: Layer, card: Card) -> float:
+    """The time of the busiest multiprocessor. The constants are a fit to timings on an H100."""
+    blocks = ceil_div(m, tile.tokens) * ceil_div(layer.n, tile.channels) * tile.split
+    # Clusters of four leave some multiprocessors over.
+    turns = ceil_div(blocks, card.multiprocessors * 10 // (11 if tile.split > 2 else 10))
+    parts = tile.slices * tile.split
+    lines, warpgroups = 2 * ceil_div(layer.k, 128 * parts), turns * tile.consumers
+    limits = (
+        warpgroups * lines * max(92, 1.25 * tile.tokens),  # dequantizing, or the tensor cores
+        ceil_div(turns, tile.blocks) * lines * (124 + 0.45 * tile.tokens),  # one line after another
+        turns * tile.slices * lines * layer.line_bytes(tile.tokens, tile.channels) / 90,  # L2
+        layer.n * layer.k * layer.scheme.bits / 8 / 2660,  # device memory
+    )
+    epilogue = warpgroups * (127 + tile.tokens * (14 if parts > 1 else 1.8))
+    return float(sum(limit**6 for limit in limits) ** (1 / 6) + epilogue)

@@ -1,7 +1,7 @@
 """What a GPU offers, and whether our kernels can run on it."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -41,6 +41,6 @@ def has_kernels(tensor: torch.Tensor) -> bool:
 
 @functools.cache
 def describe(index: int) -> Card:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)  # its stubs lack the opt-in size
     capability = 10 * card.major + card.minor
     return Card(capability, card.multi_processor_count, card.shared_memory_per_block_optin)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from quantkit.errors import warn_once
 
-_FLAGS = ("--std=c++17", "--generate-line-info", "--ptxas-options=--verbose")
+# NVRTC 13.0 takes a generic lambda for a host function unless the default is the device.
+_FLAGS = ("--std=c++17", "-default-device", "--generate-line-info", "--ptxas-options=--verbose")
 
 
 class Binary(NamedTuple):

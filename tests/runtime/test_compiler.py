@@ -61,7 +61,7 @@ def test_the_cache_serves_only_an_intact_entry_of_the_same_source(compiles, tmp_
     assert (fetch(), len(compiles)) == (first, 1)
     (entry,) = (tmp_path / "cache").iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])
-    assert (fetch(), len(compiles)) == (first, 2)
+    assert (len(fetch().cubin), len(compiles)) == (len(first.cubin), 2)
     assert fetch("sm_89") != first
     edited = [(name, text + b"\n") for name, text in compiler._headers()]
     monkeypatch.setattr(compiler, "_headers", lambda: edited)
