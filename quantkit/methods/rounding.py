@@ -8,12 +8,17 @@ from quantkit.errors import QuantkitError
 from quantkit.scheme import Scheme
 
 METHODS = ("rtn", "absmax")
+CALIBRATED = "gptq"
 _JUST_UNDER_HALF = 0.5 - 2.0**-25  # adding 0.5 itself would carry this very value up to 1
 
 
 def check_method(method: str, scheme: Scheme) -> None:
+    if method == CALIBRATED:
+        raise QuantkitError(
+            "gptq calibrates a whole checkpoint on text; call quantize_checkpoint, or use rtn"
+        )
     if method not in METHODS:
-        raise QuantkitError(f"the method must be rtn or absmax, not {method!r}")
+        raise QuantkitError(f"the method must be rtn, absmax or gptq, not {method!r}")
     if method == "absmax" and scheme.zero_point:
         raise QuantkitError("absmax is symmetric and has no zero points; use the rtn method")
 

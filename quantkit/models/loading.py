@@ -1,7 +1,11 @@
 """Open a checkpoint as a transformers model whose weights stay packed."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
 import torch
 from transformers import PreTrainedModel
+from transformers.utils import logging
 
 from quantkit.checkpoint.manifest import FORMAT_NAME, Entry
 from quantkit.checkpoint.reader import load_weights
@@ -9,6 +13,7 @@ from quantkit.checkpoint.source import CONFIG, Location
 from quantkit.checkpoint.tensor_file import read_json
 from quantkit.errors import QuantkitError
 from quantkit.models.architecture import model_class
+from quantkit.models.fusing import fuse_model
 from quantkit.models.quantizer import register_with_transformers
 from quantkit.settings import choose_device, choose_dtype
 
@@ -17,6 +22,9 @@ def load(
     checkpoint: Location,
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
+    *,
+    device_map: str | Mapping[str, torch.device | str | int] | None = None,
+    fuse: bool = True,
 ) -> PreTrainedModel:
     """The checkpoint's own transformers class, in eval mode, with every checksum checked.
 
@@ -45,15 +53,30 @@ def load(
     register_with_transformers()
     model: PreTrainedModel
     report: dict[str, set[str]]
-    model, report = cls.from_pretrained(  # type: ignore[misc]
-        folder, dtype=compute_dtype or "auto", device_map={"": place}, output_loading_info=True
-    )
+    with _no_progress_bars():
+        model, report = cls.from_pretrained(  # type: ignore[misc]
+            folder,
+            dtype=compute_dtype or "auto",
+            device_map=device_map or {"": place},
+            output_loading_info=True,
+        )
     if missing := sorted(report["missing_keys"]):
         raise QuantkitError(
             f"{folder} lacks {len(missing)} tensors that {cls.__name__} needs, such as "
             f"{missing[0]}; quantize a complete source"
         )
+    if fuse:
+        fuse_model(model)
     return model
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    previous = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)
 
 
 def _float_elements(entry: Entry) -> int:

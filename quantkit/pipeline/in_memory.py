@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.errors import QuantkitError
+from quantkit.methods.rounding import check_method
 from quantkit.models.layers import PackedLayer, as_parameters, pack_layer
 from quantkit.models.quantizer import adapt_to_packed_layers
 from quantkit.models.roles import roles_in
@@ -34,6 +35,7 @@ def quantize_model(
     If any weight cannot be quantized, the module is left as it was.
     """
     recipe = Recipe.of(bits, group_size, method, zero_point, embeddings, overrides, dtype)
+    check_method(method, recipe.scheme)
     if any(isinstance(layer, PackedLayer) for layer in module.modules()):
         raise QuantkitError("the model is already quantized; start from the dense one")
     state = {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}

@@ -11,7 +11,7 @@ import torch
 from quantkit.checkpoint.manifest import Entry, Packing, can_pack
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.errors import QuantkitError
-from quantkit.methods.rounding import check_method
+from quantkit.methods.rounding import CALIBRATED, check_method
 from quantkit.scheme import Scheme
 from quantkit.settings import choose_dtype
 
@@ -56,7 +56,7 @@ class Recipe:
             for pattern, name in (overrides or {}).items()
         }
         for used in filter(None, (scheme, *parsed.values())):
-            check_method(method, used)
+            check_method("rtn" if method == CALIBRATED else method, used)
         return cls(scheme, method, tables, parsed, choose_dtype(dtype))
 
 
@@ -80,7 +80,9 @@ def plan(
         if obstacle or scheme is None:
             entries.append(Entry(name, spec, role.name, why_dense=obstacle or why_dense))
             continue
-        packing = Packing(scheme, recipe.method, recipe.scale_dtype or spec.dtype, role.transposed)
+        is_table = role.name in ("embedding", "head", "position table")
+        method = "rtn" if is_table and recipe.method == CALIBRATED else recipe.method
+        packing = Packing(scheme, method, recipe.scale_dtype or spec.dtype, role.transposed)
         entries.append(entry := Entry(name, spec, role.name, packing))
         if taken := [name + suffix for suffix in entry.parts if suffix and name + suffix in specs]:
             raise QuantkitError(
@@ -91,6 +93,14 @@ def plan(
         reasons = sorted({f"{entry.role}: {entry.why_dense}" for entry in entries})
         raise QuantkitError(f"no tensor would be packed ({'; '.join(reasons)})")
     return entries
+
+
+def pinned_names(
+    specs: Mapping[str, TensorSpec], roles: Mapping[str, "Role"], recipe: Recipe
+) -> set[str]:
+    """The tensors whose scheme `--set` chose."""
+    overridden = _match_overrides(specs, roles, recipe)
+    return {name for name in specs if (roles[name].tie or name) in overridden}
 
 
 def _obstacle(spec: TensorSpec, role: "Role") -> str:

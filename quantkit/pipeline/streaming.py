@@ -1,6 +1,7 @@
 """Quantize a checkpoint from disk to disk, a block of channels at a time."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,7 +15,9 @@ from quantkit.checkpoint.staging import check_output, staged
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.checkpoint.writer import ShardWriter, finish_checkpoint, split_into_shards
-from quantkit.pipeline.plan import Recipe, plan
+from quantkit.errors import QuantkitError
+from quantkit.methods.rounding import CALIBRATED
+from quantkit.pipeline.plan import Recipe, pinned_names, plan
 from quantkit.pipeline.rounding import round_weight
 from quantkit.settings import choose_device
 from quantkit.weight import QuantizedWeight
@@ -31,6 +34,8 @@ def quantize_checkpoint(
     embeddings: int | None = None,
     overrides: Mapping[str, str] | None = None,
     dtype: torch.dtype | str | None = None,
+    calibration: Location | None = None,
+    target_size: int | str | None = None,
     device: torch.device | str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -42,6 +47,8 @@ def quantize_checkpoint(
     The output appears whole or not at all.
     """
     recipe = Recipe.of(bits, group_size, method, zero_point, embeddings, overrides, dtype)
+    if calibration is not None and method != CALIBRATED and target_size is None:
+        raise QuantkitError(f"{method} uses no calibration text; pass --method gptq, or drop it")
     place = choose_device(device)
     check_output(Path(output), [Path(source)], overwrite)  # before a download, not after it
     opened = open_source(source)
@@ -52,22 +59,44 @@ def quantize_checkpoint(
     specs = {name: tensor.spec for name, tensor in opened.tensors.items()}
     roles, notes = checkpoint_roles(opened.config, {name: s.shape for name, s in specs.items()})
     entries = plan(specs, roles, recipe)
+    if target_size is not None:
+        from quantkit.pipeline.budget import fit_to_size
+
+        pinned = pinned_names(specs, roles, recipe)
+        entries = fit_to_size(opened, entries, target_size, calibration, place, progress, pinned)
     if dry_run:
         return summarize(output, entries, [*notes, "This was a dry run: nothing was written."])
     summary = summarize(output, entries, notes)
-    shards = split_into_shards(entries)
-    with (
-        staged(Path(output), opened.files, overwrite, summary.stored_bytes) as folder,
-        progress_bar("Quantizing", entries, progress) as bar,
-    ):
-        for shard in shards:
-            writer = ShardWriter(folder, shard)
-            for entry in shard.entries:
-                writer.write(entry, _pieces(entry, opened.tensors[entry.name], place))
-                bar.update(entry.source.nbytes)
-            writer.finish()
+    with staged(Path(output), opened.files, overwrite, summary.stored_bytes) as folder:
+        calibrated: Mapping[str, tuple[QuantizedWeight, dict[str, float]]] = {}
+        if method == CALIBRATED:
+            from quantkit.pipeline.calibrated import calibrate
+
+            (scratch := folder.with_name("scratch")).mkdir()
+            calibrated = calibrate(opened, entries, calibration, place, scratch, progress)
+            names = set(calibrated)
+            entries = [entry if entry.name in names else _rounded(entry) for entry in entries]
+            summary = summarize(output, entries, notes)
+        shards = split_into_shards(entries)
+        with progress_bar("Quantizing", entries, progress) as bar:
+            for shard in shards:
+                writer = ShardWriter(folder, shard)
+                for entry in shard.entries:
+                    if entry.packing and entry.packing.method == CALIBRATED:
+                        weight, record = calibrated[entry.name]
+                        writer.write(entry, [weight], record)
+                    else:
+                        writer.write(entry, _pieces(entry, opened.tensors[entry.name], place))
+                    bar.update(entry.source.nbytes)
+                writer.finish()
         finish_checkpoint(folder, shards, opened.config, opened.side_files)
     return summary
+
+
+def _rounded(entry: Entry) -> Entry:
+    if entry.packing is None:
+        return entry
+    return replace(entry, packing=replace(entry.packing, method="rtn"))
 
 
 def _pieces(

@@ -9,7 +9,8 @@ from quantkit.checkpoint.blocks import blocks, read_block
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.tensor_file import StoredTensor, as_bytes
-from quantkit.methods.rounding import METHODS, error_bound
+from quantkit.methods.rounding import CALIBRATED, METHODS, error_bound
+from quantkit.verification.calibrated import calibrated_faults
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def compare_packed(
     packing = entry.packing
     assert packing is not None
     faults = []
-    if packing.method not in METHODS:
+    if packing.method not in (*METHODS, CALIBRATED):
         faults.append(f"{entry.name} was made by {packing.method!r}, whose bound is unknown")
     largest = noise = signal = 0.0
     for block in blocks(entry.shape, packing.transposed, device):
@@ -50,7 +51,7 @@ def compare_packed(
         largest = max(error.max().item(), largest)
         noise += _squared_norm(error)
         signal += _squared_norm(original)
-        if faults:
+        if faults or packing.method == CALIBRATED:
             continue
         bound = error_bound(original, packing.scheme, packing.method, packing.scale_dtype)
         if not (bound - error).min() >= 0:  # NaN fails too
@@ -62,6 +63,8 @@ def compare_packed(
                 f"where {packing.method} allows {bound[row, column]:.3g}"
             )
     relative = math.sqrt(noise / signal) if signal else math.inf if noise else 0.0
+    if packing.method == CALIBRATED:
+        faults += calibrated_faults(checkpoint, entry, source, device, relative, largest)
     sqnr = -20 * math.log10(relative) if relative else math.inf
     figures = [x if math.isfinite(x) else None for x in (largest, relative, sqnr)]
     result = TensorError(
