@@ -10,6 +10,8 @@ from torch import Tensor
 from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.weight import rows_per_piece
 
+_WIDE_ROW = 1 << 15  # past this, even the fewest rows of a piece are too many
+
 
 class Block(NamedTuple):
     """Output channels `start:stop` of one expert. A plain matrix is expert 0."""
@@ -23,6 +25,8 @@ def blocks(shape: Sequence[int], transposed: bool, device: torch.device) -> Iter
     """Cover a weight of logical shape [..., N, K] in order, with blocks that start on a line."""
     *experts, n, k = shape
     step = rows_per_piece(k, device)
+    if k > _WIDE_ROW:
+        step = max(4, step * _WIDE_ROW // k // 4 * 4)  # a line holds up to four channels
     if transposed and device.type == "cpu":  # a band of columns costs K reads, however narrow
         step *= 8
     for expert in range(math.prod(experts)):
@@ -36,7 +40,7 @@ def read_block(
     """The block as [channels, K] on `device`."""
     first, runs, stride = _locate(tensor, transposed, block)
     count = block.stop - block.start if transposed else stride
-    data = tensor.read(first, count, runs, stride).to(device)
+    data = tensor.read(first, count, runs, stride, pinned=device.type == "cuda").to(device)
     return data.t().contiguous() if transposed else data
 
 

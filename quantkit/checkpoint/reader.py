@@ -8,8 +8,9 @@ from torch import Tensor
 from quantkit import layout
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.blocks import Block
+from quantkit.checkpoint.files import INDEX, TEMPLATES, is_file_name, read_weight_map
+from quantkit.checkpoint.hub import Location, locate
 from quantkit.checkpoint.manifest import CODES, FORMAT_NAME, SCALE, ZERO, Entry, NewerFormatError
-from quantkit.checkpoint.source import INDEX, Location, is_file_name, locate, read_weight_map
 from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
 from quantkit.errors import QuantkitError
 from quantkit.weight import QuantizedWeight
@@ -61,7 +62,11 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
                 raise QuantkitError(f"{path} lacks quantkit's list of files")
         shards, files = contents.get("shards"), contents.get("files")
         for names in (shards, files):
-            if not isinstance(names, dict) or not names or not all(map(is_file_name, names)):
+            if (
+                not isinstance(names, dict)
+                or not names
+                or not all(is_file_name(name.removeprefix(f"{TEMPLATES}/")) for name in names)
+            ):
                 raise QuantkitError(f"{path} has a damaged list of files")
         weight_map = read_weight_map(path)
         if strays := shards.keys() ^ set(weight_map.values()):

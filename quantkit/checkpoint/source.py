@@ -1,141 +1,81 @@
-"""Find a model's files, from a folder, one file or a Hugging Face id, and read their headers."""
+"""Open a model from a folder, one file or a Hugging Face id, reading only its headers."""
 
 import os
-import re
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-
-from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
+from quantkit.checkpoint import files, fp8, hub
+from quantkit.checkpoint.files import CONFIG as CONFIG
+from quantkit.checkpoint.hub import Location as Location
+from quantkit.checkpoint.pickles import read_pickle
+from quantkit.checkpoint.tensor_file import StoredTensor, check_fetched, read_header, read_json
 from quantkit.errors import QuantkitError
-
-Location = str | os.PathLike[str]
-
-CONFIG = "config.json"
-INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
-_SIDE_FILES = (
-    *("*.json", "*.txt", "*.md", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py"),
-    *("LICEN[CS]E*", "NOTICE*"),
-)
 
 
 @dataclass(frozen=True)
 class Source:
-    """A dense checkpoint. `config` is empty where there is none."""
+    """A checkpoint whose tensors read as dense. `config` is empty where there is none."""
 
     path: Path
     tensors: dict[str, StoredTensor]
     config: dict[str, Any]
     side_files: list[Path]
+    weight_files: set[Path] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def files(self) -> set[Path]:
-        return {self.path, *self.side_files, *(tensor.path for tensor in self.tensors.values())}
+        return {self.path, *self.side_files, *self.weight_files}
 
 
-def open_source(location: Location) -> Source:
-    path = locate(location)
-    if path.name == _SINGLE and path.is_file() and path.with_name(CONFIG).is_file():
-        path = path.parent  # the whole model, so its config says what the tensors are
-    if path.is_dir():
-        config = read_json(path / CONFIG) if (path / CONFIG).exists() else {}
-        source = Source(path, _read_folder(path), config, side_files(path))
-    elif path.suffix in (".bin", ".pt", ".pth", ".gguf"):
-        raise QuantkitError(f"{path} is not a safetensors file; save the model as safetensors")
-    else:
-        source = Source(path, read_header(path)[0], {}, [])
-    if not source.tensors:
-        raise QuantkitError(f"{path} holds no tensors")
-    if source.config.get("quantization_config") or any(
-        tensor.spec.dtype.is_floating_point and tensor.spec.dtype.itemsize == 1
-        for tensor in source.tensors.values()
-    ):
-        raise QuantkitError(f"{path} is already quantized; use the original, dense checkpoint")
-    return source
+def open_source(location: Location, *, headers_only: bool = False) -> Source:
+    """With `headers_only`, weights are not downloaded, so the tensors may not be read."""
+    repo = None if hub.is_local(location) else os.fspath(location)
+    path = hub.fetch_side_files(repo) if repo else Path(location)
+    is_folder = path.is_dir()
+    folder = path if is_folder else path.parent
+    is_whole_model = is_folder or path.name in (files.SINGLE, files.INDEX, files.PICKLE)
+    has_config = is_whole_model and os.path.lexists(folder / CONFIG)  # a dead link is reported
+    config = read_json(folder / CONFIG) if has_config else {}
+    fp8.check_config(config, path)
+    side_files = files.side_files(folder) if is_folder or config else []
+    for side_file in side_files:
+        check_fetched(side_file)
+        if side_file.name.endswith("config.json"):
+            read_json(side_file)
+    stored = hub.fetch_headers(repo, folder) if repo and headers_only else None
+    if stored is None:
+        if repo:
+            hub.fetch_weights(repo, folder)
+        name = files.choose_weights(os.listdir(folder), folder) if is_folder else path.name
+        stored = _read_weights(folder / name)
+    if not stored:
+        raise QuantkitError(f"{path} holds no tensors; name the model's weights")
+    tensors, notes = fp8.as_dense(stored, config, path)
+    config = {k: v for k, v in config.items() if k not in fp8.CONFIG_KEYS}
+    config.pop("transformers_weights", None)  # it would send transformers to the source's file
+    weight_files = {tensor.path for tensor in stored.values()}
+    return Source(folder if config else path, tensors, config, side_files, weight_files, notes)
 
 
-def locate(location: Location) -> Path:
-    """A local path. What is not one is taken as a Hugging Face id, and downloaded."""
-    name = os.fspath(location)
-    if name and Path(name).exists():
-        return Path(name)
-    if not isinstance(location, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
-        raise QuantkitError(f"there is no file or folder {name!r}")
-    folder = _download(name, [*_SIDE_FILES, _SINGLE])
-    if (folder / INDEX).exists():
-        _download(name, sorted(set(read_weight_map(folder / INDEX).values())))
-    return folder
-
-
-def _download(repo: str, patterns: list[str]) -> Path:
-    try:
-        folder = huggingface_hub.snapshot_download(
-            repo, allow_patterns=patterns, ignore_patterns="*/*"
-        )
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise QuantkitError(
-            f"{repo} is not a local path, and Hugging Face did not serve it ({cause}); "
-            "check the name, or run `hf auth login` if the model is gated"
-        ) from None
-    return Path(folder)
-
-
-def side_files(folder: Path) -> list[Path]:
-    """Tokenizer, processor, template and licence files: what travels with the weights."""
-    return [
-        path
-        for path in sorted(folder.iterdir())
-        if path.is_file()
-        and any(fnmatchcase(path.name, pattern) for pattern in _SIDE_FILES)
-        and path.name != CONFIG
-        and not path.name.endswith(".index.json")
-    ]
-
-
-def is_file_name(name: object) -> bool:
-    """Whether an index's `name` stays inside its folder."""
-    return (
-        isinstance(name, str) and name.isprintable() and name.strip(".") != "" and "/" not in name
-    )
-
-
-def read_weight_map(index: Path) -> dict[str, str]:
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise QuantkitError(f"{index} has no weight_map; fetch it again")
-    for name, file in weight_map.items():
-        if not is_file_name(file):
-            raise QuantkitError(f"{index} puts {name} in {file!r}, which is outside its folder")
-    return weight_map
-
-
-def _read_folder(folder: Path) -> dict[str, StoredTensor]:
-    if (folder / _SINGLE).exists():  # transformers prefers it to an index too
-        return read_header(folder / _SINGLE)[0]
-    if (folder / INDEX).exists():
-        return _read_shards(folder / INDEX)
-    files = sorted(folder.glob("*.safetensors"))
-    if not files:
-        raise QuantkitError(f"{folder} has no .safetensors file; save the model as safetensors")
-    if len(files) > 1 or re.search(r"-\d+-of-\d+$", files[0].stem):
-        raise QuantkitError(f"{folder} has shards but no {INDEX}; fetch it, or name one file")
-    return read_header(files[0])[0]
-
-
-def _read_shards(index: Path) -> dict[str, StoredTensor]:
-    weight_map = read_weight_map(index)
+def _read_weights(path: Path) -> dict[str, StoredTensor]:
+    if not path.name.endswith(files.INDEX_SUFFIX):
+        return _read_file(path)
+    weight_map = files.read_weight_map(path)
     tensors = {}
     for file in sorted(set(weight_map.values())):
-        for name, tensor in read_header(index.parent / file)[0].items():
+        for name, tensor in _read_file(path.parent / file).items():
             if weight_map.get(name) != file:
-                raise QuantkitError(f"{file} holds {name}, but {index} disagrees; fetch both again")
+                raise QuantkitError(f"{file} holds {name}, but {path} disagrees; fetch both again")
             tensors[name] = tensor
     for name, file in weight_map.items():
         if name not in tensors:
-            raise QuantkitError(f"{index} puts {name} in {file}, which lacks it; fetch both again")
+            raise QuantkitError(f"{path} puts {name} in {file}, which lacks it; fetch both again")
     return tensors
+
+
+def _read_file(path: Path) -> dict[str, StoredTensor]:
+    if path.suffix == ".gguf":
+        raise QuantkitError(f"{path} is a GGUF file; use the model's safetensors or .bin weights")
+    return read_pickle(path) if path.suffix in files.PICKLE_SUFFIXES else read_header(path)[0]

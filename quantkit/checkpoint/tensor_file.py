@@ -5,6 +5,7 @@ The stock library maps whole files and writes whole shards, so its memory grows 
 
 import json
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from io import FileIO
@@ -16,7 +17,9 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 
-MAX_JSON_BYTES = 100_000_000  # safetensors' own limit on a header
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+MAX_JSON_BYTES = 200_000_000  # room for an index of MAX_TENSORS
+MAX_TENSORS = 1_000_000  # a trillion-parameter model in FP8 has some 140,000
 PIECE_BYTES = 1 << 22
 DTYPES = {
     "BOOL": torch.bool,
@@ -30,6 +33,7 @@ DTYPES = {
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
@@ -64,10 +68,13 @@ class StoredTensor:
     path: Path
     offset_bytes: int
 
-    def read(self, start: int, count: int, runs: int = 1, stride: int = 0) -> Tensor:
+    def read(
+        self, start: int, count: int, runs: int = 1, stride: int = 0, *, pinned: bool = False
+    ) -> Tensor:
         """[runs, count] elements: runs of `count` that begin `stride` apart."""
         nbytes = runs * count * self.spec.dtype.itemsize
-        data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")  # loaders default to meta
+        # The device is named because loaders make meta the default.
+        data = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         with FileIO(self.path) as file:
             for view in self._seek_runs(file, data, start, runs, stride):
                 while view:
@@ -99,10 +106,34 @@ class StoredTensor:
             return torch.empty(self.spec.shape, dtype=self.spec.dtype)
         return self.read(0, self.spec.numel).view(self.spec.shape)
 
-    def pieces(self) -> Iterator[Tensor]:
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """The start and the count of each piece."""
         step = PIECE_BYTES // self.spec.dtype.itemsize
         for start in range(0, self.spec.numel, step):
-            yield self.read(start, min(step, self.spec.numel - start))
+            yield start, min(step, self.spec.numel - start)
+
+    def pieces(self) -> Iterator[Tensor]:
+        return (self.read(start, count) for start, count in self.spans())
+
+
+@dataclass(frozen=True)
+class DerivedTensor(StoredTensor, ABC):
+    """A source's tensor that does not lie in its file as it reads."""
+
+    @abstractmethod
+    def window(self, rows: range, columns: range) -> Tensor:
+        """Part of the tensor, seen as a matrix whose columns are its last axis."""
+
+    def read(
+        self, start: int, count: int, runs: int = 1, stride: int = 0, *, pinned: bool = False
+    ) -> Tensor:
+        width = self.spec.shape[-1] if self.spec.shape else 1
+        row, column = divmod(start, width)
+        if column + count <= width and (runs == 1 or stride == width):
+            return self.window(range(row, row + runs), range(column, column + count))
+        end = start + (runs - 1) * stride + count
+        rows = self.window(range(row, -(-end // width)), range(width))
+        return rows.flatten()[column:].as_strided((runs, count), (stride, 1)).contiguous()
 
 
 def as_bytes(tensor: Tensor) -> memoryview:
@@ -123,9 +154,25 @@ def parse_json(text: bytes | str, what: object) -> dict[str, Any]:
     return value
 
 
+def check_fetched(path: Path) -> None:
+    if not path.is_file():
+        raise QuantkitError(f"{path} is missing; fetch it again")
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise QuantkitError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
+
+
+def check_tensor_count(count: int, owner: object) -> None:
+    if count > MAX_TENSORS:
+        raise QuantkitError(
+            f"{owner} has {count:,} tensors, over the limit of {MAX_TENSORS:,}; split the model"
+        )
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    check_fetched(path)
     if path.stat().st_size > MAX_JSON_BYTES:
-        raise QuantkitError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes for a JSON file")
+        raise QuantkitError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for a JSON file")
     return parse_json(path.read_bytes(), path)
 
 
@@ -136,36 +183,47 @@ def write_json(path: Path, value: Mapping[str, Any]) -> None:
 def parse_spec(dtype: object, shape: object) -> TensorSpec:
     if not isinstance(dtype, str) or dtype not in DTYPES:
         raise ValueError(f"the dtype {dtype!r} is not supported")
-    if not isinstance(shape, list) or not all(type(n) is int and 0 <= n < 1 << 48 for n in shape):
-        raise ValueError(f"{shape!r} is not a shape")
+    if (
+        not isinstance(shape, list)
+        or len(shape) > 32
+        or not all(type(n) is int and n >= 0 for n in shape)
+        or math.prod(filter(None, shape)) >= 1 << 56
+    ):
+        raise ValueError(f"{shape!r:.80} is not a shape")
     return TensorSpec(DTYPES[dtype], tuple(shape))
 
 
 def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
     """A file's tensors and metadata, once its header is known to account for every byte."""
-    if not path.is_file():
-        raise QuantkitError(f"{path} is missing; fetch it again")
+    check_fetched(path)
     size = path.stat().st_size
     with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise QuantkitError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
-        file.seek(0)
         length = int.from_bytes(file.read(8), "little")
-        if length > min(size - 8, MAX_JSON_BYTES):
+        if length > size - 8:
             raise QuantkitError(f"{path} is truncated or is not a safetensors file; fetch it again")
-        header = parse_json(file.read(length), f"the header of {path}")
+        if length > MAX_HEADER_BYTES:
+            raise QuantkitError(
+                f"the header of {path} is over the limit of {MAX_HEADER_BYTES:,} bytes; "
+                "save the model in more shards"
+            )
+        text = file.read(length)
+    check_tensor_count(text.count(b'"data_offsets"'), path)  # before the slow parse
+    header = parse_json(text, f"the header of {path}")
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict):
         raise QuantkitError(f"the metadata of {path} is not a JSON object; fetch it again")
     tensors = {}
     for name, fields in header.items():
         try:
+            name.encode()  # JSON can spell half a character, which no other reader accepts
             spec = parse_spec(fields["dtype"], fields["shape"])
             begin, end = fields["data_offsets"]
-            if type(begin) is not int or end - begin != spec.nbytes:
+            if {type(begin), type(end)} != {int} or end - begin != spec.nbytes:
                 raise ValueError("its offsets do not match its shape")
         except (KeyError, TypeError, ValueError) as error:
-            raise QuantkitError(f"{path} has a bad header entry for {name}: {error}") from None
+            raise QuantkitError(
+                f"{path} has a bad header entry for {name} ({error}); fetch it again"
+            ) from None
         tensors[name] = StoredTensor(spec, path, 8 + length + begin)
     position = 8 + length
     for offset, nbytes in sorted((t.offset_bytes, t.spec.nbytes) for t in tensors.values()):
@@ -208,7 +266,9 @@ class TensorFileWriter:
             name: StoredTensor(spec, path, self._data_start + self._table[name]["data_offsets"][0])
             for name, spec in ordered
         }
-        path.touch()
+        with path.open("ab") as file:  # whatever an earlier run or another rank wrote stays
+            if file.tell() != self._data_start + end:
+                file.truncate(self._data_start + end)
 
     def _header(self, metadata: Mapping[str, str]) -> bytes:
         header = {"__metadata__": {"format": "pt", **metadata}, **self._table}

@@ -1,6 +1,6 @@
 """Write a checkpoint: shards whose offsets the plan fixes, then side files, config and index."""
 
-import shutil
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,18 +9,19 @@ from typing import Any
 from torch import Tensor
 
 from quantkit.checkpoint import manifest
+from quantkit.checkpoint.files import CONFIG, INDEX, side_name
 from quantkit.checkpoint.manifest import CODES, FORMAT_NAME, FORMAT_VERSION, SCALE, ZERO, Entry
-from quantkit.checkpoint.source import CONFIG, INDEX
 from quantkit.checkpoint.tensor_file import TensorFileWriter, as_bytes, read_header, write_json
 from quantkit.weight import QuantizedWeight
 
 SHARD_BYTES = 2 << 30
+SHARD_ENTRIES = 20_000  # keeps a header far below its limit
 RECORD_BYTES = 96  # header room for each packed tensor's `record`
 
 
 @dataclass(frozen=True)
 class Shard:
-    """The unit of work: shards can be written in any order, by any process."""
+    """One file. Its entries can be written in any order, by any process."""
 
     file: str
     entries: list[Entry]
@@ -31,7 +32,7 @@ def split_into_shards(entries: Iterable[Entry]) -> list[Shard]:
     groups: list[list[Entry]] = []
     size = 0
     for entry in entries:
-        if not groups or size + entry.nbytes > SHARD_BYTES:
+        if not groups or size + entry.nbytes > SHARD_BYTES or len(groups[-1]) == SHARD_ENTRIES:
             groups.append([])
             size = 0
         groups[-1].append(entry)
@@ -62,7 +63,7 @@ class ShardWriter:
         entry: Entry,
         pieces: Iterable[QuantizedWeight | Tensor],
         record: Mapping[str, float] | None = None,
-    ) -> None:
+    ) -> Entry:
         """Store consecutive pieces: runs of elements if dense, whole lines of channels if packed.
 
         `record` is read after the last piece, so a generator may fill it as it goes.
@@ -83,6 +84,15 @@ class ShardWriter:
             raise ValueError(f"the pieces of {entry.name} do not fill it")
         checksums = {suffix: digest.hexdigest() for suffix, digest in digests.items()}
         self._written[entry.name] = replace(entry, checksums=checksums, record=dict(record or {}))
+        return self._written[entry.name]
+
+    def adopt(self, entry: Entry) -> bool:
+        """Count an entry as written if the file already has the bytes of its checksums."""
+        stored = {suffix: self._file.tensors[entry.name + suffix] for suffix in entry.parts}
+        if {s: manifest.checksum(t.pieces()) for s, t in stored.items()} != entry.checksums:
+            return False
+        self._written[entry.name] = entry
+        return True
 
     def finish(self) -> None:
         entries = [self._written[entry.name] for entry in self._shard.entries]
@@ -103,7 +113,7 @@ def finish_checkpoint(
     marker = {"quant_method": FORMAT_NAME, "format_version": FORMAT_VERSION}
     write_side_files(folder, {**config, "quantization_config": marker}, side_files)
     manifests = {shard.file: read_header(folder / shard.file)[1][FORMAT_NAME] for shard in shards}
-    others = [CONFIG, *(path.name for path in side_files)]
+    others = [CONFIG, *map(side_name, side_files)]
     contents = {
         "version": FORMAT_VERSION,
         "shards": {file: manifest.text_checksum(text) for file, text in manifests.items()},
@@ -114,7 +124,13 @@ def finish_checkpoint(
 
 def write_side_files(folder: Path, config: Mapping[str, Any], side_files: Iterable[Path]) -> None:
     for path in side_files:
-        shutil.copyfile(path, folder / path.name)
+        data, target = path.read_bytes(), folder / side_name(path)
+        if path.suffix == ".json":  # transformers reads plain UTF-8 only, unlike Windows editors
+            data = data.decode(json.detect_encoding(data), "surrogateescape").encode(
+                errors="surrogateescape"
+            )
+        target.parent.mkdir(exist_ok=True)
+        target.write_bytes(data)
     if config:
         write_json(folder / CONFIG, config)
 

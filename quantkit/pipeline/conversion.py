@@ -5,10 +5,11 @@ from pathlib import Path
 import torch
 
 from quantkit.checkpoint.blocks import blocks, write_block
+from quantkit.checkpoint.files import CONFIG, side_files
+from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint, load_weights
-from quantkit.checkpoint.source import CONFIG, Location, side_files
 from quantkit.checkpoint.staging import staged
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.tensor_file import StoredTensor, TensorFileWriter, read_json

@@ -1,7 +1,7 @@
 """Decide what becomes of each tensor, from its role, dtype and shape alone."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from quantkit.checkpoint.manifest import Entry, Packing, can_pack
-from quantkit.checkpoint.tensor_file import TensorSpec
+from quantkit.checkpoint.tensor_file import TensorSpec, check_tensor_count
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import CALIBRATED, check_method
 from quantkit.scheme import Scheme
@@ -18,6 +18,7 @@ from quantkit.settings import choose_dtype
 if TYPE_CHECKING:
     from quantkit.models.roles import Role
 
+DENSE_BY_REQUEST = "kept dense by --set"
 _WHY_DENSE = {
     "embedding": "packed only with --embeddings",
     "head": "packed only with --embeddings",
@@ -70,9 +71,10 @@ def plan(
         spec, role = specs[name], roles[name]
         obstacle = _obstacle(spec, role)
         if (role.tie or name) in overridden:
-            scheme, why_dense = overridden[role.tie or name], "kept dense by --set"
+            scheme, why_dense = overridden[role.tie or name], DENSE_BY_REQUEST
+            obstacle = obstacle if scheme else ""
         else:
-            by_role = {"linear": recipe.scheme} | dict.fromkeys(
+            by_role = dict.fromkeys(("linear", "experts"), recipe.scheme) | dict.fromkeys(
                 ("embedding", "head"), recipe.embeddings
             )
             scheme = by_role.get(role.name)
@@ -92,7 +94,21 @@ def plan(
     if not any(entry.packing for entry in entries):
         reasons = sorted({f"{entry.role}: {entry.why_dense}" for entry in entries})
         raise QuantkitError(f"no tensor would be packed ({'; '.join(reasons)})")
+    check_tensor_count(sum(len(entry.parts) for entry in entries), "the output")
+    check_ties(entries, roles)
     return entries
+
+
+def check_ties(entries: Iterable[Entry], roles: Mapping[str, "Role"]) -> None:
+    """Refuse now a plan that could not be loaded later."""
+    first: dict[str, Entry] = {}
+    for entry in entries:
+        other = first.setdefault(roles[entry.name].tie or entry.name, entry)
+        if (entry.packing and entry.packing.scheme) != (other.packing and other.packing.scheme):
+            raise QuantkitError(
+                f"{other.name} and {entry.name} load as one weight, but would be stored "
+                "differently; give both one scheme with --set"
+            )
 
 
 def pinned_names(
@@ -124,7 +140,7 @@ def _match_overrides(
                 f"the pattern {pattern!r} matches nothing that can be packed "
                 f"({names[0]}: {_obstacle(specs[names[0]], roles[names[0]])}); remove it"
             )
-        chosen |= {roles[name].tie or name: scheme for name in free}
+        chosen |= {roles[name].tie or name: scheme for name in (free if scheme else names)}
     return chosen
 
 

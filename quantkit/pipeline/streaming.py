@@ -1,26 +1,26 @@
-"""Quantize a checkpoint from disk to disk, a block of channels at a time."""
+"""Quantize a checkpoint from disk to disk: plan it, stage it, share the work and publish it."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from quantkit.checkpoint.blocks import blocks, read_block
+from quantkit.checkpoint import manifest
+from quantkit.checkpoint.journal import Journal
 from quantkit.checkpoint.manifest import Entry
-from quantkit.checkpoint.progress import progress_bar
-from quantkit.checkpoint.source import Location, open_source
+from quantkit.checkpoint.source import Location, Source, open_source
 from quantkit.checkpoint.staging import check_output, staged
 from quantkit.checkpoint.summary import Summary, summarize
-from quantkit.checkpoint.tensor_file import StoredTensor
-from quantkit.checkpoint.writer import ShardWriter, finish_checkpoint, split_into_shards
+from quantkit.checkpoint.writer import finish_checkpoint, split_into_shards
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import CALIBRATED
-from quantkit.pipeline.plan import Recipe, pinned_names, plan
-from quantkit.pipeline.rounding import round_weight
+from quantkit.pipeline.plan import Recipe, check_ties, pinned_names, plan
+from quantkit.pipeline.ranks import TEAM, Team
+from quantkit.pipeline.writing import Calibrated, write_entries
 from quantkit.settings import choose_device
-from quantkit.weight import QuantizedWeight
 
 
 def quantize_checkpoint(
@@ -39,19 +39,20 @@ def quantize_checkpoint(
     device: torch.device | str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
+    trust_remote_code: bool = False,
     progress: bool = False,
 ) -> Summary:
-    """Quantize a model folder, a safetensors file or a Hugging Face id into the folder `output`.
+    """Quantize a model folder, a weights file or a Hugging Face id into the folder `output`.
 
     `overrides` maps glob patterns to a scheme or to "dense", and `dtype` is that of the scales.
-    The output appears whole or not at all.
+    The output appears whole or not at all, and the same call resumes a run that was killed.
     """
     recipe = Recipe.of(bits, group_size, method, zero_point, embeddings, overrides, dtype)
-    if calibration is not None and method != CALIBRATED and target_size is None:
-        raise QuantkitError(f"{method} uses no calibration text; pass --method gptq, or drop it")
-    place = choose_device(device)
+    team = TEAM.get() or Team()
+    _check_calibration(method, calibration, target_size, team)
+    place = team.place(choose_device(device))
     check_output(Path(output), [Path(source)], overwrite)  # before a download, not after it
-    opened = open_source(source)
+    opened = open_source(source, headers_only=dry_run and target_size is None)
     check_output(Path(output), opened.files, overwrite)
 
     from quantkit.models.architecture import checkpoint_roles  # slow, so bad input fails first
@@ -64,47 +65,107 @@ def quantize_checkpoint(
 
         pinned = pinned_names(specs, roles, recipe)
         entries = fit_to_size(opened, entries, target_size, calibration, place, progress, pinned)
+        check_ties(entries, roles)
+    notes = [*opened.notes, *notes]
     if dry_run:
         return summarize(output, entries, [*notes, "This was a dry run: nothing was written."])
-    summary = summarize(output, entries, notes)
-    with staged(Path(output), opened.files, overwrite, summary.stored_bytes) as folder:
-        calibrated: Mapping[str, tuple[QuantizedWeight, dict[str, float]]] = {}
-        if method == CALIBRATED:
+    if team.rank:
+        _follow(team, opened, entries, place)
+    else:
+        entries, reused = _lead(
+            team, opened, entries, Path(output), calibration, place, overwrite, progress
+        )
+        notes += [f"Resumed: {reused} tensors came from an earlier run."] if reused else []
+    team.meet()
+    return summarize(output, entries, notes)
+
+
+def _check_calibration(
+    method: str, calibration: Location | None, target_size: int | str | None, team: Team
+) -> None:
+    calibrates = method == CALIBRATED or target_size is not None
+    if calibration is not None and not calibrates:
+        raise QuantkitError(f"{method} uses no calibration text; pass --method gptq, or drop it")
+    if calibration is not None and not Path(calibration).is_file():
+        raise QuantkitError(f"there is no calibration file {str(calibration)!r}; check the path")
+    if calibrates and team.size > 1:
+        raise QuantkitError(
+            "gptq and --target-size go through the layers in order, which ranks cannot share; "
+            "run them without torchrun"
+        )
+
+
+def _lead(
+    team: Team,
+    source: Source,
+    entries: list[Entry],
+    output: Path,
+    calibration: Location | None,
+    device: torch.device,
+    overwrite: bool,
+    progress: bool,
+) -> tuple[list[Entry], int]:
+    """The entries as written, and how many of this rank's were left by an earlier run."""
+    job, stamps = _describe(entries, source, device), _stamps(source.weight_files)
+    text = calibration and manifest.file_checksum(Path(calibration))
+    # A copy can keep a file's mtime, but never its ctime.
+    changes = [path.stat().st_ctime_ns for path in sorted(source.weight_files)]
+    sides = [manifest.file_checksum(path) for path in source.side_files]
+    key = manifest.text_checksum(json.dumps([job, stamps, changes, sides, text]))
+    nbytes = sum(entry.nbytes for entry in entries)
+    with staged(output, source.files, overwrite, nbytes, key) as folder:
+        calibrated: Calibrated = {}
+        if any(entry.packing and entry.packing.method == CALIBRATED for entry in entries):
             from quantkit.pipeline.calibrated import calibrate
 
-            (scratch := folder.with_name("scratch")).mkdir()
-            calibrated = calibrate(opened, entries, calibration, place, scratch, progress)
+            (scratch := folder.with_name("scratch")).mkdir(exist_ok=True)
+            calibrated = calibrate(source, entries, calibration, device, scratch, progress)
             names = set(calibrated)
             entries = [entry if entry.name in names else _rounded(entry) for entry in entries]
-            summary = summarize(output, entries, notes)
         shards = split_into_shards(entries)
-        with progress_bar("Quantizing", entries, progress) as bar:
-            for shard in shards:
-                writer = ShardWriter(folder, shard)
-                for entry in shard.entries:
-                    if entry.packing and entry.packing.method == CALIBRATED:
-                        weight, record = calibrated[entry.name]
-                        writer.write(entry, [weight], record)
-                    else:
-                        writer.write(entry, _pieces(entry, opened.tensors[entry.name], place))
-                    bar.update(entry.source.nbytes)
-                writer.finish()
-        finish_checkpoint(folder, shards, opened.config, opened.side_files)
-    return summary
+        journal = Journal(folder, shards, team.rank)
+        team.meet(json.dumps([job, str(folder)]))
+        mine = team.share(entries)
+        reused = write_entries(journal, mine, source, calibrated, device, progress)
+        team.meet()
+        # Reading back the others' work also catches a file system that lost one of their writes.
+        names = {entry.name for entry in mine}
+        theirs = [entry for entry in entries if entry.name not in names]
+        write_entries(journal, theirs, source, calibrated, device, progress=False)
+        if _stamps(source.weight_files) != stamps:
+            raise QuantkitError(f"{source.path} changed while it was being read; run again")
+        journal.finish()
+        finish_checkpoint(folder, shards, source.config, source.side_files)
+    return entries, reused
+
+
+def _follow(team: Team, source: Source, entries: list[Entry], device: torch.device) -> None:
+    job, folder = json.loads(team.meet()[0])
+    if job != _describe(entries, source, device):
+        raise QuantkitError(
+            f"rank {team.rank} has another source, options, version or kind of device than "
+            "rank 0; start every rank alike"
+        )
+    if not Path(folder).is_dir():
+        raise QuantkitError(
+            f"rank {team.rank} cannot see {folder}; put the output on a shared file system"
+        )
+    journal = Journal(Path(folder), split_into_shards(entries), team.rank)
+    write_entries(journal, team.share(entries), source, {}, device, progress=False)
+    team.meet()
+
+
+def _describe(entries: list[Entry], source: Source, device: torch.device) -> str:
+    """All that decides the output's bytes, but for the source's values."""
+    parts = [version("quantkit"), manifest.encode_manifest(entries), source.config, device.type]
+    return manifest.text_checksum(json.dumps(parts))
+
+
+def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
+    return [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(files)]
 
 
 def _rounded(entry: Entry) -> Entry:
     if entry.packing is None:
         return entry
     return replace(entry, packing=replace(entry.packing, method="rtn"))
-
-
-def _pieces(
-    entry: Entry, tensor: StoredTensor, device: torch.device
-) -> Iterator[QuantizedWeight | Tensor]:
-    if entry.packing is None:
-        yield from tensor.pieces()
-        return
-    transposed = entry.packing.transposed
-    for block in blocks(entry.shape, transposed, device):
-        yield round_weight(entry, read_block(tensor, transposed, block, device))

@@ -70,5 +70,5 @@ def test_an_index_that_promises_too_much(sharded):
 
 def test_fp8_is_not_mistaken_for_dense_weights(tmp_path):
     folder = plain_source(tmp_path / "source", w=torch.zeros(4, 4, dtype=torch.float8_e4m3fn))
-    with pytest.raises(QuantkitError, match="already quantized"):
+    with pytest.raises(QuantkitError, match="has no scale"):
         open_source(folder)

@@ -1,0 +1,175 @@
+"""Find where the tensors of a .bin, .pt or .pth file lie, without loading them or running code.
+
+This drives the unpickler behind `torch.load(weights_only=True)` with storages on the meta device.
+`torch.load` itself would read the older of torch's two formats whole.
+"""
+
+import io
+import mmap
+import re
+import struct
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+from torch._weights_only_unpickler import Unpickler
+
+from quantkit.checkpoint.tensor_file import (
+    DTYPE_NAMES,
+    MAX_HEADER_BYTES,
+    DerivedTensor,
+    StoredTensor,
+    TensorSpec,
+    check_fetched,
+    check_tensor_count,
+)
+from quantkit.errors import QuantkitError
+
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "module")  # what trainers nest weights in
+_COLUMNS_MAPPED = 512
+
+
+@dataclass(frozen=True)
+class StridedTensor(DerivedTensor):
+    """A view that was saved as it was, such as a transposed weight."""
+
+    strides: tuple[int, ...]
+
+    def window(self, rows: range, columns: range) -> Tensor:
+        *leading, _ = self.spec.shape
+        row_ids = torch.arange(rows.start, rows.stop, device="cpu")
+        starts = torch.zeros_like(row_ids)
+        for size, stride in zip(leading[::-1], self.strides[-2::-1], strict=True):
+            starts += row_ids % size * stride
+            row_ids //= size
+        dtype, parts = self.spec.dtype, []
+        with self.path.open("rb") as file:
+            for some in torch.tensor(columns, device="cpu").split(_COLUMNS_MAPPED):  # type: ignore[no-untyped-call]
+                # Mapped afresh each time, since every page touched counts as resident.
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapped:
+                    count = (len(mapped) - self.offset_bytes) // dtype.itemsize
+                    data = torch.frombuffer(
+                        mapped, dtype=dtype, count=count, offset=self.offset_bytes
+                    )
+                    parts.append(data[starts[:, None] + some * self.strides[-1]])
+        return torch.cat(parts, 1)
+
+
+def read_pickle(path: Path) -> dict[str, StoredTensor]:
+    check_fetched(path)
+    storages = _Storages()
+    try:
+        with path.open("rb") as file:
+            read = _read_zip if file.peek(2)[:2] == b"PK" else _read_legacy
+            saved, offsets = read(file, storages)
+        found = dict(_named_tensors(_unwrap(saved), ""))
+        check_tensor_count(len(found), path)
+        return {name: storages.place(name, t, path, offsets) for name, t in found.items()}
+    except QuantkitError:
+        raise
+    except Exception as error:  # a damaged pickle can fail in any way
+        if wanted := re.search(r"GLOBAL (\S+)", str(error)):
+            raise QuantkitError(
+                f"{path} wants to run the code {wanted[1]}, which is never allowed; "
+                "if you trust the file, load it yourself and save its tensors as safetensors"
+            ) from None
+        raise QuantkitError(
+            f"{path} is truncated or is not a PyTorch weights file ({error}); fetch it again"
+        ) from None
+
+
+class _Storages:
+    """Hands out meta storages, and remembers which key of the file each stands for."""
+
+    def __init__(self) -> None:
+        self.nbytes: dict[str, int] = {}
+        self.itemsize: dict[str, int] = {}
+        self._keys: dict[torch.UntypedStorage, str] = {}
+
+    def unpickle(self, file: IO[bytes]) -> Any:
+        unpickler: Any = Unpickler(file, encoding="utf-8")
+        unpickler.persistent_load = self._storage
+        return unpickler.load()
+
+    def _storage(self, saved_id: tuple[Any, ...]) -> torch.TypedStorage:
+        _, kind, key, _, count, *view = saved_id
+        if any(view):
+            raise ValueError("it holds storage views, from before torch 0.4")
+        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+        self.nbytes[key], self.itemsize[key] = count * dtype.itemsize, dtype.itemsize
+        storage = torch.empty(self.nbytes[key], dtype=torch.uint8, device="meta").untyped_storage()
+        self._keys[storage] = key
+        return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+
+    def place(self, name: str, tensor: Tensor, path: Path, offsets: dict[str, int]) -> StoredTensor:
+        is_plain = tensor.layout == torch.strided and not tensor.is_neg() and not tensor.is_conj()
+        key = self._keys.get(tensor.untyped_storage()) if is_plain else None
+        if key is None or tensor.dtype not in DTYPE_NAMES:
+            raise QuantkitError(f"{name} in {path} is not a plain dense tensor; save it as one")
+        spec = TensorSpec(tensor.dtype, tuple(tensor.shape))
+        reach = sum((n - 1) * step for n, step in zip(spec.shape, tensor.stride(), strict=True))
+        first = int(tensor.storage_offset())
+        if spec.numel and (first + reach + 1) * spec.dtype.itemsize > self.nbytes[key]:
+            raise ValueError(f"{name} reaches past its storage")
+        offset = offsets[key] + first * spec.dtype.itemsize
+        if tensor.is_contiguous():
+            return StoredTensor(spec, path, offset)
+        return StridedTensor(spec, path, offset, tensor.stride())
+
+
+def _read_zip(file: IO[bytes], storages: _Storages) -> tuple[Any, dict[str, int]]:
+    with zipfile.ZipFile(file) as archive:
+        records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        if "constants.pkl" in records:
+            raise ValueError("it is a TorchScript program")
+        if records["data.pkl"].file_size > MAX_HEADER_BYTES:
+            raise ValueError(f"its pickle is over the limit of {MAX_HEADER_BYTES:,} bytes")
+        if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
+            raise ValueError("it is big-endian")
+        saved = storages.unpickle(io.BytesIO(archive.read(records["data.pkl"])))
+    offsets = {}
+    for key, nbytes in storages.nbytes.items():
+        record = records[f"data/{key}"]
+        if record.compress_type != zipfile.ZIP_STORED or record.file_size != nbytes:
+            raise ValueError(f"{record.filename} is compressed or has the wrong size")
+        file.seek(record.header_offset)
+        signature, name_bytes, extra_bytes = struct.unpack("<4s22xHH", file.read(30))
+        if signature != b"PK\x03\x04":
+            raise ValueError(f"{record.filename} is not where the archive says")
+        offsets[key] = file.tell() + name_bytes + extra_bytes
+    return saved, offsets
+
+
+def _read_legacy(file: IO[bytes], storages: _Storages) -> tuple[Any, dict[str, int]]:
+    """Five pickles, and then each storage's element count and bytes."""
+    if storages.unpickle(file) != torch.serialization.MAGIC_NUMBER:
+        raise ValueError("torch.save did not write it")
+    _protocol, _system, saved, keys = (storages.unpickle(file) for _ in range(4))
+    offsets = {}
+    for key in keys:
+        if int.from_bytes(file.read(8), "little") * storages.itemsize[key] != storages.nbytes[key]:
+            raise ValueError("a storage has the wrong size")
+        offsets[key] = file.tell()
+        file.seek(storages.nbytes[key], io.SEEK_CUR)
+    if file.tell() > file.seek(0, io.SEEK_END):
+        raise ValueError("its last storage is cut short")
+    return saved, offsets
+
+
+def _unwrap(saved: Any) -> Mapping[Any, Any]:
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"it holds a {type(saved).__name__}, not a state dict")
+    inner = next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), Mapping)), None)
+    return saved if inner is None else _unwrap(inner)
+
+
+def _named_tensors(saved: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Tensor]]:
+    for key, value in saved.items():
+        if isinstance(value, Tensor):
+            yield f"{prefix}{key}", value
+        elif isinstance(value, Mapping):
+            yield from _named_tensors(value, f"{prefix}{key}.")

@@ -1,0 +1,81 @@
+"""Fill a checkpoint's shards from its source, skipping what an earlier run left."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from quantkit.checkpoint.blocks import Block, blocks, read_block
+from quantkit.checkpoint.journal import Journal
+from quantkit.checkpoint.manifest import Entry
+from quantkit.checkpoint.progress import progress_bar
+from quantkit.checkpoint.source import Source
+from quantkit.checkpoint.tensor_file import StoredTensor
+from quantkit.checkpoint.workers import in_order
+from quantkit.errors import QuantkitError
+from quantkit.methods.rounding import CALIBRATED
+from quantkit.pipeline.plan import DENSE_BY_REQUEST
+from quantkit.pipeline.rounding import round_weight
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
+
+Calibrated = Mapping[str, tuple[QuantizedWeight, dict[str, float]]]
+
+_MAY_BE_INFINITE = ("bias", "vector", "other")  # masks and clipping limits are
+
+
+def write_entries(
+    journal: Journal,
+    entries: Sequence[Entry],
+    source: Source,
+    calibrated: Calibrated,
+    device: torch.device,
+    progress: bool,
+) -> int:
+    """Returns how many of them were already there."""
+    remaining = journal.unwritten(entries)
+
+    def jobs(entry: Entry) -> Iterator[Callable[[], QuantizedWeight | Tensor]]:
+        tensor = source.tensors[entry.name]
+        if entry.packing is None:
+            for start, count in tensor.spans():
+                yield partial(_copy, entry, tensor, start, count)
+        elif entry.packing.method != CALIBRATED:
+            for block in blocks(entry.shape, entry.packing.transposed, device):
+                yield partial(_round, entry, tensor, block, device)
+
+    with (
+        progress_bar("Quantizing", remaining, progress) as bar,
+        in_order((job for entry in remaining for job in jobs(entry)), device) as pieces,
+    ):
+        for entry in remaining:
+            writer = journal.writers[entry.name]
+            if entry.packing and entry.packing.method == CALIBRATED:
+                weight, record = calibrated[entry.name]
+                journal.note(writer.write(entry, [weight], record))
+            else:
+                journal.note(writer.write(entry, islice(pieces, sum(1 for _ in jobs(entry)))))
+            bar.update(entry.source.nbytes)
+    return len(entries) - len(remaining)
+
+
+def _round(
+    entry: Entry, tensor: StoredTensor, block: Block, device: torch.device
+) -> QuantizedWeight:
+    assert entry.packing is not None
+    weight = round_weight(entry, read_block(tensor, entry.packing.transposed, block, device))
+    return weight if device.type == "cpu" else weight.to("cpu")
+
+
+def _copy(entry: Entry, tensor: StoredTensor, start: int, count: int) -> Tensor:
+    piece = tensor.read(start, count)
+    is_exempt = entry.role == "unused" or entry.why_dense == DENSE_BY_REQUEST
+    if piece.dtype in FLOAT_DTYPES and not is_exempt and not piece.sum().isfinite():
+        has_nan = piece.isnan().any()
+        if has_nan or (entry.role not in _MAY_BE_INFINITE and piece.isinf().any()):
+            raise QuantkitError(
+                f"{entry.name} holds {'NaN' if has_nan else 'Inf'}; repair it, "
+                f"or copy it as it is with --set '{entry.name}=dense'"
+            )
+    return piece
