@@ -30,18 +30,29 @@ template <class To, class From> __device__ To bit_cast(const From& from) {
 }
 
 // Elements that move in one access of up to 16 bytes.
-template <class T, int kCount> struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vec {
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vec {
   T values[kCount];
   __device__ T& operator[](int i) { return values[i]; }
   __device__ const T& operator[](int i) const { return values[i]; }
 };
 
 // Memory is accessed as integers, or the compiler may split a vector of 16-bit floats.
-template <int kBytes> struct BitsOf { using Type = Vec<uint4, kBytes / 16>; };
-template <> struct BitsOf<1> { using Type = u8; };
-template <> struct BitsOf<2> { using Type = u16; };
-template <> struct BitsOf<4> { using Type = u32; };
-template <> struct BitsOf<8> { using Type = uint2; };
+template <int kBytes> struct BitsOf {
+  using Type = Vec<uint4, kBytes / 16>;
+};
+template <> struct BitsOf<1> {
+  using Type = u8;
+};
+template <> struct BitsOf<2> {
+  using Type = u16;
+};
+template <> struct BitsOf<4> {
+  using Type = u32;
+};
+template <> struct BitsOf<8> {
+  using Type = uint2;
+};
 
 template <int kCount, class T> __device__ Vec<T, kCount> load(const T* source) {
   using Bits = typename BitsOf<sizeof(T) * kCount>::Type;
@@ -56,8 +67,12 @@ template <int kCount, class T> __device__ void store(T* target, const Vec<T, kCo
 
 // Two 16-bit floats in one register.
 template <class T> struct PairOf;
-template <> struct PairOf<f16> { using Type = __half2; };
-template <> struct PairOf<bf16> { using Type = __nv_bfloat162; };
+template <> struct PairOf<f16> {
+  using Type = __half2;
+};
+template <> struct PairOf<bf16> {
+  using Type = __nv_bfloat162;
+};
 template <class T> using Pair = typename PairOf<T>::Type;
 
 template <class T> __device__ Pair<T> round_pair(float low, float high) {

@@ -15,7 +15,8 @@ struct alignas(64) TensorMap {
 // code it guards runs once, which the barriers' and the copy engine's instructions require.
 __device__ inline bool elect_one() {
   u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected;
 }
 
@@ -47,15 +48,18 @@ __device__ inline void wait_for_phase(u32 barrier, u32 parity) {
   asm volatile(
       "{ .reg .pred over;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
-      "@!over bra again; }" ::"r"(barrier), "r"(parity)
+      "@!over bra again; }" ::"r"(barrier),
+      "r"(parity)
       : "memory");
 }
 
 // Copies the box at (column, row). Whatever lies outside the matrix arrives as zeros.
-__device__ inline void copy_box(u32 target, const TensorMap& map, int column, int row, u32 barrier) {
+__device__ inline void copy_box(u32 target, const TensorMap& map, int column, int row,
+                                u32 barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(barrier)
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier)
       : "memory");
 }
 
@@ -79,9 +83,10 @@ __device__ inline u32 address_in_block(u32 address, u32 rank) {
 // Sends four floats to a block of the cluster, and counts them on its barrier.
 __device__ inline void send_to_block(u32 target, const Vec<f32, 4>& values, u32 barrier, u32 rank) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-          address_in_block(target, rank)),
-      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(address_in_block(barrier, rank))
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address_in_block(target, rank)),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]),
+      "r"(address_in_block(barrier, rank))
       : "memory");
 }
 

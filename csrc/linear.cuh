@@ -33,7 +33,8 @@ template <class T, class W, Activation kActivation> struct Epilogue {
   }
 
   __device__ float operator()(float sum) const {
-    return activate<kActivation>(sum * (W::kGroup ? kSumGain<T> : kSumGain<T> * float(scale)) + float(bias));
+    return activate<kActivation>(sum * (W::kGroup ? kSumGain<T> : kSumGain<T> * float(scale)) +
+                                 float(bias));
   }
 };
 

@@ -9,7 +9,8 @@
 
 namespace quantkit {
 
-template <class T, class W, Activation kActivation, int kTokens, int kChannels, int kSplit, int kStages>
+template <class T, class W, Activation kActivation, int kTokens, int kChannels, int kSplit,
+          int kStages>
 __global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const LinearArgs<T, W> args) {
   constexpr int kLineRows = kChannels / W::kLineChannels, kFragments = kTokens / 8;
   constexpr int kSliceBytes = (kTokens + kLineRows) * 128;
@@ -35,9 +36,11 @@ __global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const LinearA
       }
 #pragma unroll
       for (int i = 0; i < 8 / W::kLineChannels; ++i) {
-        const int row = (i * kChannels + thread) / 8, line_row = first_channel / W::kLineChannels + row;
+        const int row = (i * kChannels + thread) / 8,
+                  line_row = first_channel / W::kLineChannels + row;
         const bool valid = line_row < W::kLineRows && line < W::kLines;
-        const u8* source = valid ? args.weight.line(line_row, line) + 16 * chunk : args.weight.bytes;
+        const u8* source =
+            valid ? args.weight.line(line_row, line) + 16 * chunk : args.weight.bytes;
         copy_async(stage(step) + swizzled_offset(kTokens + row, chunk), source, valid);
       }
     }
@@ -51,7 +54,8 @@ __global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const LinearA
   const int warp_offset = thread / 32 * 32;
   ChannelTile<T, W, kActivation> tiles[2];
 #pragma unroll
-  for (int i = 0; i < 2; ++i) tiles[i].start(args, first_channel + warp_offset + 16 * i, first_line);
+  for (int i = 0; i < 2; ++i)
+    tiles[i].start(args, first_channel + warp_offset + 16 * i, first_line);
 
   Vec<f32, 4> sums[2][kFragments] = {};
 #pragma unroll 1
@@ -65,15 +69,18 @@ __global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const LinearA
       Vec<u32, 4> a[2][4];
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        tiles[i].dequantize(args.weight, stage(step) + kTokens * 128, warp_offset + 16 * i, odd, a[i]);
+        tiles[i].dequantize(args.weight, stage(step) + kTokens * 128, warp_offset + 16 * i, odd,
+                            a[i]);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
 #pragma unroll
         for (int f = 0; f < kFragments; ++f) {
-          const auto b = load_matrices(stage(step) + swizzled_offset(8 * f + lane % 8, 4 * half + lane / 8));
+          const auto b =
+              load_matrices(stage(step) + swizzled_offset(8 * f + lane % 8, 4 * half + lane / 8));
 #pragma unroll
           for (int i = 0; i < 4; ++i)
-            mma<T>(sums[i % 2][f].values, a[i % 2][2 * half + i / 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
+            mma<T>(sums[i % 2][f].values, a[i % 2][2 * half + i / 2], b[i / 2 * 2],
+                   b[i / 2 * 2 + 1]);
         }
     }
   }
@@ -88,7 +95,8 @@ __global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const LinearA
 #pragma unroll
   for (int i = 0; i < 2; ++i)
     for (int f = slice; f < kFragments; f += kSplit)
-      tiles[i].template write_sum<kSplit>(args, first_token, f, &partial[i][f][0][thread], kChannels);
+      tiles[i].template write_sum<kSplit>(args, first_token, f, &partial[i][f][0][thread],
+                                          kChannels);
 }
 
 }  // namespace quantkit

@@ -10,18 +10,18 @@
 
 namespace quantkit {
 
-// One lane's share of a round: a chunk of channels n and n + 8.
+// One lane's share of a round: the same chunk of two channels.
 template <class T, class W> struct DecodeChunks {
   Vec<u32, 4> words[2];
   typename W::Scale scales[2];
   u32 zeros[2];
 
   // Past the end of N or K this loads something valid, which is dropped or multiplied by zero.
-  __device__ void fetch(const W& weight, int n, int k) {
+  __device__ void fetch(const W& weight, int first, int second, int k) {
     k = W::kK % (4 * W::kChunkInputs) ? min(k, W::kK - 1) : k;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int channel = W::kN % 64 ? min(n + 8 * i, W::kN - 1) : n + 8 * i;
+      const int n = i ? second : first, channel = W::kN % 64 ? min(n, W::kN - 1) : n;
       words[i] = load_once(weight.chunk(channel, k));
       if constexpr (W::kGroup) scales[i] = weight.scale(channel, W::group_of(k));
       zeros[i] = weight.zero(channel, W::group_of(k));
@@ -41,12 +41,14 @@ template <class T, class W> struct DecodeChunks {
 // Leaves a warp's sums for 16 channels in partial[token][channel]. Of the sums of piece j, only the
 // columns that hold piece j count.
 template <int kPieces, int kStride>
-__device__ void store_partial(const float (&sums)[kPieces][4], float (*partial)[kStride], int channel) {
+__device__ void store_partial(const float (&sums)[kPieces][4], float (*partial)[kStride],
+                              int channel) {
   const int t = threadIdx.x % 4;
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
     if constexpr (kPieces == 1) {
-      partial[2 * t][channel + 4 * i] = sums[0][i], partial[2 * t + 1][channel + 4 * i] = sums[0][i + 1];
+      partial[2 * t][channel + 4 * i] = sums[0][i],
+                                   partial[2 * t + 1][channel + 4 * i] = sums[0][i + 1];
     } else if constexpr (kPieces == 2) {
       partial[t][channel + 4 * i] = sums[0][i] + sums[1][i + 1];
     } else {
@@ -58,22 +60,27 @@ __device__ void store_partial(const float (&sums)[kPieces][4], float (*partial)[
 }
 
 // kDepth rounds are in flight in each warp. kPrefetchLines of each row are requested while the
-// previous kernel still runs.
+// previous kernel still runs. With kGated, the second half of the channels multiplies the activated
+// first half, and y has N / 2 columns: a tile then takes 8 channels from each half.
 template <class T, class W, Activation kActivation, int kTokens, int kTiles, int kWarps, int kDepth,
-          int kPrefetchLines, int kBlocks>
+          int kPrefetchLines, int kBlocks, bool kGated>
 __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const LinearArgs<T, W> args) {
-  constexpr int kChannels = 16 * kTiles;
+  constexpr int kChannels = 16 * kTiles, kOutputs = kGated ? W::kN / 2 : W::kN;
+  constexpr int kBlockOutputs = kGated ? kChannels / 2 : kChannels;
   // With fewer than 8 tokens, the spare columns of operand B hold more of the chunk's 8-input
-  // pieces: column g has piece g % kPieces of token g / kPieces. Each piece then has sums of its own.
-  // That takes one load where there were kPieces.
+  // pieces: column g has piece g % kPieces of token g / kPieces. Each piece then has sums of its
+  // own. That takes one load where there were kPieces.
   constexpr int kPieces = 8 / kTokens, kLoads = W::kChunkPairs / kPieces;
   constexpr int kRoundInputs = 4 * W::kChunkInputs, kRounds = ceil_div(W::kK, kRoundInputs);
   constexpr int kTurns = ceil_div(kRounds, kWarps);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  const int first_channel = blockIdx.x * kChannels;
+  const int first_output = blockIdx.x * kBlockOutputs;
 
-  if (kPrefetchLines && warp == 0)
-    args.weight.prefetch_tile(first_channel, kChannels, 0, kPrefetchLines, lane);
+  if (warp == 0) {
+    args.weight.prefetch_tile(first_output, kBlockOutputs, 0, kPrefetchLines, lane);
+    if (kGated)
+      args.weight.prefetch_tile(kOutputs + first_output, kBlockOutputs, 0, kPrefetchLines, lane);
+  }
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -88,7 +95,10 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
     if (!has_turn(turn)) return;
     const int k = (turn * kWarps + warp) * kRoundInputs + t * W::kChunkInputs;
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) chunks[slot][i].fetch(args.weight, first_channel + 16 * i + g, k);
+    for (int i = 0; i < kTiles; ++i) {
+      const int n = first_output + kBlockOutputs / kTiles * i + g;
+      chunks[slot][i].fetch(args.weight, n, n + (kGated ? kOutputs : 8), k);
+    }
 #pragma unroll
     for (int j = 0; j < kLoads; ++j) {
       const int piece = k + 8 * (j * kPieces + g % kPieces);
@@ -98,7 +108,9 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
   };
 #pragma unroll
   for (int slot = 0; slot < kDepth; ++slot) fetch(slot, slot);
-  const Epilogue<T, W, kActivation> epilogue(args, first_channel + threadIdx.x % kChannels);
+  const int output = threadIdx.x % kBlockOutputs;
+  const Epilogue<T, W, kActivation> epilogue(args, first_output + output);
+  const Epilogue<T, W, Activation::none> up_epilogue(args, kOutputs + first_output + output);
 
   float sums[kTiles][kPieces][4] = {};
 #pragma unroll(kTurns <= 8 ? 8 : 1)
@@ -124,14 +136,20 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
   for (int i = 0; i < kTiles; ++i) store_partial(sums[i], partial[warp], 16 * i + g);
   __syncthreads();
 
-  static_assert(32 * kWarps % kChannels == 0);
-  const int channel = threadIdx.x % kChannels;
-  if (first_channel + channel >= W::kN) return;
-  for (int token = threadIdx.x / kChannels; token < args.tokens; token += 32 * kWarps / kChannels) {
-    float sum = 0.f;
+  static_assert(32 * kWarps % kBlockOutputs == 0);
+  if (first_output + output >= kOutputs) return;
+  for (int token = threadIdx.x / kBlockOutputs; token < args.tokens;
+       token += 32 * kWarps / kBlockOutputs) {
+    const auto total = [&](int row) {
+      float sum = 0.f;
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) sum += partial[w][token][channel];
-    args.y[i64(token) * W::kN + first_channel + channel] = T(epilogue(sum));
+      for (int w = 0; w < kWarps; ++w) sum += partial[w][token][row];
+      return sum;
+    };
+    const int row = kGated ? output / 8 * 16 + output % 8 : output;
+    const float y =
+        kGated ? epilogue(total(row)) * up_epilogue(total(row + 8)) : epilogue(total(row));
+    args.y[i64(token) * kOutputs + first_output + output] = T(y);
   }
 }
 

@@ -5,9 +5,9 @@
 // tokens in shared memory. Blocks walk over the output tiles, so the producer loads the next tile
 // while the consumers write the last.
 //
-// Where there are too few tiles for the card, K is cut into parts: kSlices within a block, times the
-// kSplit blocks of a cluster. Their sums meet in each other's shared memory, so there is no scratch
-// memory, and the order of the additions is fixed.
+// Where there are too few tiles for the card, K is cut into parts: kSlices within a block, times
+// the kSplit blocks of a cluster. Their sums meet in each other's shared memory, so there is no
+// scratch memory, and the order of the additions is fixed.
 #pragma once
 
 #include "hopper.cuh"
@@ -22,8 +22,8 @@ template <class T, class W> struct HopperArgs {
   LinearArgs<T, W> linear;
 };
 
-template <class T, class W, Activation kActivation, int kTokens, int kChannels, int kSlices, int kSplit,
-          int kStageLines, int kStages, int kBlocks>
+template <class T, class W, Activation kActivation, int kTokens, int kChannels, int kSlices,
+          int kSplit, int kStageLines, int kStages, int kBlocks>
 class HopperBlock {
  public:
   using Args = HopperArgs<T, W>;
@@ -37,7 +37,8 @@ class HopperBlock {
   __device__ static void run(const Args& args) {
     extern __shared__ __align__(1024) u8 shared[];  // the swizzle repeats every 1024 bytes
     const HopperBlock block(args, shared);
-    const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);  // tells ptxas that it is uniform
+    // The shuffle tells ptxas that this is the same in every lane.
+    const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
     if (warp == kConsumerWarps && elect_one()) block.prepare();
     if constexpr (kSplit > 1) sync_cluster();
     __syncthreads();
@@ -64,12 +65,14 @@ class HopperBlock {
   // K advances by an even number of lines, since groups span two and fragments alternate registers.
   // The last part may run past the end of K, where x arrives as zeros.
   static constexpr int kStepLines = kStageLines < 2 ? 2 : kStageLines, kParts = kSplit * kSlices;
-  static constexpr int kSteps = ceil_div(W::kLines, kStepLines * kParts), kPartLines = kSteps * kStepLines;
+  static constexpr int kSteps = ceil_div(W::kLines, kStepLines * kParts);
+  static constexpr int kPartLines = kSteps * kStepLines;
   // The stages' memory later takes in the sums that this block adds up.
   static constexpr int kOwnedFragments = ceil_div(kFragments, kParts);
   using Inbox = Vec<f32, 4>[kOwnedFragments][kParts][kConsumerThreads];
-  static constexpr int kBufferBytes =
-      kParts > 1 && sizeof(Inbox) > kStages * kStageBytes ? sizeof(Inbox) : kStages * kStageBytes;
+  static constexpr int kBufferBytes = kParts > 1 && sizeof(Inbox) > kStages * kStageBytes
+                                          ? sizeof(Inbox)
+                                          : kStages * kStageBytes;
 
   struct Ring {
     u32 stage = 0, parity = 0;
@@ -88,32 +91,42 @@ class HopperBlock {
         first_part_(blockIdx.x % kSplit * kSlices),
         token_tiles_(ceil_div(args.linear.tokens, kTokens)) {}
 
-  __device__ u32 stage_address(u32 stage) const { return shared_address(shared_) + stage * kStageBytes; }
-  __device__ u32 full(u32 stage) const { return shared_address(shared_) + kBufferBytes + 8 * stage; }
+  __device__ u32 stage_address(u32 stage) const {
+    return shared_address(shared_) + stage * kStageBytes;
+  }
+  __device__ u32 full(u32 stage) const {
+    return shared_address(shared_) + kBufferBytes + 8 * stage;
+  }
   __device__ u32 empty(u32 stage) const { return full(kStages + stage); }
   __device__ u32 inbox_full(u32 warp) const { return full(2 * kStages + warp); }
 
   // Tiles go band by band of 2048 tokens: a band stays in L2 while the weights stream past it.
   __device__ Corner corner(u32 tile) const {
     constexpr u32 kBand = ceil_div(2048, kTokens);
-    const u32 first = tile / (kBand * kChannelTiles) * kBand, within = tile % (kBand * kChannelTiles);
+    const u32 first = tile / (kBand * kChannelTiles) * kBand;
+    const u32 within = tile % (kBand * kChannelTiles);
     const u32 height = min(kBand, token_tiles_ - first);
     return {int(first + within % height) * kTokens, int(within / height) * kChannels};
   }
 
   template <class Visit> __device__ void for_each_tile(Visit visit) const {
-    if constexpr (kParts > 1) visit(corner(blockIdx.x / kSplit));
-    else
-      for (u32 tile = blockIdx.x; tile < token_tiles_ * kChannelTiles; tile += gridDim.x) visit(corner(tile));
+    if constexpr (kParts > 1) {
+      visit(corner(blockIdx.x / kSplit));
+    } else {
+      for (u32 tile = blockIdx.x; tile < token_tiles_ * kChannelTiles; tile += gridDim.x)
+        visit(corner(tile));
+    }
   }
 
   // What one thread can do while the previous kernel still runs.
   __device__ void prepare() const {
     prefetch_map(args_.x_map), prefetch_map(args_.weight_map);
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) init_barrier(full(stage), 1), init_barrier(empty(stage), kConsumerWarps);
+    for (int stage = 0; stage < kStages; ++stage)
+      init_barrier(full(stage), 1), init_barrier(empty(stage), kConsumerWarps);
 #pragma unroll
-    for (int warp = 0; warp < (kSplit > 1 ? kConsumerWarps : 0); ++warp) init_barrier(inbox_full(warp), 1);
+    for (int warp = 0; warp < (kSplit > 1 ? kConsumerWarps : 0); ++warp)
+      init_barrier(inbox_full(warp), 1);
     publish_barriers();
   }
 
@@ -121,8 +134,8 @@ class HopperBlock {
   __device__ void prefetch_first_tile() const {
     const Corner first = corner(blockIdx.x / kSplit);
     for (int slice = 0; slice < kSlices && first.token == 0; ++slice)
-      args_.linear.weight.prefetch_tile(first.channel, kChannels, (first_part_ + slice) * kPartLines,
-                                        4, threadIdx.x % 32);
+      args_.linear.weight.prefetch_tile(first.channel, kChannels,
+                                        (first_part_ + slice) * kPartLines, 4, threadIdx.x % 32);
   }
 
   __device__ void produce() const {
@@ -144,7 +157,8 @@ class HopperBlock {
     for (int i = 0; i < kSlices * kStageLines; ++i) {
       const int line = (first_part_ + i / kStageLines) * kPartLines + done + i % kStageLines;
       const u32 target = stage_address(stage) + i * kLineBytes;
-      copy_box(target + kTokenBytes, args_.weight_map, 128 * line, tile.channel / W::kLineChannels, full(stage));
+      copy_box(target + kTokenBytes, args_.weight_map, 128 * line, tile.channel / W::kLineChannels,
+               full(stage));
       copy_box(target, args_.x_map, 64 * line, tile.token, full(stage));
     }
   }
@@ -165,12 +179,14 @@ class HopperBlock {
         exchange_and_write(warp, first_part_ + slice, corner.token, tile, sums);
       } else {
 #pragma unroll
-        for (int f = 0; f < kFragments; ++f) tile.write(args_.linear, corner.token, f, sums + 4 * f);
+        for (int f = 0; f < kFragments; ++f)
+          tile.write(args_.linear, corner.token, f, sums + 4 * f);
       }
     });
   }
 
-  __device__ void multiply(int warp, int slice, Ring& ring, Tile& tile, float (&sums)[4 * kFragments]) const {
+  __device__ void multiply(int warp, int slice, Ring& ring, Tile& tile,
+                           float (&sums)[4 * kFragments]) const {
     const auto pin_sums = [&] {
 #pragma unroll
       for (int i = 0; i < 4 * kFragments; ++i) pin(sums[i]);
@@ -183,7 +199,8 @@ class HopperBlock {
       for (int line = 0; line < kStepLines; ++line) {
         const bool opens_stage = line % kStageLines == 0;
         if (opens_stage) wait_for_phase(full(ring.stage), ring.parity);
-        const u32 tokens = stage_address(ring.stage) + slice * kSliceBytes + line % kStageLines * kLineBytes;
+        const u32 tokens =
+            stage_address(ring.stage) + slice * kSliceBytes + line % kStageLines * kLineBytes;
         Vec<u32, 4> a[4];
         tile.dequantize(args_.linear.weight, tokens + kTokenBytes, 16 * warp, line % 2, a);
 #pragma unroll
@@ -220,7 +237,8 @@ class HopperBlock {
       Vec<f32, 4>& slot = inbox[f / kParts][part][32 * owner_warp + lane];
       const Vec<f32, 4> fragment = {sums[4 * f], sums[4 * f + 1], sums[4 * f + 2], sums[4 * f + 3]};
       // Sending is an illegal instruction outside a cluster.
-      if constexpr (kSplit > 1) send_to_block(shared_address(&slot), fragment, inbox_full(owner_warp), owner / kSlices);
+      if constexpr (kSplit > 1)
+        send_to_block(shared_address(&slot), fragment, inbox_full(owner_warp), owner / kSlices);
       else slot = fragment;
     }
     if constexpr (kSplit > 1) wait_for_phase(own_barrier, 0);

@@ -9,11 +9,14 @@
 
 namespace quantkit {
 
-__device__ inline u32 swizzled_offset(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+__device__ inline u32 swizzled_offset(u32 row, u32 chunk) {
+  return row * 128 + (chunk ^ row % 8) * 16;
+}
 
 template <class T, class W, Activation kActivation> class ChannelTile {
  public:
-  // The tile starts at `first_channel` of the weight, and reads it from line `first_line` (even) on.
+  // The tile starts at `first_channel` of the weight, and reads it from line `first_line` (even)
+  // on.
   __device__ void start(const LinearArgs<T, W>& args, int first_channel, int first_line) {
     channel_ = first_channel + lane() / 4 * 2;
     group_ = W::group_of(64 * first_line), taken_ = 0;
@@ -24,7 +27,8 @@ template <class T, class W, Activation kActivation> class ChannelTile {
 
   // The four fragments of the next line. It lies in shared memory at `lines`, in which this tile
   // starts at channel `tile_offset`. `odd` is the line's parity, known when compiling.
-  __device__ void dequantize(const W& weight, u32 lines, u32 tile_offset, bool odd, Vec<u32, 4> (&a)[4]) {
+  __device__ void dequantize(const W& weight, u32 lines, u32 tile_offset, bool odd,
+                             Vec<u32, 4> (&a)[4]) {
     const u32 channel = tile_offset + lane() % 8 * 2 + lane() / 8 % 2;
     const u32 row = channel / W::kLineChannels;
     const u32 first_chunk = channel % W::kLineChannels * W::kChannelChunks + lane() / 16;
@@ -44,8 +48,10 @@ template <class T, class W, Activation kActivation> class ChannelTile {
   }
 
   // Writes fragment f of the sums that start at `first_token`: this tile's channels for 8 tokens.
-  __device__ void write(const LinearArgs<T, W>& args, int first_token, int f, const float* sums) const {
-    const int token = first_token + lane() % 4 * 2, tokens_left = channel_ < W::kN ? args.tokens - token : 0;
+  __device__ void write(const LinearArgs<T, W>& args, int first_token, int f,
+                        const float* sums) const {
+    const int token = first_token + lane() % 4 * 2,
+              tokens_left = channel_ < W::kN ? args.tokens - token : 0;
     T* const corner = args.y + i64(token) * W::kN + channel_;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -62,8 +68,8 @@ template <class T, class W, Activation kActivation> class ChannelTile {
 
   // Likewise for the sum of kParts fragments that lie `stride` apart, added in order.
   template <int kParts>
-  __device__ void write_sum(const LinearArgs<T, W>& args, int first_token, int f, const Vec<f32, 4>* parts,
-                            int stride) const {
+  __device__ void write_sum(const LinearArgs<T, W>& args, int first_token, int f,
+                            const Vec<f32, 4>* parts, int stride) const {
     Vec<f32, 4> sums = parts[0];
 #pragma unroll
     for (int part = 1; part < kParts; ++part) {

@@ -2,10 +2,10 @@
 //
 // Each result is the dequantized weight in T, or code - zero where a channel has one scale.
 //
-// bf16: a byte, read as a bf16, is byte * 2^-133, because the subnormal numbers and the first normal
-// ones share one step. So a mask and one fma give (code - zero) * scale, rounded once, provided that
-// zero * scale is exact. 2^133 does not fit in a bf16, so operands come out 2^-48 times too small
-// and the epilogue makes up for it. Scales must lie below 2^43.
+// bf16: a byte, read as a bf16, is byte * 2^-133, because the subnormal numbers and the first
+// normal ones share one step. So a mask and one fma give (code - zero) * scale, rounded once,
+// provided that zero * scale is exact. 2^133 does not fit in a bf16, so operands come out 2^-48
+// times too small and the epilogue makes up for it. Scales must lie below 2^43.
 //
 // fp16 has too narrow a range for that. It takes a mask, a subtraction and a multiplication.
 #pragma once
@@ -26,7 +26,8 @@ template <class T, class W> struct Scaling {
   __device__ static Scaling of(typename W::Scale low, typename W::Scale high, u32 zeros) {
     if constexpr (kSplitScale) {
       const Pair<T> scale = round_pair<T>(float(low), float(high));
-      return {scale, round_pair<T>(float(low) - float(scale.x), float(high) - float(scale.y)), zeros};
+      return {scale, round_pair<T>(float(low) - float(scale.x), float(high) - float(scale.y)),
+              zeros};
     } else {
       return {Pair<T>(low, high), Pair<T>(low, high), zeros};
     }
@@ -71,7 +72,8 @@ template <class T, class W> struct Scaling {
   __device__ u32 scaled(int channel, u32 fields, int field_weight, int zero) const {
     const Pair<T> factor = __hmul2(scale, power_of_two(133 - 48 - log2(field_weight)));
     const Pair<T> offset = __hmul2(scale, __hneg2(power_of_two(log2(zero) - 48)));
-    return bit_cast<u32>(__hfma2(bit_cast<Pair<T>>(fields), both(factor, channel), both(offset, channel)));
+    return bit_cast<u32>(
+        __hfma2(bit_cast<Pair<T>>(fields), both(factor, channel), both(offset, channel)));
   }
 
   // code - zero, exactly.
@@ -82,7 +84,8 @@ template <class T, class W> struct Scaling {
       const Pair<T> factor = power_of_two(133 - 48 - log2(weight_of_field(j)));
       return __hfma2(bit_cast<Pair<T>>(masked(word, j)), factor, both(offset, channel));
     } else {
-      // Under this exponent the field's last bit is worth 1: the floats are 1024 or 64, plus a code.
+      // Under this exponent the field's last bit is worth 1: the floats are 1024 or 64, plus a
+      // code.
       const u32 exponents = weight_of_field(j) == 1 ? 0x64006400 : 0x54005400;
       const Pair<T> offset = bit_cast<Pair<T>>(zero * weight_of_field(j) | exponents);
       return __hsub2(bit_cast<Pair<T>>(masked(word, j, exponents)), both(offset, channel));

@@ -11,7 +11,8 @@
 namespace quantkit {
 
 // kGroup is 0 where a channel has one scale.
-template <class ScaleType, int kBitsValue, int kGroupValue, bool kZerosValue, int kNValue, int kKValue>
+template <class ScaleType, int kBitsValue, int kGroupValue, bool kZerosValue, int kNValue,
+          int kKValue>
 struct Weight {
   using Scale = ScaleType;
   static constexpr int kBits = kBitsValue, kGroup = kGroupValue, kN = kNValue, kK = kKValue;
@@ -63,7 +64,8 @@ struct Weight {
 };
 
 // kCount (2, 4 or 8) weights of channel n from input k on, a multiple of kCount, in fp32.
-template <int kCount, class W> __device__ Vec<f32, kCount> load_weights(const W& weight, u32 n, u32 k) {
+template <int kCount, class W>
+__device__ Vec<f32, kCount> load_weights(const W& weight, u32 n, u32 k) {
   // The last mantissa bit of 1024 in fp16 is worth 1. A code placed there adds to it, so a mask and
   // a subtraction stand in for a conversion.
   constexpr u32 k1024 = 0x64006400, kMask = ((1 << W::kBits) - 1) * 0x00010001;

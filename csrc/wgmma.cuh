@@ -8,7 +8,9 @@ namespace quantkit {
 // Orders this warp's register writes before the wgmma instructions that follow.
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kPending> __device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
@@ -28,26 +30,21 @@ __device__ inline u64 operand_descriptor(u32 address) {
 // Inline PTX must spell out each register, and only a macro can build such a list.
 #define QK_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define QK_NAMES_16 QK_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define QK_NAMES_24 QK_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define QK_NAMES_32 QK_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define QK_NAMES_48 QK_NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define QK_NAMES_64 QK_NAMES_48 \
+#define QK_NAMES_32 QK_NAMES_16 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define QK_NAMES_64 QK_NAMES_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define QK_NAMES_96 QK_NAMES_64 \
+#define QK_NAMES_128 QK_NAMES_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define QK_NAMES_128 QK_NAMES_96 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define QK_SUMS_4(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3])
 #define QK_SUMS_8(d) QK_SUMS_4(d), QK_SUMS_4(d + 4)
 #define QK_SUMS_16(d) QK_SUMS_8(d), QK_SUMS_8(d + 8)
-#define QK_SUMS_24(d) QK_SUMS_16(d), QK_SUMS_8(d + 16)
 #define QK_SUMS_32(d) QK_SUMS_16(d), QK_SUMS_16(d + 16)
-#define QK_SUMS_48(d) QK_SUMS_32(d), QK_SUMS_16(d + 32)
 #define QK_SUMS_64(d) QK_SUMS_32(d), QK_SUMS_32(d + 32)
-#define QK_SUMS_96(d) QK_SUMS_64(d), QK_SUMS_32(d + 64)
 #define QK_SUMS_128(d) QK_SUMS_64(d), QK_SUMS_64(d + 64)
 #define QK_WGMMA_OF(type, columns, count, operands)                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type            \
@@ -55,19 +52,17 @@ __device__ inline u64 operand_descriptor(u32 address) {
                : QK_SUMS_##count(sums)                                                          \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define QK_WGMMA(columns, count, operands)                                                      \
-  if constexpr (kColumns == columns && kSame<T, f16>) QK_WGMMA_OF("f16", columns, count, operands); \
+  if constexpr (kColumns == columns && kSame<T, f16>)                                          \
+    QK_WGMMA_OF("f16", columns, count, operands);                                               \
   else if constexpr (kColumns == columns) QK_WGMMA_OF("bf16", columns, count, operands)
 
-// sums[64 x kColumns] += a[64 x 16] * b[16 x kColumns]. Warp w of the four has rows 16w to 16w + 15,
-// laid out as for `mma`, with four sums for each 8 columns.
+// sums[64 x kColumns] += a[64 x 16] * b[16 x kColumns]. Warp w of the four has rows 16w to
+// 16w + 15, laid out as for `mma`, with four sums for each 8 columns.
 template <class T, int kColumns> __device__ void wgmma(float* sums, const Vec<u32, 4>& a, u64 b) {
   QK_WGMMA(16, 8, "{%8, %9, %10, %11}, %12");
   else QK_WGMMA(32, 16, "{%16, %17, %18, %19}, %20");
-  else QK_WGMMA(48, 24, "{%24, %25, %26, %27}, %28");
   else QK_WGMMA(64, 32, "{%32, %33, %34, %35}, %36");
-  else QK_WGMMA(96, 48, "{%48, %49, %50, %51}, %52");
   else QK_WGMMA(128, 64, "{%64, %65, %66, %67}, %68");
-  else QK_WGMMA(192, 96, "{%96, %97, %98, %99}, %100");
   else QK_WGMMA(256, 128, "{%128, %129, %130, %131}, %132");
   else static_assert(kColumns < 0, "no instruction is listed for this width");
 }

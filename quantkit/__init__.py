@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from quantkit.checkpoint.reader import load_weights
     from quantkit.checkpoint.summary import inspect
     from quantkit.errors import QuantkitError
+    from quantkit.models.generation import generate
     from quantkit.models.loading import load
     from quantkit.models.quantizer import register_with_transformers
     from quantkit.pipeline.conversion import convert
@@ -24,6 +25,7 @@ __all__ = [
     "QuantizedWeight",
     "QuantkitError",
     "convert",
+    "generate",
     "inspect",
     "load",
     "load_weights",
@@ -39,6 +41,7 @@ _HOMES = {
     "QuantizedWeight": "weight",
     "QuantkitError": "errors",
     "convert": "pipeline.conversion",
+    "generate": "models.generation",
     "inspect": "checkpoint.summary",
     "load": "models.loading",
     "load_weights": "checkpoint.reader",

@@ -1,11 +1,15 @@
 """Registration with torch's dispatcher, and the shortcut around it for plain eager calls."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from quantkit.errors import warn_once
+from quantkit.runtime.card import has_kernels
+
+T = TypeVar("T")
 _LIBRARY = torch.library.Library("quantkit", "DEF")  # type: ignore[no-untyped-call]
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -28,5 +32,32 @@ def is_traced(x: Tensor) -> bool:
     )
 
 
-def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+def define(
+    schema: str, reference: Callable[..., T], launch: Callable[..., T], fake: Callable[..., Any]
+) -> Callable[..., T]:
+    """An op whose first argument decides the device. Its gradients are those of `reference`."""
+    name = schema.partition("(")[0]
+
+    def run(*arguments: Any) -> T:
+        x = arguments[0]
+        return launch(*arguments) if x.numel() and has_kernels(x) else reference(*arguments)
+
+    registered = register(schema, run, fake)
+
+    def call(*arguments: Any) -> T:
+        if records_gradients(name, arguments):
+            return reference(*arguments)
+        result: T = registered(*arguments) if is_traced(arguments[0]) else run(*arguments)
+        return result
+
+    return call
+
+
+def records_gradients(name: str, arguments: tuple[Any, ...]) -> bool:
+    """Whether autograd needs the op's torch reference in place of its kernel."""
+    needed = torch.is_grad_enabled() and any(
+        isinstance(argument, Tensor) and argument.requires_grad for argument in arguments
+    )
+    if needed and arguments[0].is_cuda and not torch.compiler.is_compiling():
+        warn_once(f"{name} runs as plain torch while it records gradients")
+    return needed

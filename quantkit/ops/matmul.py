@@ -11,6 +11,8 @@ from quantkit.ops import matmul_cpu, matmul_cuda, packed
 from quantkit.ops.activation import ACTIVATIONS, check_activation
 from quantkit.ops.dequantization import dequantize
 from quantkit.ops.dispatch import is_traced, register
+from quantkit.ops.elementwise import gated
+from quantkit.ops.operands import check_beside
 from quantkit.runtime.card import has_kernels
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
@@ -25,15 +27,28 @@ def linear(
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
         bias = None if bias is None else bias.to(x.dtype)
-    _check(x, w, bias, activation)
     y: Tensor
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        _check(x, w, bias, activation)
         y = ACTIVATIONS[activation](_OP(x, *packed.operands(w), bias, None))
     elif is_traced(x):
+        _check(x, w, bias, activation)
         y = _OP(x, *packed.operands(w), bias, activation)
     else:
         y = _run(x, w, bias, activation)
     return y
+
+
+def gated_linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str) -> Tensor:
+    """activation(gate) * up, where w holds the gate's channels and then up's. For eager inference.
+
+    With few tokens, where a second launch would cost most, it all happens in the epilogue.
+    """
+    if x.is_cuda and (plan := matmul_cuda.find_plan(x, w, activation, True)):
+        _check_bias(bias, x, w)
+        return matmul_cuda.launch(plan, x, w, bias)
+    gate, up = linear(x, w, bias).chunk(2, -1)
+    return gated(gate, up, activation)
 
 
 def _check(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str | None) -> None:
@@ -41,28 +56,30 @@ def _check(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str |
     check_activation(activation)
     if len(w.shape) != 2:
         raise QuantkitError(f"linear takes one [N, K] matrix, not {list(w.shape)}; pick an expert")
-    n, k = w.shape
+    k = w.shape[1]
     if not x.ndim or x.size(-1) != k or x.dtype not in FLOAT_DTYPES:
         raise QuantkitError(
             f"x must be [..., {k}] in float16, bfloat16 or float32, not {list(x.shape)} {x.dtype}"
         )
-    device = x.device
-    if device != w.device:
-        raise QuantkitError(f"x is on {device} and the weight on {w.device}; move one with .to()")
-    if bias is not None and (bias.shape != (n,) or bias.dtype != x.dtype or bias.device != device):
-        raise QuantkitError(
-            f"bias must be [{n}] {x.dtype} on {device}, "
-            f"not {list(bias.shape)} {bias.dtype} on {bias.device}"
-        )
+    if x.device != w.device:
+        raise QuantkitError(f"x is on {x.device} and the weight on {w.device}; move one with .to()")
+    _check_bias(bias, x, w)
+
+
+def _check_bias(bias: Tensor | None, x: Tensor, w: QuantizedWeight) -> None:
+    if bias is not None:
+        check_beside("bias", bias, x, w.shape[:1])
 
 
 def _run(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str | None) -> Tensor:
-    if not has_kernels(x):
-        return ACTIVATIONS[activation](matmul_cpu.linear(x, w, bias))
-    y = matmul_cuda.linear(x, w, bias, activation)
-    if y is None:
-        y = ACTIVATIONS[activation](F.linear(x, dequantize(w, x.dtype), bias))
-    return y
+    on_gpu = x.is_cuda and isinstance(w, QuantizedWeight)
+    if on_gpu and (plan := matmul_cuda.find_plan(x, w, activation, False)):  # bad input has none
+        _check_bias(bias, x, w)
+        return matmul_cuda.launch(plan, x, w, bias)
+    _check(x, w, bias, activation)
+    if has_kernels(x):
+        return ACTIVATIONS[activation](F.linear(x, dequantize(w, x.dtype), bias))
+    return ACTIVATIONS[activation](matmul_cpu.linear(x, w, bias))
 
 
 def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

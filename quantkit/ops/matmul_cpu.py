@@ -69,6 +69,9 @@ def _scale_table(w: QuantizedWeight, n: int, k: int) -> Tensor:
     if w.scheme.bits == 8:
         return F.pad(scales[:, 0], (0, n - len(scales)))
     offsets = torch.zeros_like(scales) if w.zeros is None else (8 - w.zeros.float()) * scales
-    table = F.pad(torch.stack([scales.t(), offsets.t()], -1), (0, 0, 0, n - len(scales)))
-    per_channel = w.scheme.group_size == PER_CHANNEL  # the kernel's groups end at 256
-    return table.expand(k // math.gcd(k, 256), -1, -1) if per_channel else table
+    table = torch.stack([scales.t(), offsets.t()], -1)
+    if w.scheme.group_size == PER_CHANNEL:  # the kernel's groups end at 256
+        table = table.expand(k // math.gcd(k, 256), -1, -1)
+    else:  # padding K may have added a group
+        table = F.pad(table, (0, 0, 0, 0, 0, k // w.scheme.group_size - len(table)))
+    return F.pad(table, (0, 0, 0, n - len(scales)))

@@ -11,60 +11,44 @@ from torch import Tensor
 from quantkit import layout
 from quantkit.errors import warn_once
 from quantkit.ops import packed
-from quantkit.ops.matmul_kernels import HopperTile, Layer
+from quantkit.ops.activation import ACTIVATIONS
+from quantkit.ops.matmul_kernels import DecodeTile, HopperTile, Layer
 from quantkit.ops.matmul_tiles import choose_tile
-from quantkit.runtime.card import describe
+from quantkit.runtime.card import describe, why_no_kernels
 from quantkit.runtime.launch import Kernel, load_kernel, tensor_map
 from quantkit.scheme import Scheme
-from quantkit.weight import QuantizedWeight
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 _LINEAR_ARGS = struct.Struct("8Q")  # LinearArgs of csrc/linear.cuh
 
 
-class _Launch(NamedTuple):
+class Plan(NamedTuple):
+    """All that follows from shapes and dtypes, worked out once to keep eager calls cheap."""
+
     kernel: Kernel
     grid: tuple[int, int]
+    m: int
+    k: int
+    y_shape: tuple[int, ...]
     box_tokens: int  # the rest is for the copy engine, and this is 0 for kernels without it
     weight_matrix: tuple[int, int, int, int]
 
 
-def linear(
-    x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str | None
-) -> Tensor | None:
-    """The product, or None where dequantizing for cuBLAS serves better."""
-    n, k = w.shape
-    m, device, scheme = x.numel() // k, x.get_device(), w.scheme
-    if not m:
-        return x.new_empty((*x.shape[:-1], n))
-    launch = _prepare(
-        m,
-        n,
-        k,
-        x.dtype,
-        w.dtype,
-        scheme.bits,
-        scheme.group_size,
-        scheme.zero_point,
-        activation,
-        device,
-    )
-    if launch is None:
-        return None
-    y = x.new_empty((*x.shape[:-1], n))
-    stride = k
-    if k % 8 or not x.is_contiguous() or x.data_ptr() % 16:
+def launch(plan: Plan, x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    kernel, grid, m, k, y_shape, box_tokens, weight_matrix = plan
+    y, address, stride = x.new_empty(y_shape), x.data_ptr(), k
+    if k % 8 or address % 16 or not x.is_contiguous():
         x = _aligned_rows(x.reshape(m, k))
-        stride = x.stride(0)
+        address, stride = x.data_ptr(), x.stride(0)
     bias = None if bias is None else bias.contiguous()
     _owner, pointers = packed.addressable(w)
-    address = x.data_ptr()
     arguments = _LINEAR_ARGS.pack(
         *pointers, address, 0 if bias is None else bias.data_ptr(), y.data_ptr(), stride, m
     )
-    if launch.box_tokens:
-        x_map = tensor_map(device, address, 2, m, k, stride, launch.box_tokens)
-        arguments = x_map + tensor_map(device, pointers[0], 1, *launch.weight_matrix) + arguments
-    launch.kernel.launch(launch.grid, arguments)
+    if box_tokens:
+        x_map = tensor_map(kernel.device, address, 2, m, k, stride, box_tokens)
+        arguments = x_map + tensor_map(kernel.device, pointers[0], 1, *weight_matrix) + arguments
+    kernel.launch(grid, arguments)
     return y
 
 
@@ -78,36 +62,53 @@ def _aligned_rows(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def find_plan(x: Tensor, w: QuantizedWeight, activation: str | None, gated: bool) -> Plan | None:
+    """None where no fused kernel applies, or where dequantizing for cuBLAS serves better."""
+    scheme, scales = w.scheme, w.scales
+    # Plain values hash several times faster than a Scheme.
+    return _plan(
+        (x.shape, x.dtype, x.get_device()),
+        (w.shape, scales.dtype, scales.get_device()),
+        (scheme.bits, scheme.group_size, scheme.zero_point),
+        activation,
+        gated,
+    )
+
+
 @functools.lru_cache(8192)
-def _prepare(
-    m: int,
-    n: int,
-    k: int,
-    dtype: torch.dtype,
-    scale_dtype: torch.dtype,
-    bits: int,
-    group_size: int,
-    zero_point: bool,
+def _plan(
+    x: tuple[torch.Size, torch.dtype, int],
+    w: tuple[torch.Size, torch.dtype, int],
+    scheme: tuple[int, int, bool],
     activation: str | None,
-    device: int,
-) -> _Launch | None:
-    """Keyed by plain values, which hash several times faster than a Scheme."""
+    gated: bool,
+) -> Plan | None:
+    (x_shape, dtype, device), (w_shape, scale_dtype, w_device) = x, w
+    if x_shape[-1:] != w_shape[1:] or device != w_device or activation not in ACTIVATIONS:
+        return None  # the caller's checks name the fault
+    (n, k), m = w_shape, x_shape[:-1].numel()
+    if not m or dtype not in FLOAT_DTYPES or why_no_kernels(device):
+        return None
     if dtype == torch.float32:
         warn_once(
             "float32 activations dequantize each weight for cuBLAS; "
             "use float16 or bfloat16 for the fused kernels"
         )
         return None
-    card = describe(device)
-    layer = Layer(n, k, Scheme(bits, group_size, zero_point), dtype, scale_dtype, activation)
+    card, layer = describe(device), Layer(n, k, Scheme(*scheme), dtype, scale_dtype, activation)
     tile = choose_tile(m, layer, card)
+    if gated:
+        tile = tile._replace(gated=True) if isinstance(tile, DecodeTile) else None
     if tile is None:
         return None
-    rows, lines, line_bytes = layout.packed_shape((n, k), bits)
-    box_rows = tile.channels // layout.channels_per_line(bits)
-    return _Launch(
+    rows, lines, line_bytes = layout.packed_shape((n, k), layer.scheme.bits)
+    box_rows = tile.channels // layout.channels_per_line(layer.scheme.bits)
+    return Plan(
         load_kernel(tile.spec(layer), device),
         tile.grid(m, layer, card),
+        m,
+        k,
+        (*x_shape[:-1], n // 2 if gated else n),
         tile.tokens if isinstance(tile, HopperTile) else 0,
         (rows, lines * line_bytes, lines * line_bytes, box_rows),
     )

@@ -45,6 +45,7 @@ class DecodeTile(NamedTuple):
     depth: int
     prefetch_lines: int
     blocks: int
+    gated: bool = False
 
     @property
     def channels(self) -> int:

@@ -78,10 +78,11 @@ def _nanoseconds(tile: HopperTile, m: int, layer: Layer, card: Card) -> float:
     parts = tile.slices * tile.split
     lines, warpgroups = 2 * ceil_div(layer.k, 128 * parts), turns * tile.consumers
     limits = (
-        warpgroups * lines * max(92, 1.25 * tile.tokens),  # dequantizing, or the tensor cores
-        ceil_div(turns, tile.blocks) * lines * (124 + 0.45 * tile.tokens),  # one line after another
-        turns * tile.slices * lines * layer.line_bytes(tile.tokens, tile.channels) / 90,  # L2
-        layer.n * layer.k * layer.scheme.bits / 8 / 2660,  # device memory
+        warpgroups * lines * (37 + 1.11 * tile.tokens),  # dequantizing and multiplying
+        ceil_div(turns, tile.blocks) * lines * 132,  # the latency of one line after another
+        turns * tile.slices * lines * layer.line_bytes(tile.tokens, tile.channels) / 128,  # L2
+        layer.n * layer.k * layer.scheme.bits / 8 / 2540,  # device memory
     )
-    epilogue = warpgroups * (127 + tile.tokens * (14 if parts > 1 else 1.8))
-    return float(sum(limit**6 for limit in limits) ** (1 / 6) + epilogue)
+    epilogue = warpgroups * tile.tokens * (11.9 if parts > 1 else 0.6)
+    start = 187 * turns * (tile.split > 1) + 423 * (tile.blocks == 1)
+    return float(sum(limit**3 for limit in limits) ** (1 / 3) + epilogue + start)

@@ -15,7 +15,14 @@ import torch
 from quantkit.runtime.card import describe
 from quantkit.runtime.compiler import cached_binary
 
-C_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
+C_TYPES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "double",
+    torch.int32: "int",
+    torch.int64: "i64",
+}
 
 
 class KernelSpec(NamedTuple):
@@ -48,16 +55,16 @@ class Kernel:
             self._function = _checked(cuda.cuModuleGetFunction(module, binary.symbol.encode()))
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(cuda.cuFuncSetAttribute(self._function, limit, spec.shared_bytes))
-        self._spec, self._device, self._overlaps = spec, device, card.capability >= 90
+        self._spec, self.device, self._overlaps = spec, device, card.capability >= 90
         self._cuda, self._context = cuda, int(_context(device))
         self._config = functools.lru_cache(256)(self._make_config)
 
     def launch(self, grid: tuple[int, int], arguments: bytes) -> None:
         cuda = self._cuda
         if int(cuda.cuCtxGetCurrent()[1]) != self._context:  # another device, or a new thread
-            with _in_context(self._device):
+            with _in_context(self.device):
                 return self.launch(grid, arguments)
-        config = self._config(grid, torch._C._cuda_getCurrentRawStream(self._device))
+        config = self._config(grid, torch._C._cuda_getCurrentRawStream(self.device))
         pointer = ctypes.c_char_p(arguments)  # its own address is an array of one parameter
         result = cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)
         if result[0]:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from quantkit import QuantizedWeight, ops, quantize
 from quantkit.errors import QuantkitError
 from quantkit.ops import matmul_cuda
+from quantkit.ops.matmul import gated_linear
 from quantkit.runtime.card import Card, describe
 from quantkit.scheme import GROUP_SIZES
 
@@ -50,9 +51,9 @@ def any_card(request, monkeypatch):
     if request.param == "sm_89":
         card = Card(89, describe(0).multiprocessors, 99 << 10)
         monkeypatch.setattr(matmul_cuda, "describe", lambda index: card)
-    matmul_cuda._prepare.cache_clear()
+    matmul_cuda._plan.cache_clear()
     yield "cpu" if request.param == "cpu" else "cuda"
-    matmul_cuda._prepare.cache_clear()
+    matmul_cuda._plan.cache_clear()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -61,6 +62,13 @@ def test_every_scheme(scheme, dtype, any_card):
     w = make_weight(200, 1088, any_card, dtype, *scheme)
     for m in (1, 7, 15, 50):
         x = torch.randn(m, 1088, device=any_card, dtype=dtype)
+        assert_matches_float64(ops.linear(x, w), x, w)
+
+
+@pytest.mark.parametrize("group_size", GROUP_SIZES)
+def test_every_remainder_of_k_on_the_cpu(group_size):
+    for k in range(8, 300, 24):
+        w, x = make_weight(5, k, "cpu", group_size=group_size), torch.randn(1, k).bfloat16()
         assert_matches_float64(ops.linear(x, w), x, w)
 
 
@@ -92,6 +100,27 @@ def test_bias_and_activation(activation, device):
     for m in BATCHES:
         x = torch.randn(m, 256, device=device, dtype=torch.bfloat16)
         assert_matches_float64(ops.linear(x, w, bias, activation), x, w, bias, activation)
+
+
+@pytest.mark.parametrize("shape", [(1024, 256, 4), (202, 200, 4), (9000, 128, 4), (70, 256, 8)])
+def test_gate_and_up_in_one(shape, device):
+    w = make_weight(*shape[:2], device, torch.float16, shape[2])
+    bias = torch.randn(shape[0], device=device).half()
+    for m in (1, 3, 8, 20):
+        x = torch.randn(m, shape[1], device=device).half()
+        gate, up = F.linear(x.double(), w.dequantize().double(), bias.double()).chunk(2, -1)
+        y = gated_linear(x, w, bias, "silu").double()
+        torch.testing.assert_close(y, F.silu(gate) * up, atol=0.01, rtol=0.003)
+
+
+@pytest.mark.parametrize("scheme", [(4, 64, False), (4, 64, True), (8, -1, True)], ids=str)
+@pytest.mark.parametrize("size", [1e-15, 1e12])
+def test_very_small_and_very_large_bfloat16_weights(scheme, size, device):
+    source = (torch.randn(32, 128, device=device) * size).bfloat16()
+    w = quantize(source, *scheme[:2], zero_point=scheme[2])
+    for m in BATCHES:
+        x = torch.randn(m, 128, device=device, dtype=torch.bfloat16)
+        assert_matches_float64(ops.linear(x, w), x, w)
 
 
 @pytest.mark.parametrize(
@@ -177,16 +206,21 @@ def test_autocast_casts_as_for_a_dense_layer(device):
     [
         ({"x": torch.ones(2, 65)}, r"x must be \[\.\.\., 64\]"),
         ({"x": torch.ones(2, 64, dtype=torch.int32)}, "torch.int32"),
-        ({"x": torch.ones(2, 64, device="meta")}, "x is on meta and the weight on cpu"),
+        ({"x": torch.ones(2, 64, device="meta")}, "x is on meta and the weight on"),
         ({"bias": torch.ones(9)}, r"bias must be \[8\]"),
         ({"bias": torch.ones(8).half()}, "torch.float16"),
         ({"activation": "tanh"}, "not 'tanh'"),
         ({"w": torch.ones(8, 64)}, "expected a QuantizedWeight"),
     ],
 )
-def test_bad_arguments_are_named(change, message):
+def test_bad_arguments_are_named(change, message, device):
+    good = {"x": torch.ones(2, 64).bfloat16(), "w": quantize(torch.ones(8, 64))}
+    placed = {
+        name: value if name == "activation" or value.device.type == "meta" else value.to(device)
+        for name, value in (good | change).items()
+    }
     with pytest.raises(QuantkitError, match=message):
-        ops.linear(**{"x": torch.ones(2, 64), "w": quantize(torch.ones(8, 64))} | change)
+        ops.linear(**placed)
 
 
 @pytest.mark.gpu

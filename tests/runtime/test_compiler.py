@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quantkit.ops import dequantization
+from quantkit.ops import dequantization, elementwise, embedding, norm, rotation
 from quantkit.ops.matmul_kernels import Layer
 from quantkit.ops.matmul_tiles import choose_tile
 from quantkit.ops.packed import weight_type
@@ -32,6 +32,13 @@ def kernel_specs(card):
         for m in (1, 8, 16, 64, 4096):
             if tile := choose_tile(m, layer, card):
                 yield tile.spec(layer)
+    half, index = torch.bfloat16, torch.int64
+    yield choose_tile(1, layer, card)._replace(gated=True).spec(layer)
+    yield elementwise.kernel_spec(half, "gelu_tanh", 3072, 8, True, True)
+    yield embedding.kernel_spec(half, weight, "DenseTable<f16, 9>", index, index, layer.k, 1)
+    yield norm.kernel_spec(half, torch.float32, 1024, 8, 64, *[True] * 6)
+    yield rotation.kernel_spec(half, "ComputedAngles<int, f32>", 32, True, 8, 4, 2, 1, False)
+    yield rotation.kernel_spec(half, "TabledAngles<bf16>", 32, False, 8, 4, 2, 1, True)
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.arch)

@@ -1,0 +1,61 @@
+"""Packed layers that read the same input, as one weight and so one matmul."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from quantkit import layout
+from quantkit.errors import warn_once
+from quantkit.models.layers import PackedLinear
+from quantkit.weight import QuantizedWeight
+
+
+class JointWeight:
+    """The layers' parameters become views of it, so there is one copy and each still works."""
+
+    def __init__(self, layers: Sequence[PackedLinear]) -> None:
+        self.sizes = [layer.out_features for layer in layers]
+        self.bias: Tensor | None = None
+        with torch.inference_mode(layers[0].weight.is_inference()), torch.no_grad():
+            self.weight = QuantizedWeight.cat([layer.packed() for layer in layers])
+            if layers[0].bias is not None:
+                self.bias = torch.cat([layer.bias for layer in layers])
+            for name, joint in (
+                ("weight", self.weight.qweight),
+                ("weight_scale", self.weight.scales),
+                ("weight_zero", self.weight.zeros),
+                ("bias", self.bias),
+            ):
+                if joint is not None:
+                    parts = [layer.get_parameter(name) for layer in layers]
+                    views = torch.split(joint, [len(part) for part in parts])
+                    for part, view in zip(parts, views, strict=True):
+                        part.data = view
+        self._addresses = _addresses(layers)
+
+    @classmethod
+    def of(cls, layers: Sequence[nn.Module]) -> "JointWeight | None":
+        packed = [layer for layer in layers if isinstance(layer, PackedLinear)]
+        if len(packed) == len(layers) and len({_kind(layer) for layer in packed}) == 1:
+            line = layout.channels_per_line(packed[0].scheme.bits)
+            if not any(layer.out_features % line for layer in packed):
+                return cls(packed)
+        warn_once(
+            "some projections of one input run as separate matmuls, since they are dense, differ "
+            "in scheme or bias, or have a width that is no multiple of 4"
+        )
+        return None
+
+    def serves(self, layers: Sequence[nn.Module]) -> bool:
+        """False once a parameter was moved, cast or replaced."""
+        return _addresses(layers) == self._addresses
+
+
+def _kind(layer: PackedLinear) -> tuple[object, ...]:
+    bias = None if layer.bias is None else layer.bias.dtype
+    return layer.scheme, layer.weight_scale.dtype, layer.weight.device, layer.in_features, bias
+
+
+def _addresses(layers: Sequence[nn.Module]) -> list[int]:
+    return [p.data_ptr() for layer in layers for p in layer._parameters.values() if p is not None]
