@@ -5,7 +5,7 @@ import collections
 import functools
 import importlib.util
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -33,34 +33,63 @@ def measure_ceilings():
     return data.nbytes / read, 2 * 8192**3 / multiply
 
 
+def random_weight(n, k, scheme):
+    source = torch.randn(n, k, device="cuda", dtype=torch.bfloat16) * 0.02
+    return quantkit.quantize(source, scheme.bits, scheme.group_size, zero_point=scheme.zero_point)
+
+
+def compile_into_disk_cache(contender, shape, scheme, m):
+    if make_copy := contender(random_weight(*shape, scheme)):
+        for run in make_copy()(m).values():
+            run(torch.zeros(m, shape[1], device="cuda", dtype=torch.bfloat16))
+    torch.cuda.empty_cache()
+
+
+def compile_all(models, lineups, batches):
+    """A peer's kernel takes seconds to compile, and there are hundreds, so use every core.
+
+    The workers may be forks, so this must come before any use of CUDA.
+    """
+    with ProcessPoolExecutor() as pool:
+        jobs = {
+            pool.submit(compile_into_disk_cache, lineup[name], shape, scheme, m): (name, scheme)
+            for m in batches
+            for name in ("humming", "gemlite", "quantkit")
+            for scheme, lineup in lineups.items()
+            for model in models
+            for shape in MODELS[model]
+            if name in lineup
+        }
+        for job, (name, scheme) in jobs.items():
+            if name in peers.PEERS and job.exception() and lineups[scheme].pop(name, None):
+                print(f"{name} is left out of {scheme.name}: {job.exception()!r}", flush=True)
+
+
 def time_layer(n, k, scheme, batches, contenders):
     """{M: {contender: (microseconds, relative error)}}, each with its fastest variant."""
-    source = torch.randn(n, k, device="cuda", dtype=torch.bfloat16) * 0.02
-    w = quantkit.quantize(source, scheme.bits, scheme.group_size, zero_point=scheme.zero_point)
+    w = random_weight(n, k, scheme)
     exact = w.dequantize(torch.float32)
     copies = {}
     for name, contender in contenders.items():
         if make_copy := contender(w):
-            count = copies_to_rotate(source.nbytes if name == "cublas" else w.qweight.nbytes)
+            count = copies_to_rotate(2 * n * k if name == "cublas" else w.qweight.nbytes)
             copies[name] = [make_copy() for _ in range(count)]
-    inputs = {m: torch.randn(m, k, device="cuda", dtype=torch.bfloat16) for m in batches}
-    if "humming" in copies:  # each of its kernels takes seconds to compile, so do them all at once
-        with ThreadPoolExecutor() as pool:
-            first = copies["humming"][0]
-            for job in [pool.submit(f, inputs[m]) for m in batches for f in first(m).values()]:
-                job.result()
 
     results = {}
-    for m, x in inputs.items():
+    for m in batches:
+        x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
         expected, calls, errors = x.float() @ exact.t(), {}, {}
         for name, held in copies.items():
             # Past M = 1000 no contender waits for memory, and a few copies keep the turns short.
             variants = [copy(m) for copy in (held if m <= 1000 else held[:4])]
             for variant, run in variants[0].items():
                 error = errors[name, variant] = relative_error(run(x), expected)
-                if not error <= ERROR_LIMITS.get(name, ERROR_LIMITS["a peer"]):
+                if error <= ERROR_LIMITS.get(name, ERROR_LIMITS["a peer"]):
+                    calls[name, variant] = [functools.partial(v[variant], x) for v in variants]
+                elif name in peers.PEERS:
+                    print(f"{name} is left out, wrong by {error:.3f} at M, N, K = {m}, {n}, {k}")
+                else:
                     raise SystemExit(f"{name} is wrong by {error:.4f} at M, N, K = {m}, {n}, {k}")
-                calls[name, variant] = [functools.partial(v[variant], x) for v in variants]
         slowest_first = sorted(race(calls).items(), key=lambda item: -item[1])
         results[m] = {key[0]: (time, errors[key]) for key, time in slowest_first}
     return results
@@ -79,6 +108,9 @@ def time_model(model, scheme, batches, contenders, ceilings):
             if rivals := [time for name, time in own.items() if name in peers.PEERS]:
                 times["best peer"] += min(rivals)
                 leads.append(min(rivals) / own["quantkit"])
+        for name in peers.PEERS:
+            if any(name not in layer[m] for layer in layers.values()):
+                del times[name]  # a sum over fewer layers would flatter it
         yield {
             "model": model,
             "scheme": scheme.name,
@@ -121,14 +153,19 @@ def main():
             print(f"{name} is left out: install the `bench` extra")
             args.peers.remove(name)
 
+    lineups = {}
+    for scheme in args.schemes:
+        # The peers are set up for the two default schemes.
+        rivals = args.peers if scheme == Scheme.of(scheme.bits) else []
+        lineups[scheme] = {"cublas": peers.cublas, "quantkit": peers.quantkit}
+        lineups[scheme] |= {name: peers.PEERS[name] for name in rivals}
+    if {"humming", "gemlite"} & set(args.peers):
+        compile_all(args.models, lineups, args.batches)
     ceilings = measure_ceilings()
     print(f"{describe_machine()}: {ceilings[0] / 1e3:.0f} GB/s, {ceilings[1] / 1e6:.0f} TFLOP/s")
     rows = []
     for model in args.models:
-        for scheme in args.schemes:
-            contenders = {"cublas": peers.cublas, "quantkit": peers.quantkit}
-            if scheme == Scheme.of(scheme.bits):  # the peers are set up for the default schemes
-                contenders |= {name: peers.PEERS[name] for name in args.peers}
+        for scheme, contenders in lineups.items():
             for row in time_model(model, scheme, args.batches, contenders, ceilings):
                 print(format_row(row), flush=True)
                 rows.append(row)

@@ -6,7 +6,6 @@ maps M to {variant: function of x}, and the fastest variant counts.
 
 import functools
 import json
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -78,18 +77,11 @@ def humming(w):
     return copy
 
 
-@functools.cache
-def _gemlite():
-    import gemlite
-
-    # Its stored H100 configurations; tuning other shapes takes up to 20 s for each M.
-    gemlite.set_autotune(False)
-    gemlite.load_config(str(Path(gemlite.__file__).parent / "configs" / "h100.json"))
-    return gemlite
-
-
 def gemlite(w):
-    library, (n, k), codes = _gemlite(), w.shape, w.codes().contiguous()
+    """It has stored configurations for some shapes on an H100, and tunes itself for the others."""
+    import gemlite as library
+
+    (n, k), codes = w.shape, w.codes().contiguous()
     dtypes = {"input_dtype": library.DType.BF16, "output_dtype": library.DType.BF16}
 
     def copy():

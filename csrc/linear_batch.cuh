@@ -95,8 +95,8 @@ __global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const LinearA
 #pragma unroll
   for (int i = 0; i < 2; ++i)
     for (int f = slice; f < kFragments; f += kSplit)
-      tiles[i].template write_sum<kSplit>(args, first_token, f, &partial[i][f][0][thread],
-                                          kChannels);
+      tiles[i].template write_sum<kSplit>(args, {first_token, args.tokens - first_token}, f,
+                                          &partial[i][f][0][thread], kChannels);
 }
 
 }  // namespace quantkit

@@ -17,7 +17,7 @@
 namespace quantkit {
 
 template <class T, class W> struct HopperArgs {
-  TensorMap x_map;       // [M, K] in boxes of kTokens x 64
+  TensorMap x_map;       // [M, K] in boxes of one tile's tokens x 64
   TensorMap weight_map;  // rows of lines, in boxes of one line for each of the block's channels
   LinearArgs<T, W> linear;
 };
@@ -82,14 +82,16 @@ class HopperBlock {
   };
 
   struct Corner {
-    int token, channel;
+    Tokens tokens;
+    int channel;
   };
 
   __device__ HopperBlock(const Args& args, u8* shared)
       : args_(args),
         shared_(shared),
         first_part_(blockIdx.x % kSplit * kSlices),
-        token_tiles_(ceil_div(args.linear.tokens, kTokens)) {}
+        token_tiles_(ceil_div(args.linear.tokens, kTokens)),
+        tile_tokens_(ceil_div(args.linear.tokens, token_tiles_)) {}
 
   __device__ u32 stage_address(u32 stage) const {
     return shared_address(shared_) + stage * kStageBytes;
@@ -101,12 +103,16 @@ class HopperBlock {
   __device__ u32 inbox_full(u32 warp) const { return full(2 * kStages + warp); }
 
   // Tiles go band by band of 2048 tokens: a band stays in L2 while the weights stream past it.
+  // The copy engine is slow to fill rows past the end of x with zeros. So all tiles take the same
+  // number of tokens, the last may overlap its neighbour, and the columns left over hold garbage.
   __device__ Corner corner(u32 tile) const {
     constexpr u32 kBand = ceil_div(2048, kTokens);
     const u32 first = tile / (kBand * kChannelTiles) * kBand;
     const u32 within = tile % (kBand * kChannelTiles);
     const u32 height = min(kBand, token_tiles_ - first);
-    return {int(first + within % height) * kTokens, int(within / height) * kChannels};
+    const int token =
+        min(int(first + within % height) * tile_tokens_, args_.linear.tokens - tile_tokens_);
+    return {{token, tile_tokens_}, int(within / height) * kChannels};
   }
 
   template <class Visit> __device__ void for_each_tile(Visit visit) const {
@@ -133,7 +139,7 @@ class HopperBlock {
   // The scales gain most: later, their loads would queue behind the stages' copies.
   __device__ void prefetch_first_tile() const {
     const Corner first = corner(blockIdx.x / kSplit);
-    for (int slice = 0; slice < kSlices && first.token == 0; ++slice)
+    for (int slice = 0; slice < kSlices && first.tokens.first == 0; ++slice)
       args_.linear.weight.prefetch_tile(first.channel, kChannels,
                                         (first_part_ + slice) * kPartLines, 4, threadIdx.x % 32);
   }
@@ -152,14 +158,15 @@ class HopperBlock {
 
   // `done` lines of each part have gone before.
   __device__ void fill(u32 stage, Corner tile, int done) const {
-    arrive_expecting(full(stage), kStageBytes);
+    const int unused_bytes = kSlices * kStageLines * (kTokens - tile_tokens_) * 128;
+    arrive_expecting(full(stage), kStageBytes - unused_bytes);
 #pragma unroll
     for (int i = 0; i < kSlices * kStageLines; ++i) {
       const int line = (first_part_ + i / kStageLines) * kPartLines + done + i % kStageLines;
       const u32 target = stage_address(stage) + i * kLineBytes;
       copy_box(target + kTokenBytes, args_.weight_map, 128 * line, tile.channel / W::kLineChannels,
                full(stage));
-      copy_box(target, args_.x_map, 64 * line, tile.token, full(stage));
+      copy_box(target, args_.x_map, 64 * line, tile.tokens.first, full(stage));
     }
   }
 
@@ -176,11 +183,11 @@ class HopperBlock {
       float sums[4 * kFragments] = {};
       multiply(warp, slice, ring, tile, sums);
       if constexpr (kParts > 1) {
-        exchange_and_write(warp, first_part_ + slice, corner.token, tile, sums);
+        exchange_and_write(warp, first_part_ + slice, corner.tokens, tile, sums);
       } else {
 #pragma unroll
         for (int f = 0; f < kFragments; ++f)
-          tile.write(args_.linear, corner.token, f, sums + 4 * f);
+          tile.write(args_.linear, corner.tokens, f, sums + 4 * f);
       }
     });
   }
@@ -221,7 +228,7 @@ class HopperBlock {
   }
 
   // Fragment f of warp w goes to part (f + w) % kParts, whose warp w adds it up and writes it.
-  __device__ void exchange_and_write(u32 warp, u32 part, int first_token, const Tile& tile,
+  __device__ void exchange_and_write(u32 warp, u32 part, Tokens tokens, const Tile& tile,
                                      const float (&sums)[4 * kFragments]) const {
     Inbox& inbox = *reinterpret_cast<Inbox*>(shared_);
     const u32 lane = threadIdx.x % 32, own_barrier = inbox_full(threadIdx.x / 32);
@@ -247,7 +254,7 @@ class HopperBlock {
     for (int owned = 0; owned < kOwnedFragments; ++owned) {
       const int f = first_owned + owned * kParts;
       if (f < kFragments)
-        tile.template write_sum<kParts>(args_.linear, first_token, f, &inbox[owned][0][threadIdx.x],
+        tile.template write_sum<kParts>(args_.linear, tokens, f, &inbox[owned][0][threadIdx.x],
                                         kConsumerThreads);
     }
   }
@@ -256,6 +263,7 @@ class HopperBlock {
   u8* const shared_;
   const int first_part_;
   const u32 token_tiles_;
+  const int tile_tokens_;
 };
 
 template <class Block>

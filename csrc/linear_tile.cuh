@@ -13,6 +13,10 @@ __device__ inline u32 swizzled_offset(u32 row, u32 chunk) {
   return row * 128 + (chunk ^ row % 8) * 16;
 }
 
+struct Tokens {
+  int first, count;
+};
+
 template <class T, class W, Activation kActivation> class ChannelTile {
  public:
   // The tile starts at `first_channel` of the weight, and reads it from line `first_line` (even)
@@ -47,12 +51,11 @@ template <class T, class W, Activation kActivation> class ChannelTile {
     }
   }
 
-  // Writes fragment f of the sums that start at `first_token`: this tile's channels for 8 tokens.
-  __device__ void write(const LinearArgs<T, W>& args, int first_token, int f,
+  // Writes fragment f of the sums of `tokens`: this tile's channels for 8 of them.
+  __device__ void write(const LinearArgs<T, W>& args, Tokens tokens, int f,
                         const float* sums) const {
-    const int token = first_token + lane() % 4 * 2,
-              tokens_left = channel_ < W::kN ? args.tokens - token : 0;
-    T* const corner = args.y + i64(token) * W::kN + channel_;
+    const int offset = lane() % 4 * 2, tokens_left = channel_ < W::kN ? tokens.count - offset : 0;
+    T* const corner = args.y + i64(tokens.first + offset) * W::kN + channel_;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Pair<T> pair = round_pair<T>(epilogue_[0](sums[i]), epilogue_[1](sums[i + 2]));
@@ -68,7 +71,7 @@ template <class T, class W, Activation kActivation> class ChannelTile {
 
   // Likewise for the sum of kParts fragments that lie `stride` apart, added in order.
   template <int kParts>
-  __device__ void write_sum(const LinearArgs<T, W>& args, int first_token, int f,
+  __device__ void write_sum(const LinearArgs<T, W>& args, Tokens tokens, int f,
                             const Vec<f32, 4>* parts, int stride) const {
     Vec<f32, 4> sums = parts[0];
 #pragma unroll
@@ -77,7 +80,7 @@ template <class T, class W, Activation kActivation> class ChannelTile {
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[i] += more[i];
     }
-    write(args, first_token, f, sums.values);
+    write(args, tokens, f, sums.values);
   }
 
  private:

@@ -109,6 +109,6 @@ def _plan(
         m,
         k,
         (*x_shape[:-1], n // 2 if gated else n),
-        tile.tokens if isinstance(tile, HopperTile) else 0,
+        tile.box_tokens(m) if isinstance(tile, HopperTile) else 0,
         (rows, lines * line_bytes, lines * line_bytes, box_rows),
     )

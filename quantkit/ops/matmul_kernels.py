@@ -94,6 +94,10 @@ class HopperTile(NamedTuple):
     def consumers(self) -> int:
         return self.slices * self.channels // 64
 
+    def box_tokens(self, m: int) -> int:
+        """How many tokens each tile really takes."""
+        return ceil_div(m, ceil_div(m, self.tokens))
+
     def stage_bytes(self, layer: Layer) -> int:
         return self.slices * self.stage_lines * layer.line_bytes(self.tokens, self.channels)
 
