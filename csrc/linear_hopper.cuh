@@ -23,7 +23,7 @@ template <class T, class W> struct HopperArgs {
 };
 
 template <class T, class W, Activation kActivation, int kTokens, int kChannels, int kSlices,
-          int kSplit, int kStageLines, int kStages, int kBlocks>
+          int kSplit, int kStageLines, int kStages, int kBlocks, bool kOwnInbox>
 class HopperBlock {
  public:
   using Args = HopperArgs<T, W>;
@@ -49,7 +49,7 @@ class HopperBlock {
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) shrink_registers<kConsumers == 2 ? 40 : 32>();
       if (warp == kConsumerWarps) block.produce();
-      if constexpr (kSplit > 1) sync_cluster();
+      if constexpr (kSplit > 1 && !kOwnInbox) sync_cluster();
     } else {
       if constexpr (kMovesRegisters) grow_registers<kConsumers == 2 ? 232 : 160>();
       block.consume(warp % kSliceWarps, warp / kSliceWarps);
@@ -67,12 +67,14 @@ class HopperBlock {
   static constexpr int kStepLines = kStageLines < 2 ? 2 : kStageLines, kParts = kSplit * kSlices;
   static constexpr int kSteps = ceil_div(W::kLines, kStepLines * kParts);
   static constexpr int kPartLines = kSteps * kStepLines;
-  // The stages' memory later takes in the sums that this block adds up.
+  // The inbox takes in the sums that this block adds up. It reuses the stages' memory, unless
+  // kOwnInbox spends some more to save a barrier.
   static constexpr int kOwnedFragments = ceil_div(kFragments, kParts);
   using Inbox = Vec<f32, 4>[kOwnedFragments][kParts][kConsumerThreads];
-  static constexpr int kBufferBytes = kParts > 1 && sizeof(Inbox) > kStages * kStageBytes
-                                          ? sizeof(Inbox)
-                                          : kStages * kStageBytes;
+  static constexpr int kRingBytes = kStages * kStageBytes;
+  static constexpr int kInboxOffset = kOwnInbox ? kRingBytes : 0;
+  static constexpr int kInboxEnd = kParts > 1 ? kInboxOffset + sizeof(Inbox) : 0;
+  static constexpr int kBufferBytes = kInboxEnd > kRingBytes ? kInboxEnd : kRingBytes;
 
   struct Ring {
     u32 stage = 0, parity = 0;
@@ -91,7 +93,11 @@ class HopperBlock {
         shared_(shared),
         first_part_(blockIdx.x % kSplit * kSlices),
         token_tiles_(ceil_div(args.linear.tokens, kTokens)),
-        tile_tokens_(ceil_div(args.linear.tokens, token_tiles_)) {}
+        tile_tokens_(ceil_div(args.linear.tokens, token_tiles_)),
+        first_corner_(corner(blockIdx.x / kSplit)) {
+    // Their divisions should be done while the previous kernel still runs.
+    pin(first_corner_.tokens.first), pin(first_corner_.channel);
+  }
 
   __device__ u32 stage_address(u32 stage) const {
     return shared_address(shared_) + stage * kStageBytes;
@@ -116,11 +122,10 @@ class HopperBlock {
   }
 
   template <class Visit> __device__ void for_each_tile(Visit visit) const {
-    if constexpr (kParts > 1) {
-      visit(corner(blockIdx.x / kSplit));
-    } else {
-      for (u32 tile = blockIdx.x; tile < token_tiles_ * kChannelTiles; tile += gridDim.x)
-        visit(corner(tile));
+    Corner next = first_corner_;
+    for (u32 tile = blockIdx.x + gridDim.x;; next = corner(tile), tile += gridDim.x) {
+      visit(next);
+      if (kParts > 1 || tile >= token_tiles_ * kChannelTiles) return;
     }
   }
 
@@ -138,7 +143,7 @@ class HopperBlock {
 
   // The scales gain most: later, their loads would queue behind the stages' copies.
   __device__ void prefetch_first_tile() const {
-    const Corner first = corner(blockIdx.x / kSplit);
+    const Corner first = first_corner_;
     for (int slice = 0; slice < kSlices && first.tokens.first == 0; ++slice)
       args_.linear.weight.prefetch_tile(first.channel, kChannels,
                                         (first_part_ + slice) * kPartLines, 4, threadIdx.x % 32);
@@ -230,14 +235,15 @@ class HopperBlock {
   // Fragment f of warp w goes to part (f + w) % kParts, whose warp w adds it up and writes it.
   __device__ void exchange_and_write(u32 warp, u32 part, Tokens tokens, const Tile& tile,
                                      const float (&sums)[4 * kFragments]) const {
-    Inbox& inbox = *reinterpret_cast<Inbox*>(shared_);
+    Inbox& inbox = *reinterpret_cast<Inbox*>(shared_ + kInboxOffset);
     const u32 lane = threadIdx.x % 32, own_barrier = inbox_full(threadIdx.x / 32);
     const int first_owned = (part + kParts - warp % kParts) % kParts;
     const u32 bytes = ceil_div(kFragments - first_owned, kParts) * kParts * 32 * 16;
     if (kSplit > 1 && lane == 0) arrive_expecting(own_barrier, bytes);
-    // After this, every part is done with the stages.
-    if constexpr (kSplit > 1) sync_cluster();
-    else sync_threads<kConsumerThreads>();
+    if constexpr (!kOwnInbox) {  // every part must be done with the stages
+      if constexpr (kSplit > 1) sync_cluster();
+      else sync_threads<kConsumerThreads>();
+    }
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       const u32 owner = (f + warp) % kParts, owner_warp = owner % kSlices * kSliceWarps + warp;
@@ -264,6 +270,7 @@ class HopperBlock {
   const int first_part_;
   const u32 token_tiles_;
   const int tile_tokens_;
+  Corner first_corner_;
 };
 
 template <class Block>

@@ -18,6 +18,7 @@ template <int kPending> __device__ void wgmma_wait() {
 
 // Keeps the compiler from moving work on a register across a fence or a wait.
 __device__ inline void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 // Operand B in shared memory: rows of 128 bytes, swizzled, with 1024 bytes from 8 rows to the next.

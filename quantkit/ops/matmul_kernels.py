@@ -89,6 +89,7 @@ class HopperTile(NamedTuple):
     stage_lines: int
     stages: int
     blocks: int  # on one multiprocessor
+    own_inbox: bool = False
 
     @property
     def consumers(self) -> int:
@@ -105,7 +106,8 @@ class HopperTile(NamedTuple):
         parts = self.split * self.slices
         inbox = 2048 * self.consumers * parts * ceil_div(self.tokens // 8, parts)
         barriers = 8 * (2 * self.stages + 4 * self.consumers)
-        buffers = max(self.stages * self.stage_bytes(layer), inbox if parts > 1 else 0)
+        sizes = self.stages * self.stage_bytes(layer), inbox if parts > 1 else 0
+        buffers = sum(sizes) if self.own_inbox else max(sizes)
         moves_registers = self.consumers > 1 and self.tokens >= 128
         threads = 128 * self.consumers + (128 if moves_registers else 32)
         instance = instantiate("linear_hopper", layer.instantiate("HopperBlock", *self))
