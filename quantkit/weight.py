@@ -90,8 +90,11 @@ class QuantizedWeight:
         return data if data.ndim == layout_cpu.RANK else None
 
     def _repack(self, pack: Callable[[Tensor], Tensor]) -> None:
+        matrices = map(self.expert, range(self.shape[0])) if len(self.shape) == 3 else [self]
         with torch.inference_mode(self.storage.is_inference()):
-            data = torch.cat([pack(codes) for _, codes in self.code_pieces()])
+            data = torch.cat([pack(codes) for w in matrices for _, codes in w.code_pieces()])
+            if data.ndim != layout_cpu.RANK:
+                data = data.view(layout.packed_shape(self.shape, self.scheme.bits))
             if isinstance(self.storage, torch.nn.Parameter) and not self._borrowed:
                 self.storage.data = data  # so that the layers that own it let the old bytes go
             else:
@@ -155,8 +158,12 @@ class QuantizedWeight:
     def expert(self, index: int) -> "QuantizedWeight":
         """A view of one matrix of an [E, N, K] weight."""
         zeros = None if self.zeros is None else self.zeros[index]
-        qweight, scales = self.qweight[index], self.scales[index]
-        return QuantizedWeight(qweight, scales, zeros, self.shape[1:], self.scheme, borrowed=True)
+        data, scales = self.storage.detach(), self.scales[index]
+        if data.ndim == layout_cpu.RANK:  # the matrices lie one after the other
+            data = torch.unflatten(data, 0, (self.shape[0], -1))
+        return QuantizedWeight(
+            data[index], scales, zeros, self.shape[1:], self.scheme, borrowed=True
+        )
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
         """A view of a range of output channels, which starts on a line."""
@@ -228,7 +235,8 @@ def rows_per_piece(k: int, device: torch.device) -> int:
 
 def _unpack(data: Tensor, shape: Sequence[int], scheme: Scheme) -> Tensor:
     if data.ndim == layout_cpu.RANK:
-        return layout_cpu.unpack(data, scheme)[: shape[0], : shape[1]]
+        codes = torch.unflatten(layout_cpu.unpack(data, scheme), 0, (*shape[:-2], -1))
+        return codes[..., : shape[-2], : shape[-1]]
     return layout.unpack(data, shape, scheme.bits)
 
 

@@ -41,7 +41,8 @@ def fetch_side_files(repo: str) -> Path:
     download = partial(huggingface_hub.snapshot_download, repo)
     with _explained(repo):
         folder = Path(download(allow_patterns=list(files.SIDE_FILES), ignore_patterns="*/*"))
-        download(revision=folder.name, allow_patterns=f"{files.TEMPLATES}/*.jinja")
+        if (folder / "chat_template.jinja").exists():
+            download(revision=folder.name, allow_patterns=f"{files.TEMPLATES}/*.jinja")
     return folder
 
 

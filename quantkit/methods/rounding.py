@@ -39,7 +39,8 @@ def round_to_codes(
     middle, top = scheme.midpoint, 2 * scheme.midpoint - 1
     zeros = None
     if method == "absmax":  # Paddle rounds ties away from zero, and leaves the lowest code unused
-        levels.add_(levels.sign(), alpha=_JUST_UNDER_HALF).trunc_().add_(middle).clamp_(1, top)
+        levels.add_(levels.sign(), alpha=_JUST_UNDER_HALF).clamp_(1 - middle, middle - 1)
+        levels = levels.to(torch.int16).add_(middle)  # truncates, many times faster than trunc_
     elif scheme.zero_point:
         zeros = (-low / divisors).round_().clamp_(0, top)
         levels.round_().add_(zeros).clamp_(0, top)
@@ -60,14 +61,15 @@ def error_bound(weight: Tensor, scheme: Scheme, method: str, scale_dtype: torch.
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     scales = _choose_scales(low, high, scheme, method, scale_dtype).float()
     step = scales.abs()
+    float32_rounding = torch.maximum(-low, high) * 2.0**-20
     if scheme.zero_point:  # the scale is rounded up, so no value is clipped by over half a step
-        bound = (step / 2).expand_as(groups)
+        bound = groups.copy_(step / 2)
     else:
         # Only absmax is ever clipped at the lowest code: rtn's scales are rounded up.
         reach = groups.abs_() if method == "absmax" else groups.mul_(scales.sign())
-        bound = reach.sub_(step * (scheme.midpoint - 1)).clamp_(min=step / 2)
-    float32_rounding = torch.maximum(-low, high) * 2.0**-20
-    return (bound + float32_rounding).flatten(-2)[..., : weight.shape[-1]]
+        # Half a step, plus whatever lies over half a step beyond the last code.
+        bound = reach.sub_(step * (scheme.midpoint - 0.5)).clamp_(min=0).add_(step / 2)
+    return bound.add_(float32_rounding).flatten(-2)[..., : weight.shape[-1]]
 
 
 def _split_groups(weight: Tensor, scheme: Scheme) -> Tensor:

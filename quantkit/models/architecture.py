@@ -1,99 +1,115 @@
-"""From a config to its transformers class, and from a checkpoint's keys to that class's keys."""
+"""From a config to its transformers class, and from that class to the roles of a checkpoint."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto
 
-from quantkit.checkpoint.manifest import SCALE, ZERO
 from quantkit.errors import QuantkitError
 from quantkit.models.roles import Role, guess_role, roles_in
+from quantkit.models.routes import Route, Shapes, find_routes, match_keys
+
+_CLASSES_BY_TYPE: tuple[Mapping[str, Any], ...] = (
+    modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_MAPPING_NAMES,
+)
 
 
-def model_class(config: Mapping[str, Any]) -> type[PreTrainedModel] | None:
-    """The class that the config names, if transformers ships it. A repository's code never runs."""
-    match config.get("architectures"):
-        case [str(name), *_]:
+def model_class(
+    config: Mapping[str, Any], trusted: Path | None = None
+) -> type[PreTrainedModel] | None:
+    """The class that the config names. Only the code of a `trusted` folder is ever run."""
+    match config:
+        case {"architectures": [str(name), *_], "auto_map": dict(own)} if trusted:
+            for reference in own.values():
+                if isinstance(reference, str) and reference.endswith(f".{name}"):
+                    return _own_class(reference, trusted)
+    match config:
+        case {"architectures": [str(name), *_]}:
             found = getattr(transformers, name, None)
             if isinstance(found, type) and issubclass(found, PreTrainedModel):
                 return found
     return None
 
 
-def map_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, tuple[str, bool]]:
-    """Each key's name in the model, and whether loading merges, splits or permutes its tensor.
+def _own_class(reference: str, folder: Path) -> type[PreTrainedModel]:
+    try:
+        return get_class_from_dynamic_module(reference, folder)
+    except Exception as error:  # it is the repository's code
+        raise QuantkitError(
+            f"{reference} of {folder} does not import ({error}); repair it"
+        ) from None
 
-    This follows transformers' own loader step for step, with its own rules.
-    """
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    state, prefix = model.state_dict(), model.base_model_prefix
-    mapped = {}
-    for key in keys:
-        target, converter = rename_source_key(key, renamings, converters, prefix, state)
-        if target not in state and key in state:
-            target, converter = rename_source_key(key, [], [], prefix, state)
-        mapped[key] = (target, converter is not None)
-    return mapped
+
+def class_by_model_type(config: Mapping[str, Any], shapes: Shapes) -> str | None:
+    """For a config that names no class, or a retired one: the class that the tensors fill best."""
+    if "auto_map" in config or model_class(config):
+        return None
+    unused = {}
+    for classes in _CLASSES_BY_TYPE:
+        name = classes.get(str(config.get("model_type")))
+        if cls := model_class({"architectures": [name]}):
+            with suppress(QuantkitError):
+                model = _build_on_meta(cls, config)
+                routes = find_routes(model, roles := roles_in(model), shapes)
+                if not _absent_weights(roles, routes):
+                    unused[cls.__name__] = len(shapes) - sum(len(r.sources) for r in routes)
+    return min(unused, key=unused.__getitem__, default=None)
+
+
+def map_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, tuple[str, bool]]:
+    """Each key's name in the model, and whether loading merges, splits or permutes its tensor."""
+    return {key: (m.target, bool(m.converter)) for key, m in match_keys(model, keys).items()}
 
 
 def checkpoint_roles(
-    config: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]
+    config: Mapping[str, Any], shapes: Shapes, trusted: Path | None = None
 ) -> tuple[dict[str, Role], list[str]]:
     """The role of each key of a checkpoint, and anything that its user should be told."""
-    cls = model_class(config)
+    cls = model_class(config, trusted)
     if cls is None:
         note = (
             "The source names no model class that transformers knows, so roles were guessed from "
-            "names and shapes. Read the result with quantkit.load_weights."
+            "names and shapes, and matrices taken as [outputs, inputs]. "
+            "Read the result with quantkit.load_weights."
         )
-        return {key: guess_role(key, shape) for key, shape in shapes.items()}, [note]
+        own_code = ["Its own code was not run: that takes trust_remote_code."]
+        roles = {key: guess_role(key, shape) for key, shape in shapes.items()}
+        return roles, [note, *(own_code if "auto_map" in config else [])]
     model = _build_on_meta(cls, config)
-    known, state = roles_in(model), model.state_dict()
-    targets = map_keys(model, shapes)
-    companions = map_keys(model, [key + suffix for key in shapes for suffix in (SCALE, ZERO)])
-    roles = {}
-    for key, (target, converted) in targets.items():
-        role = known.get(target, Role("unused", f"{cls.__name__} does not load it"))
-        if target in known and not role.obstacle:
-            if converted:
-                role = replace(role, obstacle="transformers rearranges it on loading")
-            elif tuple(state[target].shape) != tuple(shapes[key]):
-                raise QuantkitError(
-                    f"{key} is {list(shapes[key])}, but config.json makes it "
-                    f"{list(state[target].shape)}; use the config that belongs to these weights"
-                )
-            elif any(_left_behind(companions[key + s][0], target + s) for s in (SCALE, ZERO)):
-                role = replace(role, obstacle="transformers renames it without its scales")
-        roles[key] = role
-    return roles, _note_absent_layers(cls, known, targets)
+    known = roles_in(model)
+    routes = find_routes(model, known, shapes)
+    roles = dict.fromkeys(shapes, Role("unused", f"{cls.__name__} does not load it"))
+    for route in routes:
+        role = known[route.targets[0]]
+        role = replace(role, obstacle=route.obstacle, transposed=route.transposed)
+        roles |= dict.fromkeys(route.sources, role)
+    notes = []
+    if absent := _absent_weights(known, routes):
+        notes.append(
+            f"The source lacks {len(absent)} weights of {cls.__name__}, such as {absent[0]}, "
+            "so quantkit.load may refuse the result."
+        )
+    return roles, notes
 
 
-def _left_behind(renamed: str, wanted: str) -> bool:
-    """The base model's prefix is only added or dropped once the companion exists in the model."""
-    return not (wanted.endswith(renamed) or renamed.endswith(wanted))
-
-
-def _note_absent_layers(
-    cls: type, known: Mapping[str, Role], targets: Mapping[str, tuple[str, bool]]
-) -> list[str]:
-    if any(converted for _, converted in targets.values()):  # one tensor may fill several
-        return []
-    present = {known[target].tie for target, _ in targets.values() if target in known}
-    absent = [key for key, role in known.items() if not role.obstacle and role.tie not in present]
-    if not absent:
-        return []
-    return [
-        f"The source lacks {len(absent)} weights of {cls.__name__}, such as {absent[0]}, "
-        "so quantkit.load may refuse the result."
-    ]
+def _absent_weights(known: Mapping[str, Role], routes: list[Route]) -> list[str]:
+    if any(route.converter and route.obstacle.startswith("transformers") for route in routes):
+        return []  # there is no telling which parameters such a route fills
+    present = {known[target].tie for route in routes for target in route.targets}
+    return [key for key, role in known.items() if not role.obstacle and role.tie not in present]
 
 
 def _build_on_meta(cls: type[PreTrainedModel], config: Mapping[str, Any]) -> PreTrainedModel:

@@ -24,6 +24,7 @@ class PackedLayer(nn.Module):
     scheme: Scheme
     logical_shape: torch.Size
     _packed: QuantizedWeight
+    offloaded = False
 
     def hold(self, weight: QuantizedWeight) -> None:
         """Take the tensors of `as_parameters(...)`. Layers that hold one weight are tied."""
@@ -42,10 +43,25 @@ class PackedLayer(nn.Module):
             or cached.zeros is not held["weight_zero"]
         ):
             cached.restore_layout()
+            parts: Any = held["weight"], held["weight_scale"], held["weight_zero"]
             cached = self._packed = QuantizedWeight(
-                self.weight, self.weight_scale, self.weight_zero, self.logical_shape, self.scheme
+                parts[0],
+                parts[1],
+                parts[2],
+                self.logical_shape,
+                self.scheme,
+                borrowed=self.offloaded,
             )
         return cached
+
+    def let_go(self) -> None:
+        """Return to the stored layout, and drop whatever was built on replaced tensors."""
+        self.packed().restore_layout()
+
+    def mark_offloaded(self) -> None:
+        """Its parameters are here only during a call: nothing may outlive one or reshape them."""
+        self.offloaded = True
+        self.register_forward_hook(_let_go)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let `.to(...)` move the scales but never round them: it sees them as bytes."""
@@ -55,27 +71,31 @@ class PackedLayer(nn.Module):
                 return fn(tensor.view(torch.uint8)).view(tensor.dtype)
             return fn(tensor)
 
-        self.packed().restore_layout()
+        self.let_go()
         super()._apply(spare_scales, recurse)  # type: ignore[no-untyped-call]
-        self.packed()  # lets go of any tensors that were replaced
+        self.let_go()
         return self
 
     # Whatever leaves the layer or enters it is in the stored layout, never the CPU kernels'.
 
     def _save_to_state_dict(self, *args: Any) -> None:
-        self.packed().restore_layout()
+        self.let_go()
         super()._save_to_state_dict(*args)
 
     def _load_from_state_dict(self, *args: Any) -> None:
-        self.packed().restore_layout()
+        self.let_go()
         super()._load_from_state_dict(*args)
 
     def __getstate__(self) -> Any:
-        self.packed().restore_layout()
+        self.let_go()
         return super().__getstate__()  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{list(self.logical_shape)}, {self.scheme.name}"
+
+
+def _let_go(layer: PackedLayer, *_: object) -> None:
+    layer.let_go()
 
 
 class PackedLinear(PackedLayer, nn.Linear):
@@ -103,7 +123,12 @@ class PackedEmbedding(PackedLayer, nn.Embedding):
         super().hold(weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.packed().lookup(input, self.like.dtype)
+        rows = self.num_embeddings
+        # On a GPU, looking would mean waiting. There, a bad id gives a row of NaN.
+        checks = input.is_cpu and not torch.compiler.is_compiling()
+        if checks and ((input < 0) | (input >= rows)).any():
+            raise IndexError(f"an id is outside the embedding's {rows} rows")
+        return ops.ragged_embed(input, self.packed(), dtype=self.like.dtype)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool

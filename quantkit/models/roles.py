@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-_ROUTER = re.compile(r"(^|\.)(router(\.\w+)?|gate|shared_expert_gate)\.weight$")
+_ROUTER = re.compile(r"(^|\.)((router|gate)(\.\w+)?|shared_expert_gate)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|output|embed_out|classifier|score|qa_outputs)\.weight$")
 _POSITIONS = re.compile(r"(pos|wpe|relative|rel_|token_type)\w*\.weight$")
 _EMBEDDING = re.compile(r"(emb\w*|wte|shared)\.weight$")
@@ -24,13 +24,15 @@ EMBEDDING_ROLES = ("embedding", "head")
 class Role:
     """`obstacle` says why no packed layer could stand in; it is empty if one can.
 
-    Tensors with the same non-empty `tie` are one weight, and must be treated alike.
+    Tensors with the same non-empty `tie` are one weight, and must be treated alike. A layer is
+    `read_directly` if another module computes with its `.weight`.
     """
 
     name: str
     obstacle: str = ""
     transposed: bool = False
     tie: str = ""
+    read_directly: bool = False
 
 
 def roles_in(model: nn.Module) -> dict[str, Role]:
@@ -38,7 +40,7 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
     modules = dict(model.named_modules(remove_duplicate=False))
     transformers = [m for m in modules.values() if isinstance(m, PreTrainedModel)]
     heads = [m.get_output_embeddings() for m in transformers]  # type: ignore[no-untyped-call]
-    obstacles = _obstacles_from_ancestors(model, modules)
+    keep_in_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     declared_ties = getattr(model, "all_tied_weights_keys", {})
     state = model.state_dict(keep_vars=True)
     first_key: dict[int, str] = {}
@@ -46,11 +48,15 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
     for key, tensor in state.items():
         path, _, leaf = key.rpartition(".")
         module = modules.get(path, model)
-        if leaf != "weight" or not isinstance(module, nn.Linear | Conv1D | nn.Embedding):
+        if _is_expert_stack(module, leaf):
+            role = Role("experts", transposed=_multiplies_from_the_right(module))
+        elif leaf != "weight" or not isinstance(module, nn.Linear | Conv1D | nn.Embedding):
             role = _role_of_other(f"{type(module).__name__}.{key}", getattr(tensor, "shape", ()))
         else:
             is_head = module in heads or (key.count(".") == 1 and bool(_HEAD.search(key)))
-            role = _role_of_layer(key, module, is_head, obstacles.get(path, ""))
+            role = _role_of_layer(key, module, is_head, _uses_by_ancestors(path, modules))
+        if not role.obstacle and any(re.search(name, key) for name in keep_in_fp32):
+            role = replace(role, obstacle="the model keeps it in float32")
         # On the meta device nothing is shared yet. Elsewhere, what is shared is what counts.
         on_meta = getattr(tensor, "is_meta", False)
         owner = state.get(declared_ties.get(key, key), tensor) if on_meta else tensor
@@ -58,7 +64,12 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
     return {key: role for tie, group in ties.items() for key, role in _tie(tie, group).items()}
 
 
-def _role_of_layer(key: str, module: nn.Module, is_head: bool, obstacle: str) -> Role:
+def _role_of_layer(key: str, module: nn.Module, is_head: bool, uses: set[str]) -> Role:
+    obstacle = ""
+    if "changed" in uses:
+        obstacle = "the model changes its .weight as it runs"
+    elif uses and isinstance(module, nn.Embedding):
+        obstacle = "the model reads its .weight directly"
     if isinstance(module, nn.Embedding):
         name = "position table" if _POSITIONS.search(key) else "embedding"
     else:
@@ -67,19 +78,32 @@ def _role_of_layer(key: str, module: nn.Module, is_head: bool, obstacle: str) ->
         obstacle = f"{type(module).__name__} is a layer of its own kind"
     elif "forward" in vars(module) or getattr(module, "max_norm", None) is not None:
         obstacle = "its layer has a changed forward"
-    return Role(name, obstacle, transposed=isinstance(module, Conv1D))
+    return Role(name, obstacle, transposed=isinstance(module, Conv1D), read_directly=bool(uses))
+
+
+def _is_expert_stack(module: nn.Module, leaf: str) -> bool:
+    shape = getattr(module._parameters.get(leaf), "shape", ())
+    is_named = "expert" in type(module).__name__.lower() and not re.search("bias|norm", leaf)
+    return is_named and len(shape) == 3 and min(shape[1:]) > 1
+
+
+def _multiplies_from_the_right(experts: nn.Module) -> bool:
+    """Whether the matrices are [K, N]. Where they were guessed wrong, results stay right."""
+    names = inspect.unwrap(type(experts).forward).__code__.co_names
+    guess = not {"linear", "transpose", "t", "T", "mT"} & set(names)
+    return bool(getattr(experts, "is_transposed", guess))
 
 
 def _role_of_other(description: str, shape: Sequence[int]) -> Role:
     description = description.lower()
     if "norm" in description:
         return Role("norm", "not a matrix")
-    if len(shape) < 2:
+    if len(shape) < 2 or description.endswith("bias"):
         return Role("bias" if description.endswith("bias") else "vector", "not a matrix")
     if "router" in description or _ROUTER.search(description):
         return Role("router", "no packed layer can replace its module")
     if "expert" in description:
-        return Role("experts", "fused experts have no packed layer")
+        return Role("experts", "its module does not hold it as a stack of matrices")
     return Role("other", "not the weight of a linear layer")
 
 
@@ -89,6 +113,8 @@ def _tie(tie: str, group: dict[str, Role]) -> dict[str, Role]:
     obstacle = next((role.obstacle for role in roles if role.obstacle), "")
     if not obstacle and len({role.transposed for role in roles}) > 1:
         obstacle = "tied to a layer that reads it transposed"
+    if not obstacle and len(group) > 1 and any(role.read_directly for role in roles):
+        obstacle = "tied, and the model reads its .weight directly"
     has_embedding = any(role.name in EMBEDDING_ROLES for role in roles)
     return {
         key: replace(
@@ -101,24 +127,16 @@ def _tie(tie: str, group: dict[str, Role]) -> dict[str, Role]:
     }
 
 
-def _obstacles_from_ancestors(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, str]:
-    obstacles = {}
-    keep_in_fp32 = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    for path in modules:
-        steps = path.split(".")
-        if any(re.search(name, f"{path}.weight") for name in keep_in_fp32):
-            obstacles[path] = "the model keeps it in float32"
-        for depth in range(len(steps)):
-            ancestor: type = type(modules[".".join(steps[:depth])])
-            if steps[-1] in _children_read_directly(ancestor):
-                obstacles[path] = f"{ancestor.__name__} reads its .weight directly"
-    return obstacles
+def _uses_by_ancestors(path: str, modules: dict[str, nn.Module]) -> set[str]:
+    steps = path.split(".")
+    ancestors: list[type] = [type(modules[".".join(steps[:n])]) for n in range(len(steps))]
+    return {use for cls in ancestors for child, use in _direct_uses(cls) if child == steps[-1]}
 
 
 @cache
-def _children_read_directly(cls: type) -> set[str]:
-    """Each `child` whose weight a method computes with, or casts to the dtype of."""
-    children = set()
+def _direct_uses(cls: type) -> set[tuple[str, str]]:
+    """Each child whose weight a method has "read", if only for its dtype, or "changed"."""
+    uses = set()
     for base in cls.__mro__:
         if base is PreTrainedModel or not issubclass(base, nn.Module):
             continue
@@ -133,14 +151,17 @@ def _children_read_directly(cls: type) -> set[str]:
                 continue
             for child, attribute, then in zip(reads, reads[1:], reads[2:], strict=False):
                 if child and attribute == "weight" and then != "device":
-                    children.add(child)
-    return children
+                    in_place = then is not None and (then == "data" or then.endswith("_"))
+                    uses.add((child, "changed" if in_place else "read"))
+    return uses
 
 
 def guess_role(key: str, shape: Sequence[int]) -> Role:
     """For a checkpoint whose model class is unknown. Matrices are taken to be [N, K]."""
     if len(shape) < 2:
         return _role_of_other(key, shape)
+    if len(shape) == 3 and "expert" in key and min(shape[1:]) > 1 and "bias" not in key:
+        return Role("experts")
     if len(shape) > 2 or not (key.endswith("weight") or "." not in key):
         return Role("other")
     for name, pattern in (

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import check_method
-from quantkit.models.layers import PackedLayer, as_parameters, pack_layer
-from quantkit.models.quantizer import adapt_to_packed_layers
+from quantkit.models.layers import PackedLayer, as_parameters
+from quantkit.models.packing import adapt_to_packed_layers, pack_parameter
 from quantkit.models.roles import roles_in
 from quantkit.pipeline.plan import Recipe, plan
 from quantkit.pipeline.rounding import round_weight
@@ -42,7 +42,7 @@ def quantize_model(
     specs = {key: TensorSpec(tensor.dtype, tuple(tensor.shape)) for key, tensor in state.items()}
     roles = roles_in(module)
     by_tie: dict[str, QuantizedWeight] = {}
-    layers: dict[nn.Module, QuantizedWeight] = {}
+    weights: dict[str, QuantizedWeight] = {}
     for entry in plan(specs, roles, recipe):
         if entry.packing is None:
             continue
@@ -50,10 +50,11 @@ def quantize_model(
         if dense.is_meta:
             raise QuantkitError(f"{entry.name} is on the meta device; load its weights first")
         if tie not in by_tie:
-            weight = round_weight(entry, dense.t() if entry.packing.transposed else dense)
+            weight = round_weight(entry, dense.mT if entry.packing.transposed else dense)
             by_tie[tie] = as_parameters(weight)
-        layers[module.get_submodule(entry.name.rpartition(".")[0])] = by_tie[tie]
-    for layer, weight in layers.items():
-        pack_layer(layer, weight)
+        weights[entry.name] = by_tie[tie]
+    last_steps = [pack_parameter(module, key, roles[key], w) for key, w in weights.items()]
     adapt_to_packed_layers(module)
+    for step in filter(None, last_steps):
+        step()
     return module

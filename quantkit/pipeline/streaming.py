@@ -55,10 +55,16 @@ def quantize_checkpoint(
     opened = open_source(source, headers_only=dry_run and target_size is None)
     check_output(Path(output), opened.files, overwrite)
 
-    from quantkit.models.architecture import checkpoint_roles  # slow, so bad input fails first
+    # Slow to import, so bad input fails first.
+    from quantkit.models.architecture import checkpoint_roles, class_by_model_type
 
     specs = {name: tensor.spec for name, tensor in opened.tensors.items()}
-    roles, notes = checkpoint_roles(opened.config, {name: s.shape for name, s in specs.items()})
+    shapes = {name: spec.shape for name, spec in specs.items()}
+    if name := class_by_model_type(opened.config, shapes):
+        opened.config["architectures"] = [name]
+        opened.notes.append(f"config.json names no known class; the tensors fit {name}.")
+    trusted = opened.path if trust_remote_code else None
+    roles, notes = checkpoint_roles(opened.config, shapes, trusted)
     entries = plan(specs, roles, recipe)
     if target_size is not None:
         from quantkit.pipeline.budget import fit_to_size

@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
-from quantkit.checkpoint.blocks import blocks, read_block
+from quantkit.checkpoint.blocks import Block, blocks, read_block
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.tensor_file import StoredTensor, as_bytes
+from quantkit.checkpoint.workers import in_order
 from quantkit.methods.rounding import CALIBRATED, METHODS, error_bound
 from quantkit.verification.calibrated import calibrated_faults
 
@@ -43,34 +46,53 @@ def compare_packed(
     faults = []
     if packing.method not in (*METHODS, CALIBRATED):
         faults.append(f"{entry.name} was made by {packing.method!r}, whose bound is unknown")
+    compare = partial(_compare_block, checkpoint, entry, source, device)
+    jobs = (partial(compare, block) for block in blocks(entry.shape, packing.transposed, device))
     largest = noise = signal = 0.0
-    for block in blocks(entry.shape, packing.transposed, device):
-        original = read_block(source, packing.transposed, block, device).float()
-        ours = checkpoint.read_block(entry, block).to(device).dequantize(torch.float32)
-        error = ours.sub_(original).abs_()
-        largest = max(error.max().item(), largest)
-        noise += _squared_norm(error)
-        signal += _squared_norm(original)
-        if faults or packing.method == CALIBRATED:
-            continue
-        bound = error_bound(original, packing.scheme, packing.method, packing.scale_dtype)
-        if not (bound - error).min() >= 0:  # NaN fails too
-            row, column = (~(error <= bound) | error.isinf()).nonzero()[0].tolist()
-            expert = f"expert {block.expert}, " if len(entry.shape) == 3 else ""
-            faults.append(
-                f"{entry.name} differs from its source by {error[row, column]:.3g} at {expert}"
-                f"channel {block.start + row}, input {column}, "
-                f"where {packing.method} allows {bound[row, column]:.3g}"
-            )
+    with in_order(jobs, device) as results:
+        for result in results:
+            largest = max(result.largest, largest)
+            noise, signal = noise + result.noise, signal + result.signal
+            faults = faults or result.faults
     relative = math.sqrt(noise / signal) if signal else math.inf if noise else 0.0
     if packing.method == CALIBRATED:
         faults += calibrated_faults(checkpoint, entry, source, device, relative, largest)
     sqnr = -20 * math.log10(relative) if relative else math.inf
     figures = [x if math.isfinite(x) else None for x in (largest, relative, sqnr)]
-    result = TensorError(
+    error = TensorError(
         entry.name, packing.scheme.name, figures[0], figures[1], figures[2], not faults
     )
-    return result, faults
+    return error, faults
+
+
+class _BlockError(NamedTuple):
+    largest: float
+    noise: float
+    signal: float
+    faults: list[str]
+
+
+def _compare_block(
+    checkpoint: Checkpoint, entry: Entry, source: StoredTensor, device: torch.device, block: Block
+) -> _BlockError:
+    packing = entry.packing
+    assert packing is not None
+    original = read_block(source, packing.transposed, block, device).float()
+    error = checkpoint.read_block(entry, block).to(device).dequantize(torch.float32)
+    error.sub_(original).abs_()
+    result = _BlockError(error.amax().item(), _squared_norm(error), _squared_norm(original), [])
+    if packing.method in METHODS:
+        slack = error_bound(original, packing.scheme, packing.method, packing.scale_dtype)
+        if not slack.sub_(error).amin() >= 0:  # NaN fails too
+            row, column = (~(slack >= 0)).nonzero()[0].tolist()
+            bound = error_bound(original[row], packing.scheme, packing.method, packing.scale_dtype)
+            expert = f"expert {block.expert}, " if len(entry.shape) == 3 else ""
+            result.faults.append(
+                f"{entry.name} differs from its source by {error[row, column]:.3g} at {expert}"
+                f"channel {block.start + row}, input {column}, "
+                f"where {packing.method} allows {bound[column]:.3g}"
+            )
+    return result
 
 
 def _squared_norm(matrix: torch.Tensor) -> float:

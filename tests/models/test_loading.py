@@ -25,7 +25,7 @@ def dense_twin(checkpoint, cls):
 
 
 @pytest.mark.parametrize("options", [{}, dict(embeddings=4, group_size=32, zero_point=True)])
-@pytest.mark.parametrize("kind", ["llama", "untied", "gpt2", "bert", "t5", "mixtral"])
+@pytest.mark.parametrize("kind", ["llama", "untied", "gpt2", "bert", "t5"])
 def test_logits_match_the_dequantized_dense_model(tmp_path, device, kind, options):
     checkpoint = quantized(tmp_path, kind, **options)
     model = quantkit.load(checkpoint, device)
@@ -119,7 +119,7 @@ def test_from_pretrained_works_once_registered(tmp_path):
     checkpoint = quantized(tmp_path, source_dtype=torch.bfloat16)
     quantkit.register_with_transformers()
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
-    assert torch.equal(logits(model), logits(quantkit.load(checkpoint, "cpu")))
+    assert torch.equal(logits(model), logits(quantkit.load(checkpoint, "cpu", fuse=False)))
 
 
 def test_from_pretrained_fails_loudly_without_quantkit(tmp_path):

@@ -15,7 +15,7 @@ def test_it_equals_quantizing_on_disk(tmp_path, kind):
     model.save_pretrained(tmp_path / "source")
     quantkit.quantize_checkpoint(tmp_path / "source", tmp_path / "out", embeddings=8)
     assert quantkit.quantize_model(model, embeddings=8) is model
-    assert torch.equal(logits(model), logits(quantkit.load(tmp_path / "out", "cpu")))
+    assert torch.equal(logits(model), logits(quantkit.load(tmp_path / "out", "cpu", fuse=False)))
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
@@ -28,7 +28,7 @@ def test_a_lone_linear_keeps_its_hooks(device):
     torch.testing.assert_close(layer(x), expected)
 
 
-def test_layers_that_are_read_directly_stay_dense():
+def test_torchs_own_attention_still_works():
     block = nn.TransformerEncoderLayer(64, 2, 96, batch_first=True)
     model = nn.Sequential(block, nn.Linear(64, 64)).eval()
     x = torch.randn(1, 5, 64)
@@ -36,7 +36,8 @@ def test_layers_that_are_read_directly_stay_dense():
         expected = model(x)
         quantkit.quantize_model(model, bits=8)
         torch.testing.assert_close(model(x), expected, rtol=0, atol=0.02)
-    assert (block.linear1.weight.dtype, model[1].weight.dtype) == (torch.float32, torch.int8)
+    packed = [key for key, value in model.state_dict().items() if value.dtype == torch.int8]
+    assert packed == ["0.linear1.weight", "0.linear2.weight", "1.weight"]
 
 
 def test_a_failure_leaves_the_model_as_it_was():
