@@ -59,12 +59,20 @@ def timed(function, *args, **kwargs):
     return time.perf_counter() - start, result
 
 
-def quantize_and_verify(source, output):
+def rate(megabytes, function, *args, **kwargs):
+    """The result, and its speed in words. CPU time shows whether the cores were really free."""
+    start = time.process_time()
+    seconds, result = timed(function, *args, **kwargs)
+    cpu = time.process_time() - start
+    return result, f"{seconds:.1f} s, {megabytes / seconds:.0f} MB/s, {cpu:.1f} s of CPU"
+
+
+def quantize_and_verify(source, output, megabytes):
     """In a fresh process, so that its peak memory is this work's alone."""
     options = dict(embeddings=4, device="cpu")
     quantkit.quantize_checkpoint(source, output, dry_run=True, **options)  # start-up: the imports
-    quantizing, _ = timed(quantkit.quantize_checkpoint, source, output, **options)
-    verifying, report = timed(quantkit.verify, output, source, device="cpu")
+    _, quantizing = rate(megabytes, quantkit.quantize_checkpoint, source, output, **options)
+    report, verifying = rate(megabytes, quantkit.verify, output, source, device="cpu")
     assert report.ok, report.faults
     peak_kib = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
     return quantizing, verifying, int(peak_kib) / 2**20
@@ -75,12 +83,9 @@ def sizes(folder):
         source, output = folder / "source", folder / "output"
         megabytes = write_source(source, layers, vocabulary) / 1e6
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rtn, verify, peak = process.submit(quantize_and_verify, source, output).result()
-        print(
-            f"{megabytes / 1e3:.1f} GB: rtn {rtn:.1f} s ({megabytes / rtn:.0f} MB/s), "
-            f"verify {verify:.1f} s ({megabytes / verify:.0f} MB/s), peak {peak:.2f} GiB",
-            flush=True,
-        )
+            work = process.submit(quantize_and_verify, source, output, megabytes)
+            rtn, verify, peak = work.result()
+        print(f"{megabytes / 1e3:.1f} GB: rtn {rtn}; verify {verify}; {peak:.2f} GiB", flush=True)
         shutil.rmtree(source)
         shutil.rmtree(output)
 

@@ -62,24 +62,25 @@ class StridedTensor(DerivedTensor):
 def read_pickle(path: Path) -> dict[str, StoredTensor]:
     check_fetched(path)
     storages = _Storages()
-    try:
-        with path.open("rb") as file:
+    with path.open("rb") as file:
+        try:
             read = _read_zip if file.peek(2)[:2] == b"PK" else _read_legacy
             saved, offsets = read(file, storages)
-        found = dict(_named_tensors(_unwrap(saved), ""))
-        check_tensor_count(len(found), path)
-        return {name: storages.place(name, t, path, offsets) for name, t in found.items()}
-    except QuantkitError:
-        raise
-    except Exception as error:  # a damaged pickle can fail in any way
-        if wanted := re.search(r"GLOBAL (\S+)", str(error)):
+            found = dict(_named_tensors(_unwrap(saved), ""))
+            check_tensor_count(len(found), path)
+            return {name: storages.place(name, t, path, offsets) for name, t in found.items()}
+        except QuantkitError:
+            raise
+        except Exception as error:  # a damaged pickle can fail in any way
+            wanted = re.search(r"GLOBAL (\S+)", str(error))
+            if wanted and file.read(1):  # else the file ended in the middle of a name
+                raise QuantkitError(
+                    f"{path} wants to run the code {wanted[1]}, which is never allowed; "
+                    "if you trust the file, load it yourself and save its tensors as safetensors"
+                ) from None
             raise QuantkitError(
-                f"{path} wants to run the code {wanted[1]}, which is never allowed; "
-                "if you trust the file, load it yourself and save its tensors as safetensors"
+                f"{path} is truncated or is not a PyTorch weights file ({error}); fetch it again"
             ) from None
-        raise QuantkitError(
-            f"{path} is truncated or is not a PyTorch weights file ({error}); fetch it again"
-        ) from None
 
 
 class _Storages:

@@ -11,6 +11,7 @@ import torch
 Result = TypeVar("Result")
 
 MAX_WORKERS = 4  # each holds a block, and more would mostly wait for the interpreter
+_LARGEST_LEARNT_BYTES = 31 << 20
 
 
 @contextmanager
@@ -38,6 +39,9 @@ def in_order(
         while ahead:
             yield ahead.popleft().result()
 
+    # glibc hands freed memory back past twice the largest block it has seen freed. Show it a large
+    # one, or every job's temporaries are faulted in afresh, which takes longer than the work.
+    torch.empty(_LARGEST_LEARNT_BYTES, dtype=torch.uint8, device="cpu")
     pool = ThreadPoolExecutor(workers, initializer=take_share_of_threads)
     try:
         yield results()

@@ -63,13 +63,12 @@ def error_bound(weight: Tensor, scheme: Scheme, method: str, scale_dtype: torch.
     step = scales.abs()
     float32_rounding = torch.maximum(-low, high) * 2.0**-20
     if scheme.zero_point:  # the scale is rounded up, so no value is clipped by over half a step
-        bound = groups.copy_(step / 2)
+        beyond = groups.zero_()
     else:
         # Only absmax is ever clipped at the lowest code: rtn's scales are rounded up.
         reach = groups.abs_() if method == "absmax" else groups.mul_(scales.sign())
-        # Half a step, plus whatever lies over half a step beyond the last code.
-        bound = reach.sub_(step * (scheme.midpoint - 0.5)).clamp_(min=0).add_(step / 2)
-    return bound.add_(float32_rounding).flatten(-2)[..., : weight.shape[-1]]
+        beyond = reach.sub_(step * (scheme.midpoint - 0.5)).clamp_(min=0)
+    return beyond.add_(step / 2 + float32_rounding).flatten(-2)[..., : weight.shape[-1]]
 
 
 def _split_groups(weight: Tensor, scheme: Scheme) -> Tensor:

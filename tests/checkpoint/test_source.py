@@ -1,10 +1,15 @@
 import json
+import os
+import shutil
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import save_file
 
+import quantkit
 from quantkit import QuantkitError
+from quantkit.checkpoint import tensor_file
 from quantkit.checkpoint.source import open_source
 from tests.support import INDEX, UP, edit_json, plain_source, read_all
 
@@ -72,3 +77,47 @@ def test_fp8_is_not_mistaken_for_dense_weights(tmp_path):
     folder = plain_source(tmp_path / "source", w=torch.zeros(4, 4, dtype=torch.float8_e4m3fn))
     with pytest.raises(QuantkitError, match="has no scale"):
         open_source(folder)
+
+
+def test_a_cache_of_links_with_templates_and_windows_files(tmp_path):
+    blobs, snapshot = plain_source(tmp_path / "blobs"), tmp_path / "snap shot é"
+    (blobs / "LICENSE").write_text("free")
+    (blobs / "tokenizer_config.json").write_bytes('{"a": "é"}'.encode("utf-16"))
+    (blobs / "consolidated.safetensors").write_text("never read")
+    (snapshot / "additional_chat_templates").mkdir(parents=True)
+    (snapshot / "additional_chat_templates" / "tools.jinja").write_text("{{ tools }}")
+    for blob in blobs.iterdir():
+        (snapshot / blob.name).symlink_to(blob)
+    quantkit.quantize_checkpoint(snapshot, output := tmp_path / "sortie é")
+    assert (output / "tokenizer_config.json").read_bytes() == '{"a": "é"}'.encode()
+    assert (output / "additional_chat_templates" / "tools.jinja").read_text() == "{{ tools }}"
+    assert (output / "LICENSE").read_text() == "free"
+    assert not any(path.is_symlink() or "consolidated" in path.name for path in output.iterdir())
+    assert quantkit.verify(output, snapshot, device="cpu").ok
+
+
+@pytest.mark.parametrize("limit", ["MAX_TENSORS", "MAX_HEADER_BYTES", "MAX_JSON_BYTES"])
+def test_limits(sharded, monkeypatch, limit):
+    monkeypatch.setattr(tensor_file, limit, 1)
+    with pytest.raises(QuantkitError, match="over the limit of 1"):
+        open_source(sharded)
+
+
+def test_only_one_copy_of_the_weights_is_downloaded(sharded, tmp_path_factory, monkeypatch):
+    cache = tmp_path_factory.mktemp("cache")
+    for name in ("consolidated.safetensors", "pytorch_model.bin", "vocab.txt"):
+        (sharded / name).write_text("x")
+
+    def download(repo, allow_patterns, **_):
+        if repo != "some/model":
+            raise OSError("404")
+        for pattern in allow_patterns:
+            for path in sharded.glob(pattern):
+                shutil.copy(path, cache)
+        return cache
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert set(open_source("some/model").tensors) == {"a", "b"}
+    assert set(os.listdir(cache)) == {INDEX, "one.safetensors", "two.safetensors", "vocab.txt"}
+    with pytest.raises(QuantkitError, match=r"no/model.*check the name"):
+        open_source("no/model")

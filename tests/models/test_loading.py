@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 import transformers
+from transformers import dynamic_module_utils
 
 import quantkit
 from quantkit import QuantkitError
@@ -127,3 +128,58 @@ def test_from_pretrained_fails_loudly_without_quantkit(tmp_path):
     command = [sys.executable, "-c", code, quantized(tmp_path)]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1 and "mismatch" in result.stderr.lower()
+
+
+def test_a_retired_class_name_and_a_tensor_that_no_class_loads(tmp_path):
+    expected = logits(quantkit.load(quantized(tmp_path, "t5"), "cpu"))
+    source, extra = tmp_path / "source", torch.randn(64, 64)
+    edit_json(source / "config.json", lambda c: c.update(architectures=["T5WithLMHeadModel"]))
+    rewrite(source / "model.safetensors", lambda t, _: t.update({"mtp.proj.weight": extra}))
+    summary = quantkit.quantize_checkpoint(source, tmp_path / "again", device="cpu")
+    assert "T5ForConditionalGeneration" in summary.notes[0]
+    assert torch.equal(logits(quantkit.load(tmp_path / "again", "cpu")), expected)
+    assert torch.equal(quantkit.load_weights(tmp_path / "again")["mtp.proj.weight"], extra)
+
+
+def test_a_repositorys_code_runs_only_on_request(tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    expected = logits(quantkit.load(quantized(tmp_path), "cpu"))
+    source, mark = tmp_path / "source", tmp_path / "ran"
+    (source / "own.py").write_text(
+        f"import transformers\nopen({str(mark)!r}, 'w').close()\n"
+        "class Own(transformers.LlamaForCausalLM): pass\n"
+    )
+    own = dict(architectures=["Own"], auto_map={"AutoModelForCausalLM": "own.Own"})
+    edit_json(source / "config.json", lambda config: config.update(own))
+    assert "guessed" in quantkit.quantize_checkpoint(source, tmp_path / "guess").notes[0]
+    with pytest.raises(QuantkitError, match="trust_remote_code"):
+        quantkit.load(tmp_path / "guess")
+    assert not mark.exists()
+    quantkit.quantize_checkpoint(source, tmp_path / "own", device="cpu", trust_remote_code=True)
+    model = quantkit.load(tmp_path / "own", "cpu", trust_remote_code=True)
+    assert type(model).__name__ == "Own" and torch.equal(logits(model), expected)
+
+
+def test_a_device_map_spreads_a_mixture(tmp_path, device):
+    checkpoint = quantized(tmp_path, "mixtral", zero_point=True)
+    first, second = (0, "cpu") if device == "cuda" else ("cpu", "disk")
+    parts = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head"]
+    device_map = dict.fromkeys(parts, first) | {"model.layers.1": second}
+    model = quantkit.load(checkpoint, device_map=device_map)
+    expected = logits(quantkit.load(checkpoint, "cpu"))
+    for _ in range(2):
+        torch.testing.assert_close(logits(model), expected, rtol=1e-4, atol=1e-4)
+    assert model.model.layers[1].mlp.experts.down_proj.packed().device.type == "meta"
+    automatic = quantkit.load(checkpoint, device_map="auto")
+    torch.testing.assert_close(logits(automatic), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_gradients_pass_through_experts_that_are_partly_dense(tmp_path):
+    checkpoint = quantized(tmp_path, "mixtral", overrides={"*.0.*.experts.1.w2": "dense"})
+    model = quantkit.load(checkpoint, "cpu")
+    assert isinstance(model.model.layers[0].mlp.experts.down_proj, torch.Tensor)
+    ids, gradients = torch.tensor([[3, 9, 27, 81]]), []
+    for each in (model, dense_twin(checkpoint, type(model))):
+        each(ids).logits.square().sum().backward()
+        gradients.append(each.get_input_embeddings().weight.grad)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)

@@ -127,3 +127,11 @@ def test_our_own_output_is_no_source(tmp_path):
     quantkit.quantize_checkpoint(plain_source(tmp_path / "source"), tmp_path / "out")
     with pytest.raises(QuantkitError, match="already quantized"):
         quantkit.quantize_checkpoint(tmp_path / "out", tmp_path / "again")
+
+
+def test_nan_in_a_dense_tensor_is_copied_only_on_request(tmp_path):
+    source = plain_source(tmp_path / "source", **{"embed.weight": torch.full((3, 3), torch.nan)})
+    with pytest.raises(QuantkitError, match=r"embed\.weight holds NaN"):
+        quantkit.quantize_checkpoint(source, tmp_path / "out")
+    quantkit.quantize_checkpoint(source, tmp_path / "out", overrides={"embed": "dense"})
+    assert read_all(tmp_path / "out")["embed.weight"].isnan().all()
