@@ -5,10 +5,10 @@ import os
 import sys
 from contextlib import ExitStack, redirect_stdout
 
+from quantkit.display import printable
 from quantkit.errors import QuantkitError
 
 from .commands import app
-from .output import printable
 
 
 def main() -> None:

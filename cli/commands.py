@@ -6,7 +6,9 @@ import typer
 from typer import Argument, Option
 
 import quantkit
+from quantkit.display import size
 
+from . import generate
 from . import output as show
 
 app = typer.Typer(
@@ -28,14 +30,16 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object instead of t
 
 @app.command()
 def quantize(
-    source: Annotated[str, Argument(help="A model folder, safetensors file or Hugging Face id.")],
+    source: Annotated[str, Argument(help="A model folder, weights file or Hugging Face id.")],
     output: Output,
     bits: Annotated[int, Option(help="4 or 8.")] = 4,
     group_size: Annotated[
         int | None,
         Option(help="32, 64, 128, or -1 for per channel. [default: 128 for int4, -1 for int8]"),
     ] = None,
-    method: Annotated[str, Option(help="rtn, or absmax for Paddle's rule.")] = "rtn",
+    method: Annotated[
+        str, Option(help="rtn; gptq, slower and far more accurate; or absmax, Paddle's rule.")
+    ] = "rtn",
     zero_point: Annotated[bool, Option("--zero-point", help="Add a zero point per group.")] = False,
     embeddings: Annotated[
         int | None, Option(help="Pack token embeddings and the head too, in 4 or 8 bits.")
@@ -51,6 +55,17 @@ def quantize(
     dtype: Annotated[
         str | None,
         Option(help="Of the scales: float16, bfloat16 or float32. [default: the source's]"),
+    ] = None,
+    calibration: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="Text or JSON Lines for gptq and --target-size. [default: the model writes some]",
+        ),
+    ] = None,
+    target_size: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Choose each tensor's scheme to fit a size, such as 4.5GB."),
     ] = None,
     device: Device = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan; write nothing.")] = False,
@@ -69,6 +84,8 @@ def quantize(
         embeddings=embeddings,
         overrides=patterns,
         dtype=dtype,
+        calibration=calibration,
+        target_size=target_size,
         device=device,
         dry_run=dry_run,
         overwrite=overwrite,
@@ -96,11 +113,23 @@ def verify(
     against: Annotated[
         str | None, Option(metavar="SOURCE", help="Also compare every tensor with the original.")
     ] = None,
+    text: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Score perplexity on this text; with --against, KL too."),
+    ] = None,
+    max_kl: Annotated[
+        float | None, Option(metavar="X", help="Fail if the KL divergence on --text is above X.")
+    ] = None,
+    page: Annotated[
+        str | None, Option("--report", metavar="FILE.html", help="Write the result as a web page.")
+    ] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Check a checkpoint, and exit with 1 if it has a fault."""
-    report = quantkit.verify(checkpoint, against, device=device, progress=True)
+    report = quantkit.verify(
+        checkpoint, against, text=text, max_kl=max_kl, report=page, device=device, progress=True
+    )
     show.emit(report, show.report_lines(report), as_json)
     if not report.ok:
         raise typer.Exit(1)
@@ -123,5 +152,8 @@ def convert(
 ) -> None:
     """Write a checkpoint in another format."""
     summary = quantkit.convert(source, output, to, overwrite=overwrite, progress=True)
-    written = f"{summary.path}: {len(summary.tensors)} tensors, {show.size(summary.stored_bytes)}"
+    written = f"{summary.path}: {len(summary.tensors)} tensors, {size(summary.stored_bytes)}"
     show.emit(summary, [written], as_json)
+
+
+generate.register(app)

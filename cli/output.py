@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from quantkit.display import ERROR_COLUMNS, error_cells, printable, size
+
 if TYPE_CHECKING:
     from quantkit.checkpoint.summary import Summary, TensorSummary
     from quantkit.verification.report import Report
@@ -15,18 +17,6 @@ _FAULTS_SHOWN = 50
 
 def emit(result: "Summary | Report", lines: Iterable[str], as_json: bool) -> None:
     print(json.dumps(asdict(result)) if as_json else "\n".join(map(printable, lines)))
-
-
-def printable(text: str) -> str:
-    """Names come from other people's files: spell out whatever a terminal would act on."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def size(nbytes: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes} B"
 
 
 def summary_lines(summary: "Summary", each_tensor: bool) -> Iterator[str]:
@@ -58,26 +48,13 @@ def summary_lines(summary: "Summary", each_tensor: bool) -> Iterator[str]:
 def report_lines(report: "Report") -> Iterator[str]:
     if worst := report.tensors[:_WORST_SHOWN]:
         title = f"worst {len(worst)} of {len(report.tensors)} packed tensors"
-        rows = [
-            [
-                t.name,
-                t.scheme,
-                _number(t.max_error, ".3g"),
-                _number(t.relative_error, ".4f"),
-                _number(t.sqnr_db, ".1f"),
-                "within" if t.within_bound else "EXCEEDED",
-            ]
-            for t in worst
-        ]
-        yield from _table([title, "scheme", "max error", "relative", "SQNR dB", "bound"], rows)
+        yield from _table([title, *ERROR_COLUMNS], map(error_cells, worst))
+    if quality := report.quality:
+        yield from _table([f"on {quality.tokens} tokens of text", ""], quality.figures())
     yield from (f"fault: {fault}" for fault in report.faults[:_FAULTS_SHOWN])
     if len(report.faults) > _FAULTS_SHOWN:
         yield f"... and {len(report.faults) - _FAULTS_SHOWN} more, which --json lists"
     yield f"{report.path}: {'OK' if report.ok else 'FAILED'} (checked {', '.join(report.checks)})"
-
-
-def _number(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:

@@ -2,40 +2,56 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.source import Location, Source, open_source
+from quantkit.checkpoint.summary import summarize
+from quantkit.errors import QuantkitError
 from quantkit.settings import choose_device
 from quantkit.verification.comparison import TensorError, compare_dense, compare_packed
 from quantkit.verification.kernels import kernel_faults
+from quantkit.verification.page import render_page
+from quantkit.verification.quality import Quality, QualityCheck
 from quantkit.weight import QuantizedWeight
 
 
 @dataclass(frozen=True)
 class Report:
-    """`checks` names what was checked. `tensors`, worst first, is empty without a source."""
+    """`checks` names what was checked. `tensors`, worst first, is empty without a source.
+
+    `quality` is None without a text, and for a checkpoint too damaged to run.
+    """
 
     path: str
     ok: bool
     checks: list[str]
     faults: list[str]
     tensors: list[TensorError]
+    quality: Quality | None = None
 
 
 def verify(
     checkpoint: Location,
     against: Location | None = None,
     *,
+    text: Location | None = None,
+    max_kl: float | None = None,
+    report: Location | None = None,
     device: torch.device | str | None = None,
     progress: bool = False,
 ) -> Report:
     """Check completeness and checksums; with a source, every value; on a GPU, the kernels too.
 
+    `text` is a file to score the model on, and a KL from the source above `max_kl` is a fault.
+    `report` names an HTML page to write.
+
     A damaged checkpoint gives a report whose `ok` is false. Only unusable arguments raise.
     """
+    _check_options(against, text, max_kl, report)
     place = choose_device(device)
     opened = Checkpoint(checkpoint)
     source = None if against is None else open_source(against)
@@ -46,11 +62,13 @@ def verify(
         faults += _unmatched_tensors(opened, source)
     if place.type == "cuda":
         checks.append("kernels")
+    scoring = QualityCheck(opened, source, text, place) if text and not faults else None
     errors = []
     with progress_bar("Verifying", opened.entries.values(), progress) as bar:
         for name, entry in opened.entries.items():
             damage = opened.checksum_faults(entry)
             faults += damage
+            scoring = None if damage else scoring
             original = source.tensors.get(name) if source else None
             if original and original.spec == entry.source:
                 if entry.packing:
@@ -65,7 +83,41 @@ def verify(
                 faults += kernel_faults(name, weight.to(place))
             bar.update(entry.source.nbytes)
     errors.sort(key=_worst_first)
-    return Report(str(opened.folder), not faults, checks, faults, errors)
+    quality = None
+    if scoring:
+        checks.append("quality")
+        try:
+            quality = scoring.measure(progress)
+        except QuantkitError as error:
+            if not faults:
+                raise
+            faults.append(f"the text could not be scored: {error}")
+    if quality and quality.kl is not None and max_kl is not None and quality.kl > max_kl:
+        faults.append(f"the KL divergence is {quality.kl:.4g}, above the limit of {max_kl:g}")
+    result = Report(str(opened.folder), not faults, checks, faults, errors, quality)
+    if report is not None:
+        summary = summarize(opened.folder, list(opened.entries.values()))
+        Path(report).write_text(render_page(result, summary), encoding="utf-8")
+    return result
+
+
+def _check_options(
+    against: Location | None, text: Location | None, max_kl: float | None, report: Location | None
+) -> None:
+    if max_kl is not None and (against is None or text is None):
+        raise QuantkitError("--max-kl compares two models on a text; pass --against and --text")
+    if max_kl is not None and not 0 <= max_kl < math.inf:
+        raise QuantkitError(f"--max-kl must be a number from 0 up, such as 0.1, not {max_kl}")
+    if text is not None and not Path(text).is_file():
+        raise QuantkitError(f"there is no text file {str(text)!r}; check the path")
+    if report is not None:
+        page = Path(report)
+        if page.suffix.lower() not in (".html", ".htm"):  # so that a slip overwrites no weights
+            raise QuantkitError(
+                f"the report is a web page; end its name in .html, not {page.name!r}"
+            )
+        if page.is_dir() or not page.parent.is_dir():
+            raise QuantkitError(f"{page} cannot be written; name a file in a folder that exists")
 
 
 def _unmatched_tensors(checkpoint: Checkpoint, source: Source) -> list[str]:

@@ -7,6 +7,7 @@ import torch
 from quantkit.cli import main
 
 import quantkit
+from tests.language import language_model, write_text
 from tests.support import SHARD, UP, flip_bit, plain_source, read_all
 
 
@@ -79,3 +80,13 @@ def test_every_public_name_resolves():
     assert [getattr(quantkit, name).__name__.split(".")[-1] for name in quantkit.__all__] == (
         quantkit.__all__
     )
+
+
+def test_calibrate_to_a_size_and_gate_on_quality(run, tmp_path):
+    language_model(tmp_path / "lm")
+    write_text(tmp_path / "a.txt")
+    status, out, _ = run("quantize lm out --method gptq --calibration a.txt --target-size 200kB")
+    assert status == 0 and "gptq" in out
+    status, out, _ = run("verify out --against lm --text a.txt --max-kl 1e-9 --report a.html")
+    assert status == 1 and "same top token" in out and "above the limit of 1e-09" in out
+    assert "FAILED" in (tmp_path / "a.html").read_text()

@@ -1,0 +1,92 @@
+"""Time and peak memory of `--method gptq` on Llama-3-8B-shaped blocks with random weights.
+
+    python -m benchmarks.gptq                 # on a GPU: about a minute, and 8 GB of disk
+    python -m benchmarks.gptq --tiny          # the same steps on a CPU, to try the script
+
+It quantizes a model of one block and a model of two, from disk to disk, with the real vocabulary
+and the default amount of calibration text. Their difference is the cost of a block. `rtn` runs
+beside them, and the result is verified. Nothing is downloaded.
+"""
+
+import argparse
+import resource
+import shutil
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+import quantkit
+from quantkit.pipeline.calibrated import window_count
+
+BLOCKS = 32
+LLAMA_3_8B = dict(
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+)
+TINY = dict(vocab_size=512, hidden_size=64, intermediate_size=128, num_attention_heads=2)
+
+
+def write_model(folder: Path, shape: dict[str, int], blocks: int, device: str) -> Path:
+    """The model, its tokenizer of numbers, and random text."""
+    with torch.device(device):
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=blocks, **shape))
+    model.bfloat16().save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(shape["vocab_size"])}, "0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    numbers = torch.randint(shape["vocab_size"], (128 * 512,)).tolist()
+    (text := folder / "text").write_text(" ".join(map(str, numbers)))
+    return text
+
+
+def run(folder: Path, shape: dict[str, int], blocks: int, device: str) -> tuple[float, float]:
+    """Seconds, and GiB: reserved on the GPU, or else resident."""
+    source, output = folder / "source", folder / "output"
+    text = write_model(source, shape, blocks, device)
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    quantkit.quantize_checkpoint(source, output, method="gptq", calibration=text, device=device)
+    seconds = time.perf_counter() - start
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    peak = torch.cuda.max_memory_reserved() / 2**30 if device == "cuda" else host
+    used = torch.cuda.max_memory_allocated() / 2**30 if device == "cuda" else 0
+    memory = f"{peak:.1f} GiB ({used:.1f} allocated on the GPU, {host:.1f} on the host)"
+    print(f"{blocks} x {shape['hidden_size']}: {seconds:.1f} s, {memory}", flush=True)
+    if blocks == 2:
+        start = time.perf_counter()
+        quantkit.quantize_checkpoint(source, folder / "rtn", device=device)
+        rounding = time.perf_counter() - start
+        report = quantkit.verify(output, source, device=device)
+        print(f"that is {seconds / rounding:.0f} times rtn's time; faults: {report.faults}")
+    for path in folder.iterdir():
+        shutil.rmtree(path)
+    return seconds, peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tiny", action="store_true")
+    shape, device = (TINY, "cpu") if parser.parse_args().tiny else (LLAMA_3_8B, "cuda")
+    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    print(f"{name}, {window_count(shape['intermediate_size'])} windows of 512 tokens", flush=True)
+    torch.manual_seed(0)
+    with TemporaryDirectory() as folder:
+        run(Path(folder), TINY, 1, device)  # so that starting up is not taken for a fixed cost
+        (one, _), (two, peak) = (run(Path(folder), shape, blocks, device) for blocks in (1, 2))
+    print(
+        f"{two - one:.1f} s a block, so {(one + (BLOCKS - 1) * (two - one)) / 60:.1f} minutes for "
+        f"{BLOCKS} ({two * BLOCKS / 2 / 60:.1f} if no cost were fixed), in {peak:.1f} GiB"
+    )
+
+
+if __name__ == "__main__":
+    main()

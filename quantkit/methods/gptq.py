@@ -1,0 +1,166 @@
+"""Round a weight so that its errors cancel where the model would feel them.
+
+With E the error, the loss is trace(E' G E H). H is the second moment of the layer's inputs, as in
+GPTQ: each input's error is made up for by the inputs not yet rounded. G is the second moment of the
+gradients at its outputs, and does the same across channels, in a few passes.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantkit.methods.rounding import round_to_codes
+from quantkit.methods.scale_search import reciprocal, search_scales
+from quantkit.scheme import Scheme
+from quantkit.weight import decode
+
+_PASSES = 8
+_LAZY_INPUTS = 64  # rounded one by one before a matrix product updates all later inputs
+_INPUT_DAMPING = 0.01, 0.5  # a floor, and a multiple of inputs per token seen
+_CHANNEL_DAMPING = 0.05, 2.0
+_MAX_DRIFT = 0.75  # of a channel's norm. Zeros are 1 away, and another channel about 1.4.
+
+
+class Rounded(NamedTuple):
+    """uint8 codes [N, K], with scales and uint8 zero points [N, G]."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor
+
+    def values(self, scheme: Scheme) -> Tensor:
+        return decode(self.codes, self.scales, self.zeros, scheme, torch.float32)
+
+    def take(self, channels: Tensor | slice) -> "Rounded":
+        return Rounded(*(part[channels] for part in self))
+
+    @staticmethod
+    def cat(parts: Sequence["Rounded"]) -> "Rounded":
+        return Rounded(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+class Metric:
+    """A damped second moment as R R', with R upper triangular and the largest axes first."""
+
+    def __init__(self, moment: Tensor, samples: int, damping: tuple[float, float]) -> None:
+        diagonal = moment.diagonal()
+        self.unit = float(diagonal.mean()) or 1.0  # an expert may have seen no token
+        self.order = diagonal.argsort(descending=True, stable=True)
+        # Fewer samples earn less trust. Half of the damping is the same for every axis, which
+        # keeps dead channels and singular moments solvable.
+        share = damping[0] + damping[1] * len(moment) / max(samples, 1)
+        backwards = self.order.flip(0)
+        damped = moment.index_select(0, backwards).index_select(1, backwards).div_(self.unit)
+        extra = (damped.diagonal() + 1) * (share / 2)
+        while True:
+            damped.diagonal().add_(extra)
+            lower, failed = torch.linalg.cholesky_ex(damped)
+            if not failed or not damped.isfinite().all():
+                break
+            extra *= 4  # rounding left it indefinite
+        self.diagonal = damped.diagonal().flip(0)[self.order.argsort()]
+        del damped
+        self.factor = lower.flip(0, 1)
+
+    @classmethod
+    def of_inputs(cls, moment: Tensor, tokens: int) -> "Metric":
+        return cls(moment, tokens, _INPUT_DAMPING)
+
+    @classmethod
+    def of_channels(cls, moment: Tensor, tokens: int) -> "Metric":
+        return cls(moment, tokens, _CHANNEL_DAMPING)
+
+    def solve(self, rows: Tensor) -> Tensor:
+        """`rows` times the inverse of the damped moment."""
+        rows = rows[:, self.order] / self.unit
+        rows = torch.linalg.solve_triangular(self.factor.mT, rows, upper=False, left=False)
+        rows = torch.linalg.solve_triangular(self.factor, rows, upper=True, left=False)
+        return rows[:, self.order.argsort()]
+
+
+def drift_limit(weight: Tensor) -> Tensor:
+    """How far gptq moves each channel at most, unless plain rounding itself goes further."""
+    return _MAX_DRIFT * weight.square().sum(-1).sqrt()
+
+
+def round_plainly(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> Rounded:
+    codes, scales, zeros = round_to_codes(weight, scheme, "rtn", dtype)
+    if zeros is None:
+        zeros = torch.full_like(scales, scheme.midpoint, dtype=torch.uint8)
+    return Rounded(codes, scales, zeros)
+
+
+def round_calibrated(
+    weight: Tensor,
+    target: Tensor,
+    inputs: Metric,
+    bands: Sequence[Metric],
+    scheme: Scheme,
+    dtype: torch.dtype,
+) -> Rounded:
+    """Codes close to the float32 [N, K] `target`, which is `weight` after any refit.
+
+    `bands` are the diagonal blocks of G, in order. With none, channels are independent.
+    """
+    if not bands:
+        return _round_channels(weight, target, inputs, scheme, dtype)
+    errors, orders, first = torch.zeros_like(target), [], 0
+    for band in bands:
+        orders.append(band.order + first)
+        first += len(band.order)
+    parts, visited = [], []
+    for step in range(_PASSES):
+        channels, aims = [], []
+        for band, order in zip(bands, orders, strict=True):
+            start, stop = (len(order) * n // _PASSES for n in (step, step + 1))
+            own, earlier = band.factor[start:stop, start:stop], band.factor[:start, start:stop]
+            channels.append(order[start:stop])
+            aims.append(target[order[start:stop]])
+            if 0 < start < stop:
+                carry = torch.linalg.solve_triangular(own, earlier, upper=True, left=False)
+                aims[-1].addmm_(carry.mT, errors[order[:start]])
+        if len(chosen := torch.cat(channels)):
+            parts.append(_round_channels(weight[chosen], torch.cat(aims), inputs, scheme, dtype))
+            errors[chosen] = target[chosen] - parts[-1].values(scheme)
+            visited.append(chosen)
+    return Rounded.cat(parts).take(torch.cat(visited).argsort())
+
+
+def _round_channels(
+    weight: Tensor, target: Tensor, inputs: Metric, scheme: Scheme, dtype: torch.dtype
+) -> Rounded:
+    scales, zeros = search_scales(target, inputs.diagonal, scheme, dtype)
+    codes = _round_in_order(target, scales, zeros, inputs, scheme)
+    rounded = Rounded(codes, scales.to(dtype), zeros.to(torch.uint8))
+    # What strays this far fits the calibration text alone. `verify` relies on the limit too.
+    drift = torch.linalg.vector_norm(rounded.values(scheme) - weight, dim=-1)
+    if (strays := ~(drift <= drift_limit(weight))).any():
+        for part, plain in zip(rounded, round_plainly(weight[strays], scheme, dtype), strict=True):
+            part[strays] = plain
+    return rounded
+
+
+def _round_in_order(
+    target: Tensor, scales: Tensor, zeros: Tensor, inputs: Metric, scheme: Scheme
+) -> Tensor:
+    """Groups keep their places and scales, so the order leaves no trace in the format."""
+    k = target.shape[1]
+    groups = (inputs.order // scheme.group_width(k)).tolist()
+    # Inputs first, so that each step works on contiguous rows. A step is five launches.
+    tables = scales, reciprocal(scales), -zeros, 2 * scheme.midpoint - 1 - zeros
+    step, per_step, lowest, highest = (table.mT.contiguous().unbind() for table in tables)
+    errors = target.mT[inputs.order].contiguous()  # each row is the target until it is rounded
+    levels = errors.clone()  # each row is what to aim for, until it becomes code - zero
+    pivots = inputs.factor.diagonal()
+    for start in range(0, k, _LAZY_INPUTS):
+        stop = min(start + _LAZY_INPUTS, k)
+        carry = inputs.factor[:stop, start:stop] / pivots[start:stop]
+        lazy = levels[start:stop].addmm_(carry[:start].mT, errors[:start])
+        rows = lazy.unbind(), errors[start:stop].unbind(), carry[start:].triu(1).unbind()
+        for level, error, shares, group in zip(*rows, groups[start:stop], strict=True):
+            level.mul_(per_step[group]).round_().clamp_(lowest[group], highest[group])
+            lazy.addr_(shares, error.addcmul_(level, step[group], value=-1))
+    levels += zeros.mT[groups]
+    return levels[inputs.order.argsort()].mT.to(torch.int16).to(torch.uint8).contiguous()

@@ -1,0 +1,53 @@
+"""Choose each group's scale for the inputs that matter, rather than for its largest weight."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantkit.methods.rounding import round_to_codes
+from quantkit.scheme import Scheme
+from quantkit.weight import rows_per_piece
+
+# Multiples of rtn's scale. Those above 1 waste range, but may put a vital weight right on a level.
+_FACTORS = {
+    4: (1.0, *(0.76 + 0.0175 * step for step in range(24))),
+    8: (1.0, 0.97, 0.985, 1.015, 1.03),
+}
+
+
+def search_scales(
+    weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """For [N, K] weights and [K] costs of a squared error: scales and zero points, [N, G] floats.
+
+    Each scale is a value of `dtype`. Without zero points in the scheme, they are its midpoint.
+    """
+    pieces = torch.split(weight, rows_per_piece(4 * weight.shape[1], weight.device))
+    scales, zeros = zip(*(_search(p, importance, scheme, dtype) for p in pieces), strict=True)
+    return torch.cat(scales), torch.cat(zeros)
+
+
+def reciprocal(scales: Tensor) -> Tensor:
+    """Zero for a scale that is zero, or too small to invert."""
+    return scales.reciprocal().nan_to_num_(posinf=0, neginf=0)
+
+
+def _search(
+    weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    _, widest, points = round_to_codes(weight, scheme, "rtn", dtype)
+    best = widest = widest.float()
+    zeros = torch.full_like(best, scheme.midpoint) if points is None else points.float()
+    width = scheme.group_width(weight.shape[1])
+    padding = (0, -weight.shape[1] % width)
+    groups = F.pad(weight, padding).view(len(weight), -1, width)
+    cost = F.pad(importance / importance.max(), padding).view(-1, width)
+    least = torch.full_like(best, torch.inf)
+    for factor in _FACTORS[scheme.bits]:
+        scales = (widest * factor).to(dtype).float()
+        levels = torch.addcmul(zeros[..., None], groups, reciprocal(scales)[..., None])
+        misses = levels.round().clamp_(0, 2 * scheme.midpoint - 1).sub_(levels)
+        loss = misses.square_().mul_(cost).sum(-1) * (scales / widest).square()
+        better = (loss < least) & (scales != 0)  # never true of a scale that overflowed
+        best, least = torch.where(better, scales, best), torch.where(better, loss, least)
+    return best, zeros

@@ -1,0 +1,98 @@
+import pytest
+import torch
+
+from quantkit.methods.gptq import Metric, round_calibrated, round_plainly
+from quantkit.methods.scale_search import search_scales
+from quantkit.scheme import Scheme
+
+SCHEMES = ["int4-g32", "int4-g64-zp", "int4-pc", "int8", "int8-g128-zp"]
+
+
+def correlated(rows, width, device="cpu"):
+    mixed = torch.randn(rows, 12) @ torch.randn(12, width) + torch.randn(rows, width)
+    return mixed.to(device)
+
+
+def solve(weight, x, scheme, bands=(), dtype=torch.bfloat16):
+    metric = Metric.of_inputs(x.T @ x, len(x))
+    return round_calibrated(weight, weight, metric, bands, scheme, dtype)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_outputs_move_far_less_than_under_rounding(name, device):
+    scheme, weight = Scheme.parse(name), torch.randn(37, 150, device=device)
+    seen, unseen = correlated(4000, 150, device).chunk(2)
+    ours, plain = solve(weight, seen, scheme), round_plainly(weight, scheme, torch.bfloat16)
+    errors = [(unseen @ (r.values(scheme) - weight).T).square().sum() for r in (ours, plain)]
+    assert errors[0] < 0.4 * errors[1]
+    assert ours.codes.max() <= 2**scheme.bits - 1 and ours.scales.dtype == torch.bfloat16
+
+
+def test_codes_are_those_of_the_textbook_algorithm_in_float64(device):
+    scheme, weight, x = Scheme(4, 32), torch.randn(20, 150), correlated(600, 150)
+    ours = solve(weight.to(device), x.to(device), scheme)
+    metric = Metric.of_inputs(x.T @ x, len(x))
+    order, moment = metric.order, (x.T @ x).double() / metric.unit
+    moment.diagonal().copy_(metric.diagonal)
+    rest, codes = weight.double()[:, order], torch.empty(20, 150)
+    for step, column in enumerate(order.tolist()):
+        scale = ours.scales[:, column // 32].cpu().double()
+        level = (rest[:, step] / scale).round().clamp(-8, 7)
+        inverse = moment[order[step:, None], order[step:]].inverse()
+        rest[:, step:] -= (rest[:, step] - level * scale)[:, None] * inverse[0] / inverse[0, 0]
+        codes[:, column] = level + 8
+    same_channels = (codes == ours.codes.cpu()).all(1)
+    assert same_channels.sum() >= 19  # one near tie changes the rest of its channel
+
+
+def test_errors_cancel_across_channels_too(device):
+    scheme, weight = Scheme(4, 64), torch.randn(101, 128, device=device)
+    x, g = correlated(2000, 128, device), correlated(4000, 101, device)
+    bands = [Metric.of_channels(part.T @ part, len(g)) for part in g.tensor_split(2, 1)]
+    results = solve(weight, x, scheme, bands), solve(weight, x, scheme)
+    both, inputs_only = ((x @ (r.values(scheme) - weight).T @ g.T).norm() ** 2 for r in results)
+    assert both < 0.7 * inputs_only
+
+
+def test_solve_inverts_the_damped_moment(device):
+    x, rows = correlated(300, 70, device), torch.randn(5, 70, device=device)
+    metric = Metric.of_inputs(moment := x.T @ x, len(x))
+    moment.diagonal().copy_(metric.diagonal * metric.unit)
+    torch.testing.assert_close(metric.solve(rows) @ moment, rows, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("hazard", ["no token", "one token", "dead inputs", "one huge input"])
+def test_singular_moments_give_sound_weights(hazard, device):
+    scheme, weight = Scheme(4, 32), torch.randn(16, 96, device=device)
+    x = correlated({"no token": 0, "one token": 1}.get(hazard, 200), 96, device)
+    x[:, :40] *= hazard != "dead inputs"
+    x[:, 50] *= 1e6 if hazard == "one huge input" else 1
+    error = solve(weight, x, scheme).values(scheme) - weight
+    assert error.norm() < 0.15 * weight.norm()
+    assert error[:, :40].norm() < 0.15 * weight[:, :40].norm()  # dead today is not dead always
+
+
+def test_an_indefinite_moment_is_damped_until_it_factors(device):
+    moment = torch.tensor([[1.0, 1.5], [1.5, 1.0]], device=device)
+    factor = Metric.of_inputs(moment, 10**6).factor
+    assert (factor @ factor.T)[0, 1].item() == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_zero_and_tiny_channels_take_no_error_from_others(name, device):
+    scheme, weight = Scheme.parse(name), torch.randn(24, 64, device=device)
+    weight[3], weight[20] = 0, weight[20] * 1e-4
+    g = correlated(500, 24, device)
+    bands = [Metric.of_channels(g.T @ g, 500)]
+    values = solve(weight, correlated(500, 64, device), scheme, bands).values(scheme)
+    assert not values[3].any()
+    assert (values[20] - weight[20]).norm() < 0.75 * weight[20].norm()
+
+
+def test_the_scale_search_serves_the_important_input():
+    weight, importance, scheme = torch.randn(200, 64), torch.ones(64), Scheme(4, 64)
+    importance[5] = 1e4
+    scales, _ = search_scales(weight, importance, scheme, torch.float32)
+    ours = (weight / scales).round().clamp(-8, 7) * scales
+    plain = round_plainly(weight, scheme, torch.float32).values(scheme)
+    assert (ours - weight)[:, 5].norm() < 0.5 * (plain - weight)[:, 5].norm()
