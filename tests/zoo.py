@@ -39,7 +39,10 @@ ARCHITECTURES = {
     "Phi3ForCausalLM": _DECODER,
     "GPT2LMHeadModel": _TEXT,
     "GPTNeoXForCausalLM": _TEXT,
+    "FalconForCausalLM": _TEXT,
     "MambaForCausalLM": _TEXT,
+    "Mamba2ForCausalLM": _TEXT
+    | dict(num_heads=6, head_dim=32, n_groups=1, state_size=8, chunk_size=8),
     # Mixtures: one tensor per expert, [E, N, K] and [E, K, N]
     "MixtralForCausalLM": _MIXTURE,
     "Qwen2MoeForCausalLM": _QWEN_MIXTURE | dict(shared_expert_intermediate_size=64),

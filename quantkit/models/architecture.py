@@ -115,8 +115,10 @@ def _absent_weights(known: Mapping[str, Role], routes: list[Route]) -> list[str]
 def _build_on_meta(cls: type[PreTrainedModel], config: Mapping[str, Any]) -> PreTrainedModel:
     try:
         assert cls.config_class is not None
+        # transformers spells infinity as {"__float__": "Infinity"} in its JSON.
+        settings = cls.config_class._decode_special_floats(copy.deepcopy(dict(config)))
         with torch.device("meta"):
-            return cls(cls.config_class.from_dict(copy.deepcopy(dict(config))))
+            return cls(cls.config_class.from_dict(settings))
     except Exception as error:  # each model rejects a bad config in its own way
         raise QuantkitError(
             f"config.json does not describe a {cls.__name__} ({error}); repair it"

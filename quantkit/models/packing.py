@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -11,7 +10,7 @@ from quantkit.checkpoint.manifest import SCALE, ZERO
 from quantkit.models.experts import PackedExperts, pack_experts
 from quantkit.models.layers import PackedLayer, PackedLinear, pack_layer
 from quantkit.models.roles import Role
-from quantkit.models.views import expose_weight
+from quantkit.models.views import expose_layer
 from quantkit.weight import QuantizedWeight
 
 
@@ -31,9 +30,10 @@ def pack_parameter(
     if role.name == "experts":
         pack_experts(owner, leaf, weight, role.transposed)
         return None
-    dtype = owner.get_parameter(leaf).dtype
+    if role.read_directly:
+        return expose_layer(owner, weight, role.transposed)
     pack_layer(owner, weight)
-    return partial(expose_weight, owner, dtype, role.transposed) if role.read_directly else None
+    return None
 
 
 def adapt_to_packed_layers(model: nn.Module) -> None:

@@ -25,7 +25,7 @@ class Role:
     """`obstacle` says why no packed layer could stand in; it is empty if one can.
 
     Tensors with the same non-empty `tie` are one weight, and must be treated alike. A layer is
-    `read_directly` if another module computes with its `.weight`.
+    `read_directly` if code other than a plain forward computes with its `.weight`.
     """
 
     name: str
@@ -73,12 +73,22 @@ def _role_of_layer(key: str, module: nn.Module, is_head: bool, uses: set[str]) -
     if isinstance(module, nn.Embedding):
         name = "position table" if _POSITIONS.search(key) else "embedding"
     else:
-        name = "head" if is_head else "router" if _ROUTER.search(key) else "linear"
-    if type(module) not in (nn.Linear, Conv1D, nn.Embedding):
+        is_router = _ROUTER.search(key) or re.search("Router|Gate", type(module).__name__)
+        name = "head" if is_head else "router" if is_router else "linear"
+    if isinstance(module, nn.Linear) and _only_reads_its_weight(type(module)):
+        uses = {*uses, "read"}
+    elif type(module) not in (nn.Linear, Conv1D, nn.Embedding):
         obstacle = f"{type(module).__name__} is a layer of its own kind"
-    elif "forward" in vars(module) or getattr(module, "max_norm", None) is not None:
+    if "forward" in vars(module) or getattr(module, "max_norm", None) is not None:
         obstacle = "its layer has a changed forward"
     return Role(name, obstacle, transposed=isinstance(module, Conv1D), read_directly=bool(uses))
+
+
+def _only_reads_its_weight(cls: type[nn.Linear]) -> bool:
+    """Whether one of transformers' own kinds of Linear can run its forward on a packed weight."""
+    names = inspect.unwrap(cls.forward).__code__.co_names
+    changes = any(name == "data" or name.endswith("_") for name in names)
+    return cls.__module__.startswith("transformers.") and "weight" in names and not changes
 
 
 def _is_expert_stack(module: nn.Module, leaf: str) -> bool:

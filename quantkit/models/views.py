@@ -1,6 +1,7 @@
 """A packed weight that passes for the dense one, for model code that computes with it directly."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from quantkit import ops
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.models.layers import PackedLayer
+from quantkit.weight import QuantizedWeight
 
 _PRODUCTS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__)
 _SWAPS = (Tensor.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
@@ -105,19 +107,36 @@ def _on_packed(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor
     return None
 
 
-class ExposedLinear(ViewedLayer, nn.Linear):
-    """A packed linear layer whose owner reads `.weight`, as Mamba's mixer does."""
+class ExposedLinear(ViewedLayer):
+    """Goes in front of the class of a linear layer whose `.weight` is read.
+
+    The reader is its owner, as in Mamba, or a forward of its own, as in Falcon.
+    """
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return DenseView(self, None, self.transposed)
+        if "like" in self._buffers:
+            return DenseView(self, None, self.transposed)
+        return self.__getattr__("weight")  # type: ignore[return-value]
 
-    def forward(self, input: Tensor) -> Tensor:
-        return ops.linear(input, self.packed(), self._parameters["bias"])
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _blank, type(self).__bases__[1:], self.__getstate__()
 
 
-def expose_weight(layer: nn.Module, dtype: torch.dtype, transposed: bool) -> None:
-    """Turn a PackedLinear into an ExposedLinear, once loaders are done with its real `.weight`."""
-    layer.__class__ = ExposedLinear
+def expose_layer(layer: nn.Module, weight: QuantizedWeight, transposed: bool) -> Callable[[], None]:
+    """Pack a layer. Loaders need the real `.weight`, so call the result once they are done."""
+    dtype = layer.get_parameter("weight").dtype
+    original: type = type(layer)
+    layer.__class__ = _exposed_class(original)
     assert isinstance(layer, ExposedLinear)
-    layer.stand_for(dtype, transposed)
+    layer.hold(weight)
+    return partial(layer.stand_for, dtype, transposed)
+
+
+@cache
+def _exposed_class(original: type) -> Any:
+    return type(f"Packed{original.__name__}", (ExposedLinear, original), {})
+
+
+def _blank(original: type) -> Any:
+    return object.__new__(_exposed_class(original))

@@ -30,19 +30,26 @@ def typical_distance(found, expected):
     return ((found - expected).abs().median() / expected.abs().median()).item()
 
 
+def dequantized_twin(checkpoint, source, cls):
+    """In float32, since rounding to a source's bfloat16 can send a token to another expert."""
+    weights, state = quantkit.load_weights(checkpoint), {}
+    for name, entry in weights.entries.items():
+        value = weights[name].dequantize(torch.float32) if entry.packing else weights[name]
+        state[name] = value.mT.contiguous() if entry.packing and entry.packing.transposed else value
+    config = cls.config_class.from_pretrained(source)
+    settings = dict(dtype=torch.float32, experts_implementation="eager")
+    return cls.from_pretrained(None, config=config, state_dict=state, **settings)
+
+
 def round_trip(source, folder, device, **options):
     """The loaded model, once it is known to equal the dequantized dense one."""
     summary = quantkit.quantize_checkpoint(source, folder / "out", device=device, **options)
     assert summary.notes == []
     assert quantkit.verify(folder / "out", source, device="cpu").faults == []
     model = quantkit.load(folder / "out", device, torch.float32)
-    quantkit.convert(folder / "out", folder / "dense", overwrite=True)
-    dense = type(model).from_pretrained(
-        folder / "dense", dtype=torch.float32, experts_implementation="eager"
-    )
-    # The dense checkpoint rounds each weight to the source's dtype. GPUs convolve in TF32.
-    is_exact = device == "cpu" and {t.dtype for t in summary.tensors if t.method} == {"float32"}
-    assert distance(outputs(model), outputs(dense)) < (2e-5 if is_exact else 0.02)
+    dense = dequantized_twin(folder / "out", source, type(model))
+    tolerance = 2e-5 if device == "cpu" else 2e-3  # GPUs convolve in TF32
+    assert distance(outputs(model), outputs(dense)) < tolerance
     packed = [t for t in summary.tensors if t.method]
     assert not [t.name for t in summary.tensors if t.role == "experts" and not t.method]
     assert not [t.name for t in packed if t.role == "router"]
@@ -77,4 +84,9 @@ def test_a_real_model_goes_all_the_way(tmp_path, device, repo):
     model = round_trip(repo, tmp_path, device, bits=8, group_size=64)
     found, cls = outputs(model), type(model)
     del model
-    assert distance(found, outputs(cls.from_pretrained(locate(repo), dtype=torch.float32))) < 0.05
+    original = cls.from_pretrained(locate(repo), dtype=torch.float32)
+    expected = outputs(original)
+    # A deep mixture magnifies any rounding, so there the yardstick is the source in bfloat16.
+    is_mixture = hasattr(original.config, "num_local_experts")
+    allowed = 2 * distance(outputs(original.bfloat16()), expected) if is_mixture else 0.05
+    assert distance(found, expected) < allowed
