@@ -131,9 +131,15 @@ def round_calibrated(
 def _round_channels(
     weight: Tensor, target: Tensor, inputs: Metric, scheme: Scheme, dtype: torch.dtype
 ) -> Rounded:
-    scales, zeros = search_scales(target, inputs.diagonal, scheme, dtype)
-    codes = _round_in_order(target, scales, zeros, inputs, scheme)
-    rounded = Rounded(codes, scales.to(dtype), zeros.to(torch.uint8))
+    # No price of an input's error foretells the best scales, since rounding moves later inputs.
+    # So several run side by side, and each channel keeps whichever ends best.
+    lasting = inputs.factor.diagonal().square()[inputs.order.argsort()]  # after all making up
+    prices = torch.stack([lasting, lasting.sqrt(), lasting**1.5, inputs.diagonal])
+    scales, zeros = (t.flatten(0, 1) for t in search_scales(target, prices, scheme, dtype))
+    codes, losses = _round_in_order(target.repeat(len(prices), 1), scales, zeros, inputs, scheme)
+    n = len(target)
+    best = losses.view(-1, n).argmin(0) * n + torch.arange(n, device=target.device)
+    rounded = Rounded(codes, scales.to(dtype), zeros.to(torch.uint8)).take(best)
     # What strays this far fits the calibration text alone. `verify` relies on the limit too.
     drift = torch.linalg.vector_norm(rounded.values(scheme) - weight, dim=-1)
     if (strays := ~(drift <= drift_limit(weight))).any():
@@ -144,8 +150,8 @@ def _round_channels(
 
 def _round_in_order(
     target: Tensor, scales: Tensor, zeros: Tensor, inputs: Metric, scheme: Scheme
-) -> Tensor:
-    """Groups keep their places and scales, so the order leaves no trace in the format."""
+) -> tuple[Tensor, Tensor]:
+    """Codes, and each channel's loss. Groups keep their places, so the order leaves no trace."""
     k = target.shape[1]
     groups = (inputs.order // scheme.group_width(k)).tolist()
     # Inputs first, so that each step works on contiguous rows. A step is five launches.
@@ -154,13 +160,17 @@ def _round_in_order(
     errors = target.mT[inputs.order].contiguous()  # each row is the target until it is rounded
     levels = errors.clone()  # each row is what to aim for, until it becomes code - zero
     pivots = inputs.factor.diagonal()
+    losses = target.new_zeros(len(target))
     for start in range(0, k, _LAZY_INPUTS):
         stop = min(start + _LAZY_INPUTS, k)
         carry = inputs.factor[:stop, start:stop] / pivots[start:stop]
-        lazy = levels[start:stop].addmm_(carry[:start].mT, errors[:start])
+        inherited = carry[:start].mT @ errors[:start]
+        lazy = levels[start:stop].add_(inherited)
         rows = lazy.unbind(), errors[start:stop].unbind(), carry[start:].triu(1).unbind()
         for level, error, shares, group in zip(*rows, groups[start:stop], strict=True):
             level.mul_(per_step[group]).round_().clamp_(lowest[group], highest[group])
             lazy.addr_(shares, error.addcmul_(level, step[group], value=-1))
+        unmet = inherited.addmm_(carry[start:].mT, errors[start:stop])
+        losses += pivots[start:stop].square() @ unmet.square_()
     levels += zeros.mT[groups]
-    return levels[inputs.order.argsort()].mT.to(torch.int16).to(torch.uint8).contiguous()
+    return levels.to(torch.int16).to(torch.uint8)[inputs.order.argsort()].mT.contiguous(), losses

@@ -18,13 +18,13 @@ _FACTORS = {
 def search_scales(
     weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """For [N, K] weights and [K] costs of a squared error: scales and zero points, [N, G] floats.
+    """For [N, K] weights and [C, K] ways to price a squared error: [C, N, G] scales and zeros.
 
-    Each scale is a value of `dtype`. Without zero points in the scheme, they are its midpoint.
+    Both are floats. Each scale is a value of `dtype`, and a symmetric zero is the midpoint.
     """
     pieces = torch.split(weight, rows_per_piece(4 * weight.shape[1], weight.device))
     scales, zeros = zip(*(_search(p, importance, scheme, dtype) for p in pieces), strict=True)
-    return torch.cat(scales), torch.cat(zeros)
+    return torch.cat(scales, 1), torch.cat(zeros, 1)
 
 
 def reciprocal(scales: Tensor) -> Tensor:
@@ -36,18 +36,19 @@ def _search(
     weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     _, widest, points = round_to_codes(weight, scheme, "rtn", dtype)
-    best = widest = widest.float()
-    zeros = torch.full_like(best, scheme.midpoint) if points is None else points.float()
+    widest = widest.float()
+    zeros = torch.full_like(widest, scheme.midpoint) if points is None else points.float()
     width = scheme.group_width(weight.shape[1])
     padding = (0, -weight.shape[1] % width)
     groups = F.pad(weight, padding).view(len(weight), -1, width)
-    cost = F.pad(importance / importance.max(), padding).view(-1, width)
+    cost = F.pad(importance / importance.amax(1, True), padding).view(len(importance), -1, width)
+    best = widest.expand(len(importance), -1, -1)
     least = torch.full_like(best, torch.inf)
     for factor in _FACTORS[scheme.bits]:
         scales = (widest * factor).to(dtype).float()
         levels = torch.addcmul(zeros[..., None], groups, reciprocal(scales)[..., None])
         misses = levels.round().clamp_(0, 2 * scheme.midpoint - 1).sub_(levels)
-        loss = misses.square_().mul_(cost).sum(-1) * (scales / widest).square()
+        loss = torch.einsum("ngw,cgw->cng", misses.square_(), cost) * (scales / widest).square()
         better = (loss < least) & (scales != 0)  # never true of a scale that overflowed
         best, least = torch.where(better, scales, best), torch.where(better, loss, least)
-    return best, zeros
+    return best, zeros.expand_as(best)

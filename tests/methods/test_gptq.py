@@ -92,7 +92,7 @@ def test_zero_and_tiny_channels_take_no_error_from_others(name, device):
 def test_the_scale_search_serves_the_important_input():
     weight, importance, scheme = torch.randn(200, 64), torch.ones(64), Scheme(4, 64)
     importance[5] = 1e4
-    scales, _ = search_scales(weight, importance, scheme, torch.float32)
+    (scales,), _ = search_scales(weight, importance[None], scheme, torch.float32)
     ours = (weight / scales).round().clamp(-8, 7) * scales
     plain = round_plainly(weight, scheme, torch.float32).values(scheme)
     assert (ours - weight)[:, 5].norm() < 0.5 * (plain - weight)[:, 5].norm()
