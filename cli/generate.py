@@ -1,7 +1,63 @@
-"""The `generate` command."""
+"""The `generate` command, whose result streams instead of arriving as a table."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
 
 import typer
+from typer import Argument, Option
+
+import quantkit
+from quantkit.display import printable
 
 
 def register(app: typer.Typer) -> None:
-    """Add the command to `app`."""
+    app.command()(generate)
+
+
+def generate(
+    checkpoint: Annotated[str, Argument(help="A folder that `quantize` wrote.")],
+    prompt: Annotated[str, Argument(help="It goes through the chat template, if there is one.")],
+    max_new_tokens: Annotated[int, Option(help="The most tokens to write.")] = 256,
+    temperature: Annotated[
+        float | None, Option(help="0 is greedy. [default: the checkpoint's]")
+    ] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many tokens; 0 is all.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    chat: Annotated[bool, Option(help="--no-chat continues the prompt as it is.")] = True,
+    device: Annotated[
+        str | None, Option(help="cpu, cuda or cuda:N. [default: the GPU, if any]")
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(help="float16, bfloat16 or float32. [default: the source's]")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object at the end.")] = False,
+) -> None:
+    """Write text with a quantized model."""
+    result = quantkit.generate(
+        checkpoint,
+        prompt,
+        max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        chat=chat,
+        on_text=None if as_json else _show,
+        device=device,
+        dtype=dtype,
+    )
+    if as_json:
+        print(json.dumps(asdict(result)))
+        return
+    print(flush=True)
+    rate = f", {result.tokens_per_second:.1f} tokens/s" if result.tokens_per_second else ""
+    summary = f"{len(result.token_ids)} tokens in {result.seconds:.2f} s{rate}"
+    print(f"{summary}; stopped by {result.stopped_by}", file=sys.stderr)
+
+
+def _show(text: str) -> None:
+    """A model can be made to write anything: only line breaks and tabs may act on the terminal."""
+    print("".join(c if c in "\n\t" else printable(c) for c in text), end="", flush=True)

@@ -21,6 +21,9 @@ class QuantizedWeight:
     `qweight` is int8 in the layout of `quantkit.layout`, `scales` is [..., N, G], and `zeros` is
     uint8 of the same shape, or None where every zero point is 2^(bits-1).
 
+    `order` is None, except in weights imported with an activation order. There, stored column j is
+    input order[j], and only `codes` and `code_pieces` show the columns as they are stored.
+
     The codes live in `storage`, which a product on the CPU may turn into the layout of
     `quantkit.layout_cpu` rather than keep a second copy. Reading `qweight` turns it back. A weight
     that is `borrowed`, such as a view of a larger one, never changes its layout.
@@ -33,6 +36,7 @@ class QuantizedWeight:
         zeros: Tensor | None,
         shape: Sequence[int],
         scheme: Scheme,
+        order: Tensor | None = None,
         *,
         borrowed: bool = False,
     ) -> None:
@@ -42,7 +46,7 @@ class QuantizedWeight:
             raise QuantkitError(
                 f"{scheme.name} {'needs' if scheme.zero_point else 'has no'} zero points"
             )
-        self.storage, self.scales, self.zeros = qweight, scales, zeros
+        self.storage, self.scales, self.zeros, self.order = qweight, scales, zeros, order
         self.shape, self.scheme, self._borrowed = torch.Size(shape), scheme, borrowed
         groups = (*shape[:-1], scheme.groups(shape[-1]))
         packed_shape = layout.packed_shape(shape, scheme.bits)
@@ -52,6 +56,8 @@ class QuantizedWeight:
         self._check("scales", scales, groups, FLOAT_DTYPES)
         if zeros is not None:
             self._check("zeros", zeros, groups, (torch.uint8,))
+        if order is not None:
+            self._check("order", order, (shape[-1],), (torch.int32,))
 
     def _check(
         self, name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
@@ -111,11 +117,18 @@ class QuantizedWeight:
 
     @classmethod
     def from_codes(
-        cls, codes: Tensor, scales: Tensor, zeros: Tensor | None, scheme: Scheme
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None,
+        scheme: Scheme,
+        order: Tensor | None = None,
     ) -> "QuantizedWeight":
         """Pack unsigned uint8 codes [..., N, K]."""
         zeros = None if zeros is None else zeros.contiguous()
-        return cls(layout.pack(codes, scheme.bits), scales.contiguous(), zeros, codes.shape, scheme)
+        return cls(
+            layout.pack(codes, scheme.bits), scales.contiguous(), zeros, codes.shape, scheme, order
+        )
 
     def codes(self) -> Tensor:
         """The unsigned codes, uint8 [..., N, K]."""
@@ -131,7 +144,12 @@ class QuantizedWeight:
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense weight, in plain torch. `ops.dequantize` gives the same bits from a kernel."""
-        return decode(self.codes(), self.scales, self.zeros, self.scheme, dtype or self.dtype)
+        stored = decode(self.codes(), self.scales, self.zeros, self.scheme, dtype or self.dtype)
+        return self.by_input(stored)
+
+    def by_input(self, stored: Tensor) -> Tensor:
+        """Put the last axis, which runs over the stored columns, in the order of the inputs."""
+        return stored if self.order is None else stored.index_select(-1, self.order.argsort())
 
     def lookup(self, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Rows `ids` of the dense weight, as an embedding gives them."""
@@ -146,14 +164,16 @@ class QuantizedWeight:
         else:
             lines = layout.unpack(data[flat // r], (len(flat) * r, k), bits)
             codes = lines[torch.arange(len(flat), device=self.device) * r + flat % r]
-        return decode(codes, scales, zeros, self.scheme, dtype or self.dtype).view(*ids.shape, k)
+        stored = decode(codes, scales, zeros, self.scheme, dtype or self.dtype)
+        return self.by_input(stored).view(*ids.shape, k)
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
         """The same weight on another device. Its dtypes never change."""
         device = torch.device(device)
         zeros = None if self.zeros is None else self.zeros.to(device)
         qweight, scales = self.qweight.detach().to(device), self.scales.to(device)
-        return QuantizedWeight(qweight, scales, zeros, self.shape, self.scheme)
+        order = None if self.order is None else self.order.to(device)
+        return QuantizedWeight(qweight, scales, zeros, self.shape, self.scheme, order)
 
     def expert(self, index: int) -> "QuantizedWeight":
         """A view of one matrix of an [E, N, K] weight."""
@@ -162,7 +182,7 @@ class QuantizedWeight:
         if data.ndim == layout_cpu.RANK:  # the matrices lie one after the other
             data = torch.unflatten(data, 0, (self.shape[0], -1))
         return QuantizedWeight(
-            data[index], scales, zeros, self.shape[1:], self.scheme, borrowed=True
+            data[index], scales, zeros, self.shape[1:], self.scheme, self.order, borrowed=True
         )
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
@@ -174,26 +194,36 @@ class QuantizedWeight:
         zeros = None if self.zeros is None else self.zeros[..., start:stop, :]
         qweight = self.qweight[..., start // r : -(-stop // r), :, :]
         shape = (*scales.shape[:-1], self.shape[-1])
-        return QuantizedWeight(qweight, scales, zeros, shape, self.scheme, borrowed=True)
+        return QuantizedWeight(
+            qweight, scales, zeros, shape, self.scheme, self.order, borrowed=True
+        )
 
     @classmethod
     def cat(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
-        """Join weights of one scheme, dtype and K along N."""
-        scheme, k = parts[0].scheme, parts[0].shape[-1]
-        if len({(part.scheme, part.dtype, part.shape[-1]) for part in parts}) > 1:
+        """Join weights of one scheme, dtype, K and order along N."""
+        scheme, k, order = parts[0].scheme, parts[0].shape[-1], parts[0].order
+        if not all(part.joins(parts[0]) for part in parts):
             raise QuantkitError(f"cannot join weights of different kinds: {list(parts)}")
         scales = torch.cat([part.scales for part in parts], -2)
         all_zeros = [part.zeros for part in parts if part.zeros is not None]
         zeros = torch.cat(all_zeros, -2) if all_zeros else None
         if any(part.shape[-2] % layout.channels_per_line(scheme.bits) for part in parts[:-1]):
             codes = torch.cat([part.codes() for part in parts], -2)
-            return cls.from_codes(codes, scales, zeros, scheme)
+            return cls.from_codes(codes, scales, zeros, scheme, order)
         qweight = torch.cat([part.qweight for part in parts], -3)
-        return cls(qweight, scales, zeros, (*scales.shape[:-1], k), scheme)
+        return cls(qweight, scales, zeros, (*scales.shape[:-1], k), scheme, order)
+
+    def joins(self, other: "QuantizedWeight") -> bool:
+        kinds = {(w.scheme, w.dtype, w.device, w.shape[-1]) for w in (self, other)}
+        if len(kinds) > 1 or self.order is None or other.order is None:
+            return len(kinds) == 1 and self.order is other.order
+        return torch.equal(self.order, other.order)
 
     def to_paddle(self, arch: int = 80) -> tuple[Tensor, Tensor]:
         """Paddle's int8 [N * bits / 8, K] bytes and its [N] or [G, N] scales."""
         _check_paddle_holds(self.shape, self.scheme, arch)
+        if self.order is not None:
+            raise QuantkitError("Paddle cannot hold a weight with an activation order")
         data = layout.pack_sm70(self.codes(), self.scheme.bits) if arch == 70 else self.qweight
         scale = self.scales[:, 0] if self.scheme.group_size == PER_CHANNEL else self.scales.t()
         return data.reshape(-1, self.shape[1]), scale.contiguous()

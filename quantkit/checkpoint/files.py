@@ -21,7 +21,10 @@ SIDE_FILES = (
     *("*.model", "*.model.v[0-9]*", "*.spm", "*.tiktoken", "*.tokenizer", "*.codes", "*.vocab"),
     *("LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "COPYING*"),
 )
-_ABOUT_THE_OLD_WEIGHTS = (CONFIG, "adapter_config.json", "hf_quant_config.json")
+_ABOUT_THE_OLD_WEIGHTS = (
+    *(CONFIG, "adapter_config.json", "hf_quant_config.json"),
+    *("quantize_config.json", "quant_config.json", "quantization_config.json"),
+)
 _NOT_WEIGHTS = re.compile(r"\.|adapter_model|training_args|optimizer|scheduler|scaler|rng_state")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantkit.checkpoint.foreign import import_advice
 from quantkit.checkpoint.tensor_file import DerivedTensor, StoredTensor, TensorSpec
 from quantkit.errors import QuantkitError
 
@@ -59,6 +60,8 @@ def check_config(config: Mapping[str, Any], path: Path) -> None:
         or settings.get("quant_algo") == "FP8"
     )
     if settings and (not is_fp8 or settings.get("transform_config")):
+        if advice := import_advice(settings, path):
+            raise QuantkitError(f"{path} is already quantized; {advice}")
         raise _already_quantized(path, f"its config names {method or 'a quantization'}")
 
 

@@ -25,7 +25,9 @@ from quantkit.weight import FLOAT_DTYPES
 FORMAT_NAME = "quantkit"
 FORMAT_VERSION = 1
 LAYOUT = "sm80"
-CODES, SCALE, ZERO = "", "_scale", "_zero"  # what each part appends to the source's key
+# What each part appends to the source's key.
+CODES, SCALE, ZERO, ORDER = "", "_scale", "_zero", "_order"
+IMPORTED = "imported"  # the method of a weight that another tool quantized
 
 new_checksum = xxhash.xxh3_64
 
@@ -48,6 +50,7 @@ class Packing:
     method: str
     scale_dtype: torch.dtype
     transposed: bool = False
+    ordered: bool = False  # its columns are stored in an activation order
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,11 @@ class Entry:
             CODES: TensorSpec(torch.int8, packed_shape(shape, scheme.bits)),
             SCALE: TensorSpec(self.packing.scale_dtype, groups),
         }
-        return parts | ({ZERO: TensorSpec(torch.uint8, groups)} if scheme.zero_point else {})
+        if scheme.zero_point:
+            parts[ZERO] = TensorSpec(torch.uint8, groups)
+        if self.packing.ordered:
+            parts[ORDER] = TensorSpec(torch.int32, shape[-1:])
+        return parts
 
     @property
     def nbytes(self) -> int:
@@ -174,13 +181,14 @@ def _decode_entry(name: str, fields: dict[str, Any], path: Path) -> Entry:
             _typed(fields, "method", str),
             parse_spec(fields.get("scale_dtype"), []).dtype,
             _typed(fields, "transposed", bool),
+            ORDER in checksums,
         )
         if not can_pack(spec) or packing.scale_dtype not in FLOAT_DTYPES:
             raise QuantkitError(f"{spec} with {fields['scale_dtype']} scales cannot be packed")
         if packing.transposed:
             spec = TensorSpec(spec.dtype, (*spec.shape[:-2], spec.shape[-1], spec.shape[-2]))
         entry = Entry(name, spec, role, packing, "", checksums, _typed(fields, "record", dict))
-    # A part may change what the codes mean, as a column order would: never read past one.
+    # A part may change what the codes mean, as the order does: never read past one.
     if unknown := checksums.keys() - entry.parts.keys():
         raise NewerFormatError(path, f"the companion tensor {name}{min(unknown)}")
     if checksums.keys() != entry.parts.keys():

@@ -9,8 +9,17 @@ from quantkit import layout
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.blocks import Block
 from quantkit.checkpoint.files import INDEX, TEMPLATES, is_file_name, read_weight_map
+from quantkit.checkpoint.foreign import import_advice, quantization_settings
 from quantkit.checkpoint.hub import Location, locate
-from quantkit.checkpoint.manifest import CODES, FORMAT_NAME, SCALE, ZERO, Entry, NewerFormatError
+from quantkit.checkpoint.manifest import (
+    CODES,
+    FORMAT_NAME,
+    ORDER,
+    SCALE,
+    ZERO,
+    Entry,
+    NewerFormatError,
+)
 from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
 from quantkit.errors import QuantkitError
 from quantkit.weight import QuantizedWeight
@@ -32,8 +41,10 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
         if not self.folder.is_dir():
             raise QuantkitError(f"{self.folder} is a file; name the checkpoint's folder")
         if not _is_ours(self.folder):
+            settings = quantization_settings(self.folder)
             raise QuantkitError(
-                f"{self.folder} is not a quantkit checkpoint; make one with `quantkit quantize`"
+                f"{location} is not a quantkit checkpoint; "
+                + (import_advice(settings, location) or "make one with `quantkit quantize`")
             )
         try:
             shards, weight_map = self._read_index()
@@ -45,6 +56,10 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
                 self._read_shard(file, expected, weight_map)
             except QuantkitError as error:
                 self._add_fault(error)
+
+    @property
+    def files(self) -> set[Path]:
+        return {self.folder, *(tensor.path for tensor in self.stored.values())}
 
     def _add_fault(self, error: QuantkitError) -> None:
         if isinstance(error, NewerFormatError):
@@ -152,9 +167,15 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
             return self.stored[entry.name + suffix].read(first, groups, shape[0], groups)
 
         zeros = per_group(ZERO) if scheme.zero_point else None
+        order = self.stored[entry.name + ORDER].whole() if entry.packing.ordered else None
         return QuantizedWeight(
-            qweight.view(rows, lines, width), per_group(SCALE), zeros, shape, scheme
+            qweight.view(rows, lines, width), per_group(SCALE), zeros, shape, scheme, order
         )
+
+    def copy_dense(self, entry: Entry, target: StoredTensor) -> None:
+        stored = self.stored[entry.name]
+        for start, count in stored.spans():
+            target.write(start, stored.read(start, count))
 
     def __getitem__(self, name: str) -> QuantizedWeight | Tensor:
         entry = self.entries[name]
@@ -165,7 +186,12 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
         if entry.packing is None:
             return parts[CODES]
         return QuantizedWeight(
-            parts[CODES], parts[SCALE], parts.get(ZERO), entry.shape, entry.packing.scheme
+            parts[CODES],
+            parts[SCALE],
+            parts.get(ZERO),
+            entry.shape,
+            entry.packing.scheme,
+            parts.get(ORDER),
         )
 
     def __contains__(self, name: object) -> bool:

@@ -1,7 +1,8 @@
 """Open a model from a folder, one file or a Hugging Face id, reading only its headers."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from quantkit.errors import QuantkitError
 
 @dataclass(frozen=True)
 class Source:
-    """A checkpoint whose tensors read as dense. `config` is empty where there is none."""
+    """Another tool's checkpoint. `config` is empty where there is none."""
 
     path: Path
     tensors: dict[str, StoredTensor]
@@ -31,6 +32,22 @@ class Source:
 
 def open_source(location: Location, *, headers_only: bool = False) -> Source:
     """With `headers_only`, weights are not downloaded, so the tensors may not be read."""
+    source = open_stored(location, fp8.check_config, headers_only)
+    tensors, notes = fp8.as_dense(source.tensors, source.config, source.path)
+    return replace(source, tensors=tensors, config=plain_config(source.config), notes=notes)
+
+
+def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what describes the source's weights, or would send transformers to their file."""
+    return {k: v for k, v in config.items() if k not in (*fp8.CONFIG_KEYS, "transformers_weights")}
+
+
+def open_stored(
+    location: Location,
+    check_config: Callable[[Mapping[str, Any], Path], object],
+    headers_only: bool = False,
+) -> Source:
+    """The tensors as they lie in their files. The config is checked before any weights download."""
     repo = None if hub.is_local(location) else os.fspath(location)
     path = hub.fetch_side_files(repo) if repo else Path(location)
     is_folder = path.is_dir()
@@ -38,7 +55,7 @@ def open_source(location: Location, *, headers_only: bool = False) -> Source:
     is_whole_model = is_folder or path.name in (files.SINGLE, files.INDEX, files.PICKLE)
     has_config = is_whole_model and os.path.lexists(folder / CONFIG)  # a dead link is reported
     config = read_json(folder / CONFIG) if has_config else {}
-    fp8.check_config(config, path)
+    check_config(config, path)
     side_files = files.side_files(folder) if is_folder or config else []
     for side_file in side_files:
         check_fetched(side_file)
@@ -52,11 +69,8 @@ def open_source(location: Location, *, headers_only: bool = False) -> Source:
         stored = _read_weights(folder / name)
     if not stored:
         raise QuantkitError(f"{path} holds no tensors; name the model's weights")
-    tensors, notes = fp8.as_dense(stored, config, path)
-    config = {k: v for k, v in config.items() if k not in fp8.CONFIG_KEYS}
-    config.pop("transformers_weights", None)  # it would send transformers to the source's file
     weight_files = {tensor.path for tensor in stored.values()}
-    return Source(folder if config else path, tensors, config, side_files, weight_files, notes)
+    return Source(folder if config else path, stored, config, side_files, weight_files)
 
 
 def _read_weights(path: Path) -> dict[str, StoredTensor]:

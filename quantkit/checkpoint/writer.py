@@ -10,7 +10,15 @@ from torch import Tensor
 
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.files import CONFIG, INDEX, side_name
-from quantkit.checkpoint.manifest import CODES, FORMAT_NAME, FORMAT_VERSION, SCALE, ZERO, Entry
+from quantkit.checkpoint.manifest import (
+    CODES,
+    FORMAT_NAME,
+    FORMAT_VERSION,
+    ORDER,
+    SCALE,
+    ZERO,
+    Entry,
+)
 from quantkit.checkpoint.tensor_file import TensorFileWriter, as_bytes, read_header, write_json
 from quantkit.weight import QuantizedWeight
 
@@ -74,6 +82,8 @@ class ShardWriter:
         for piece in pieces:
             for suffix, data in _split_parts(piece).items():
                 spec = parts[suffix]
+                if suffix == ORDER and filled[ORDER]:  # every piece has the same
+                    continue
                 if data.dtype != spec.dtype or filled[suffix] + data.numel() > spec.numel:
                     raise ValueError(f"a piece of {entry.name}{suffix} does not fit {spec}")
                 data = data.cpu().contiguous()
@@ -102,8 +112,8 @@ class ShardWriter:
 def _split_parts(piece: QuantizedWeight | Tensor) -> dict[str, Tensor]:
     if isinstance(piece, Tensor):
         return {CODES: piece}
-    zeros = {} if piece.zeros is None else {ZERO: piece.zeros}
-    return {CODES: piece.qweight, SCALE: piece.scales, **zeros}
+    parts = {CODES: piece.qweight, SCALE: piece.scales, ZERO: piece.zeros, ORDER: piece.order}
+    return {suffix: part.detach() for suffix, part in parts.items() if part is not None}
 
 
 def finish_checkpoint(

@@ -62,7 +62,7 @@ def class_by_model_type(config: Mapping[str, Any], shapes: Shapes) -> str | None
         name = classes.get(str(config.get("model_type")))
         if cls := model_class({"architectures": [name]}):
             with suppress(QuantkitError):
-                model = _build_on_meta(cls, config)
+                model = build_on_meta(cls, config)
                 routes = find_routes(model, roles := roles_in(model), shapes)
                 if not _absent_weights(roles, routes):
                     unused[cls.__name__] = len(shapes) - sum(len(r.sources) for r in routes)
@@ -88,7 +88,7 @@ def checkpoint_roles(
         own_code = ["Its own code was not run: that takes trust_remote_code."]
         roles = {key: guess_role(key, shape) for key, shape in shapes.items()}
         return roles, [note, *(own_code if "auto_map" in config else [])]
-    model = _build_on_meta(cls, config)
+    model = build_on_meta(cls, config)
     known = roles_in(model)
     routes = find_routes(model, known, shapes)
     roles = dict.fromkeys(shapes, Role("unused", f"{cls.__name__} does not load it"))
@@ -105,6 +105,30 @@ def checkpoint_roles(
     return roles, notes
 
 
+def transposed_keys(config: Mapping[str, Any], keys: Iterable[str]) -> set[str]:
+    """The keys whose layer holds its weight as [K, N]."""
+    if (cls := model_class(config)) is None:
+        return set()
+    roles = roles_in(model := build_on_meta(cls, config))
+    targets = {key: match.target for key, match in match_keys(model, keys).items()}
+    return {key for key, target in targets.items() if target in roles and roles[target].transposed}
+
+
+def linear_modules(
+    config: Mapping[str, Any], keys: Iterable[str]
+) -> tuple[dict[str, str], list[str]]:
+    """The module that each key's weight belongs to, and all of the model's nn.Linear modules."""
+    modules = {key: key.removesuffix(".weight") for key in keys}
+    if (cls := model_class(config)) is None:
+        return modules, []
+    model = build_on_meta(cls, config)
+    linears = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)]
+    for key, match in match_keys(model, modules).items():
+        if (name := match.target.removesuffix(".weight")) in linears:
+            modules[key] = name
+    return modules, linears
+
+
 def _absent_weights(known: Mapping[str, Role], routes: list[Route]) -> list[str]:
     if any(route.converter and route.obstacle.startswith("transformers") for route in routes):
         return []  # there is no telling which parameters such a route fills
@@ -112,7 +136,7 @@ def _absent_weights(known: Mapping[str, Role], routes: list[Route]) -> list[str]
     return [key for key, role in known.items() if not role.obstacle and role.tie not in present]
 
 
-def _build_on_meta(cls: type[PreTrainedModel], config: Mapping[str, Any]) -> PreTrainedModel:
+def build_on_meta(cls: type[PreTrainedModel], config: Mapping[str, Any]) -> PreTrainedModel:
     try:
         assert cls.config_class is not None
         # transformers spells infinity as {"__float__": "Infinity"} in its JSON.

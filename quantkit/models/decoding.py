@@ -11,6 +11,7 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 from transformers.generation import logits_process as samplers
 
 from quantkit.errors import QuantkitError, warn_once
+from quantkit.models.experts import PackedExperts
 from quantkit.models.fused_attention import DecodeStep, LlamaAttention
 
 # Settings that look at the text so far in ways that a static step cannot.
@@ -28,8 +29,13 @@ def why_not_static(model: PreTrainedModel, settings: GenerationConfig) -> str | 
     layers = DynamicCache(config=model.config).layers
     if {type(layer) for layer in layers} - {DynamicLayer, DynamicSlidingWindowLayer} or not layers:
         return f"{type(model).__name__} has a cache of its own kind"
-    if len({parameter.device for parameter in model.parameters()}) > 1:
+    if (
+        len({parameter.device for parameter in model.parameters()}) > 1
+        or model.device.type == "meta"
+    ):
         return "the model is spread over several devices"
+    if any(isinstance(module, PackedExperts) for module in model.modules()):
+        return "its experts are chosen on the host"
     used = [name for name in _HISTORY_SETTINGS if getattr(settings, name, None)]
     if settings.do_sample and settings.typical_p not in (None, 1):
         used.append("typical_p")

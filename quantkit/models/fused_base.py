@@ -15,14 +15,14 @@ from torch.nn.modules import module as torch_module
 
 from quantkit import ops
 from quantkit.errors import warn_once
-from quantkit.models.joint import JointWeight
+from quantkit.models.joint import JointWeight, addresses
 from quantkit.models.layers import PackedLinear
 
 
 class Fused(nn.Module):
     # `__init__` never runs, since the object exists already.
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self).items() if name != "_joint"}
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_join")}
         return _blank, type(self).__bases__, state
 
     def may_fuse(self, x: Tensor, *skipped: nn.Module) -> bool:
@@ -69,6 +69,7 @@ class Projecting(Fused):
 
     projection_names: ClassVar[tuple[str, ...]]
     _joint: JointWeight | None = None
+    _joined_at: list[int] | None = None
 
     def projections(self) -> list[Any]:
         return [self._modules[name] for name in self.projection_names]
@@ -76,8 +77,11 @@ class Projecting(Fused):
     def joint(self) -> JointWeight | None:
         """None on a CPU, where each weight takes a layout of its own and launches cost nothing."""
         layers = self.projections()
-        if self._joint is None or not self._joint.serves(layers):
-            self._joint = JointWeight.of(layers) if layers[0].weight.is_cuda else None
+        if not layers[0].weight.is_cuda:
+            return None
+        state = addresses(layers)  # it changes once a parameter is moved, cast or replaced
+        if state != self._joined_at:
+            self._joint, self._joined_at = JointWeight.of(layers), addresses(layers)
         return self._joint
 
     def project(self, x: Tensor) -> Sequence[Tensor]:
@@ -87,6 +91,6 @@ class Projecting(Fused):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if self._joint and not self._joint.serves(self.projections()):
-            self._joint = None  # or it would keep the memory that the layers have left
+        if addresses(self.projections()) != self._joined_at:
+            self._joint = self._joined_at = None  # or it would keep the memory that the layers left
         return self

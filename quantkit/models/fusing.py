@@ -77,6 +77,8 @@ def _mixin_for(cls: Any) -> type | None:
 
 @functools.cache
 def _fingerprint(function: Callable[..., Any]) -> tuple[object, ...]:
+    if isinstance(function, nn.Module):  # transformers wraps what a Hub kernel could replace
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
     function = inspect.unwrap(function)
     if not inspect.isfunction(function):
         return (function,)

@@ -32,30 +32,25 @@ class JointWeight:
                     views = torch.split(joint, [len(part) for part in parts])
                     for part, view in zip(parts, views, strict=True):
                         part.data = view
-        self._addresses = _addresses(layers)
 
     @classmethod
     def of(cls, layers: Sequence[nn.Module]) -> "JointWeight | None":
         packed = [layer for layer in layers if isinstance(layer, PackedLinear)]
-        if len(packed) == len(layers) and len({_kind(layer) for layer in packed}) == 1:
+        if len(packed) == len(layers) and all(_alike(layer, packed[0]) for layer in packed):
             line = layout.channels_per_line(packed[0].scheme.bits)
             if not any(layer.out_features % line for layer in packed):
                 return cls(packed)
         warn_once(
             "some projections of one input run as separate matmuls, since they are dense, differ "
-            "in scheme or bias, or have a width that is no multiple of 4"
+            "in scheme, order or bias, or have a width that is no multiple of 4"
         )
         return None
 
-    def serves(self, layers: Sequence[nn.Module]) -> bool:
-        """False once a parameter was moved, cast or replaced."""
-        return _addresses(layers) == self._addresses
+
+def _alike(a: PackedLinear, b: PackedLinear) -> bool:
+    biases = {None if layer.bias is None else layer.bias.dtype for layer in (a, b)}
+    return len(biases) == 1 and a.packed().joins(b.packed())
 
 
-def _kind(layer: PackedLinear) -> tuple[object, ...]:
-    bias = None if layer.bias is None else layer.bias.dtype
-    return layer.scheme, layer.weight_scale.dtype, layer.weight.device, layer.in_features, bias
-
-
-def _addresses(layers: Sequence[nn.Module]) -> list[int]:
+def addresses(layers: Sequence[nn.Module]) -> list[int]:
     return [p.data_ptr() for layer in layers for p in layer._parameters.values() if p is not None]

@@ -12,7 +12,7 @@ from quantkit.weight import QuantizedWeight
 
 
 class PackedLayer(nn.Module):
-    """Owns a packed weight as the parameters `weight`, `weight_scale` and `weight_zero`.
+    """Owns a packed weight as the parameters `weight`, `weight_scale`, `_zero` and `_order`.
 
     Those are the checkpoint's own names, so transformers loads, ties and places them like any
     others. Everything else reaches them through `packed`.
@@ -21,6 +21,8 @@ class PackedLayer(nn.Module):
     weight: Tensor
     weight_scale: Tensor
     weight_zero: Tensor | None
+    weight_order: Tensor | None
+    origin: tuple[str, dict[str, float]]  # the method and its record, for saving
     scheme: Scheme
     logical_shape: torch.Size
     _packed: QuantizedWeight
@@ -31,7 +33,8 @@ class PackedLayer(nn.Module):
         self.scheme, self.logical_shape, self._packed = weight.scheme, weight.shape, weight
         self.weight, self.weight_scale = weight.qweight, weight.scales
         self.register_parameter("weight_zero", None)
-        self.weight_zero = weight.zeros
+        self.register_parameter("weight_order", None)
+        self.weight_zero, self.weight_order = weight.zeros, weight.order
 
     def packed(self) -> QuantizedWeight:
         """The weight, built on this module's Parameters and rebuilt only if one is replaced."""
@@ -41,6 +44,7 @@ class PackedLayer(nn.Module):
             cached.storage is not held["weight"]
             or cached.scales is not held["weight_scale"]
             or cached.zeros is not held["weight_zero"]
+            or cached.order is not held["weight_order"]
         ):
             cached.restore_layout()
             parts: Any = held["weight"], held["weight_scale"], held["weight_zero"]
@@ -50,6 +54,7 @@ class PackedLayer(nn.Module):
                 parts[2],
                 self.logical_shape,
                 self.scheme,
+                held["weight_order"],
                 borrowed=self.offloaded,
             )
         return cached
@@ -143,9 +148,11 @@ class PackedEmbedding(PackedLayer, nn.Embedding):
 
 def as_parameters(weight: QuantizedWeight) -> QuantizedWeight:
     """The same weight on frozen Parameters, which layers can share."""
-    zeros = None if weight.zeros is None else nn.Parameter(weight.zeros, False)
+    zeros, order = (
+        None if t is None else nn.Parameter(t, False) for t in (weight.zeros, weight.order)
+    )
     qweight, scales = nn.Parameter(weight.qweight, False), nn.Parameter(weight.scales, False)
-    return QuantizedWeight(qweight, scales, zeros, weight.shape, weight.scheme)
+    return QuantizedWeight(qweight, scales, zeros, weight.shape, weight.scheme, order)
 
 
 def pack_layer(module: nn.Module, weight: QuantizedWeight) -> None:

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from quantkit.checkpoint.manifest import SCALE, ZERO
+from quantkit.checkpoint.manifest import SCALE, ZERO, Entry
 from quantkit.models.experts import PackedExperts, pack_experts
 from quantkit.models.layers import PackedLayer, PackedLinear, pack_layer
 from quantkit.models.roles import Role
+from quantkit.models.saving import save_pretrained
 from quantkit.models.views import expose_layer
 from quantkit.weight import QuantizedWeight
 
@@ -20,26 +22,31 @@ def packed_key(key: str, role: Role) -> str:
 
 
 def pack_parameter(
-    model: nn.Module, key: str, role: Role, weight: QuantizedWeight
+    model: nn.Module, key: str, role: Role, weight: QuantizedWeight, entry: Entry
 ) -> Callable[[], None] | None:
     """Replace one dense parameter. Returns any last step, to take once the weight is loaded."""
     path, _, leaf = key.rpartition(".")
     owner = model.get_submodule(path)
     if isinstance(owner, PackedLayer) or isinstance(getattr(owner, leaf), PackedLayer):
         return None  # one module under two names
+    last_step = None
     if role.name == "experts":
         pack_experts(owner, leaf, weight, role.transposed)
-        return None
-    if role.read_directly:
-        return expose_layer(owner, weight, role.transposed)
-    pack_layer(owner, weight)
-    return None
+        owner = owner.get_submodule(leaf)
+    elif role.read_directly:
+        last_step = expose_layer(owner, weight, role.transposed)
+    else:
+        pack_layer(owner, weight)
+    assert isinstance(owner, PackedLayer) and entry.packing
+    owner.origin = entry.packing.method, entry.record
+    return last_step
 
 
 def adapt_to_packed_layers(model: nn.Module) -> None:
     for owner in model.modules():
         if not isinstance(owner, PreTrainedModel):
             continue
+        vars(owner)["save_pretrained"] = partial(save_pretrained, owner)
         ties = owner.all_tied_weights_keys
         for target, source in list(ties.items()):  # transformers ties `weight` alone
             path, _, leaf = target.rpartition(".")

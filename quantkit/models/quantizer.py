@@ -73,7 +73,7 @@ class QuantkitQuantizer(HfQuantizer):
             sources = stored_as.get(key) or by_tie.get(role.tie, [])
             if sources and sources[0].packing:
                 weight = _placeholder(sources, role, dense[key].shape)
-                self._last_steps.append(pack_parameter(model, key, role, weight))
+                self._last_steps.append(pack_parameter(model, key, role, weight, sources[0]))
         adapt_to_packed_layers(model)
         self._expected = {name: (p.shape, p.dtype) for name, p in model.named_parameters()}
 
@@ -101,7 +101,7 @@ class QuantkitQuantizer(HfQuantizer):
                 _settle(name, module)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
-        return False
+        return False  # transformers' own writer knows no manifest, so saving.py stands in for it
 
     @property
     def is_trainable(self) -> bool:
@@ -122,6 +122,8 @@ def _check_loadable(model: PreTrainedModel, route: Route, sources: Sequence[Entr
         obstacle = "it is joined to a tensor of another scheme"
     elif packing.transposed != route.transposed:
         obstacle = "it is grouped along its outputs"
+    elif route.converter and any(e.packing and e.packing.ordered for e in sources):
+        obstacle = "it has an activation order, and is rearranged on loading"
     if obstacle:
         name = next(entry.name for entry in sources if entry.packing)
         raise QuantkitError(
@@ -157,7 +159,8 @@ def _placeholder(sources: Sequence[Entry], role: Role, dense: Sequence[int]) -> 
         codes = torch.empty(layout.packed_shape(shape, scheme.bits), dtype=torch.int8)
         zeros = torch.empty(groups, dtype=torch.uint8) if scheme.zero_point else None
         scales = torch.empty(groups, dtype=dtype)
-    return as_parameters(QuantizedWeight(codes, scales, zeros, shape, scheme))
+        order = torch.empty(shape[-1], dtype=torch.int32) if packings[0].ordered else None
+    return as_parameters(QuantizedWeight(codes, scales, zeros, shape, scheme, order))
 
 
 def _settle(name: str, layer: PackedLayer) -> None:

@@ -10,7 +10,7 @@ from quantkit.ops import packed
 from quantkit.ops.dispatch import is_traced, register
 from quantkit.runtime.card import has_kernels
 from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
-from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight, decode
 
 _THREADS = 256
 
@@ -21,19 +21,17 @@ def dequantize(w: QuantizedWeight, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or w.dtype
     if dtype not in FLOAT_DTYPES:
         raise QuantkitError(f"dequantize gives float16, bfloat16 or float32, not {dtype}")
-    if is_traced(w.scales):
-        dense: Tensor = _OP(*packed.operands(w), dtype)
-        return dense
-    return _run(w, dtype)
+    traced = is_traced(w.scales)
+    return w.by_input(_OP(*packed.operands(w), dtype) if traced else stored_columns(w, dtype))
 
 
 def kernel_spec(dtype: torch.dtype, weight_type: str) -> KernelSpec:
     return KernelSpec("dequantize.cuh", instantiate("dequantize", dtype, weight_type), _THREADS)
 
 
-def _run(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+def stored_columns(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     if not has_kernels(w.scales):
-        return w.dequantize(dtype)
+        return decode(w.codes(), w.scales, w.zeros, w.scheme, dtype)
     out = torch.empty(w.shape, dtype=dtype, device=w.device)
     n, k = w.shape[-2:]
     spec = kernel_spec(dtype, packed.weight_type(w.scheme, w.dtype, n, k))
@@ -48,7 +46,7 @@ def _run(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 _OP = register(
     f"dequantize({packed.SCHEMA}, ScalarType dtype) -> Tensor",
-    run=lambda *arguments: _run(packed.from_operands(*arguments[:-1]), arguments[-1]),
+    run=lambda *arguments: stored_columns(packed.from_operands(*arguments[:-1]), arguments[-1]),
     fake=lambda qweight, scales, zeros, k, bits, group_size, dtype: scales.new_empty(
         (*scales.shape[:-1], k), dtype=dtype
     ),

@@ -55,6 +55,8 @@ def ragged_embed(
     dtype = dtype or table.dtype
     if dtype not in FLOAT_DTYPES:
         raise QuantkitError(f"embeddings are float16, bfloat16 or float32, not {dtype}")
+    if any(getattr(t, "order", None) is not None for t in (table, position_table)):
+        raise QuantkitError("a weight with an activation order cannot serve as a table")
     tables = *_flatten(table), *_flatten(position_table)
     return _embed(ids, *tables, table.shape[1], sequences, starts, seen, live_tokens, offset, dtype)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from quantkit.errors import QuantkitError
 from quantkit.ops import matmul_cpu, matmul_cuda, packed
 from quantkit.ops.activation import ACTIVATIONS, check_activation
-from quantkit.ops.dequantization import dequantize
+from quantkit.ops.dequantization import stored_columns
 from quantkit.ops.dispatch import is_traced, register
 from quantkit.ops.elementwise import gated
 from quantkit.ops.operands import check_beside
@@ -27,6 +27,9 @@ def linear(
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
         bias = None if bias is None else bias.to(x.dtype)
+    if isinstance(w, QuantizedWeight) and w.order is not None:
+        _check(x, w, bias, activation)
+        x = x.index_select(-1, w.order)
     y: Tensor
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         _check(x, w, bias, activation)
@@ -46,6 +49,7 @@ def gated_linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation:
     """
     if x.is_cuda and (plan := matmul_cuda.find_plan(x, w, activation, True)):
         _check_bias(bias, x, w)
+        x = x if w.order is None else x.index_select(-1, w.order)
         return matmul_cuda.launch(plan, x, w, bias)
     gate, up = linear(x, w, bias).chunk(2, -1)
     return gated(gate, up, activation)
@@ -78,7 +82,7 @@ def _run(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str | N
         return matmul_cuda.launch(plan, x, w, bias)
     _check(x, w, bias, activation)
     if has_kernels(x):
-        return ACTIVATIONS[activation](F.linear(x, dequantize(w, x.dtype), bias))
+        return ACTIVATIONS[activation](F.linear(x, stored_columns(w, x.dtype), bias))
     return ACTIVATIONS[activation](matmul_cpu.linear(x, w, bias))
 
 

@@ -1,4 +1,4 @@
-"""Convert a checkpoint of ours to another format."""
+"""Convert between our format and others."""
 
 from pathlib import Path
 
@@ -15,6 +15,10 @@ from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.tensor_file import StoredTensor, TensorFileWriter, read_json
 from quantkit.checkpoint.writer import split_into_shards, write_index, write_side_files
 from quantkit.errors import QuantkitError
+from quantkit.pipeline.exporting import export_checkpoint
+from quantkit.pipeline.importing import import_checkpoint
+
+_FORMATS = "dense", "quantkit", "compressed-tensors"
 
 
 def convert(
@@ -25,21 +29,28 @@ def convert(
     overwrite: bool = False,
     progress: bool = False,
 ) -> Summary:
-    """Write an ordinary checkpoint, with the keys, shapes and dtypes of the original."""
-    if to != "dense":
-        raise QuantkitError(f"the only format to convert to is dense, not {to!r}")
+    """Write a checkpoint in another format, with every dequantized value kept.
+
+    `to` is "dense" (the original's keys, shapes and dtypes) or "compressed-tensors" for one of
+    ours, and "quantkit" for a GPTQ, AWQ or compressed-tensors checkpoint.
+    """
+    if to not in _FORMATS:
+        raise QuantkitError(f"the formats to convert to are {', '.join(_FORMATS)}, not {to!r}")
+    if to == "quantkit":
+        return import_checkpoint(source, Path(output), overwrite, progress)
     checkpoint = load_weights(source)
     folder = checkpoint.folder
     if not (folder / CONFIG).is_file():
         checkpoint.refuse([f"{CONFIG} is missing"])
     config = read_json(folder / CONFIG)
     config.pop("quantization_config", None)
+    if to == "compressed-tensors":
+        return export_checkpoint(checkpoint, config, Path(output), overwrite, progress)
     dense = [Entry(e.name, e.source, e.role) for e in checkpoint.entries.values()]
     summary = summarize(output, dense)
     shards = split_into_shards(dense)
-    inputs = {folder, *(tensor.path for tensor in checkpoint.stored.values())}
     with (
-        staged(Path(output), inputs, overwrite, summary.stored_bytes) as staging,
+        staged(Path(output), checkpoint.files, overwrite, summary.stored_bytes) as staging,
         progress_bar("Converting", dense, progress) as bar,
     ):
         for shard in shards:
@@ -57,10 +68,7 @@ def convert(
 def _write_dense(checkpoint: Checkpoint, entry: Entry, target: StoredTensor) -> None:
     checkpoint.refuse(checkpoint.checksum_faults(entry))
     if entry.packing is None:
-        position = 0
-        for piece in checkpoint.stored[entry.name].pieces():
-            target.write(position, piece)
-            position += piece.numel()
+        checkpoint.copy_dense(entry, target)
         return
     transposed = entry.packing.transposed
     for block in blocks(entry.shape, transposed, torch.device("cpu")):

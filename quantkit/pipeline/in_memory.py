@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import check_method
@@ -42,7 +43,7 @@ def quantize_model(
     specs = {key: TensorSpec(tensor.dtype, tuple(tensor.shape)) for key, tensor in state.items()}
     roles = roles_in(module)
     by_tie: dict[str, QuantizedWeight] = {}
-    weights: dict[str, QuantizedWeight] = {}
+    packed: list[tuple[Entry, QuantizedWeight]] = []
     for entry in plan(specs, roles, recipe):
         if entry.packing is None:
             continue
@@ -52,8 +53,8 @@ def quantize_model(
         if tie not in by_tie:
             weight = round_weight(entry, dense.mT if entry.packing.transposed else dense)
             by_tie[tie] = as_parameters(weight)
-        weights[entry.name] = by_tie[tie]
-    last_steps = [pack_parameter(module, key, roles[key], w) for key, w in weights.items()]
+        packed.append((entry, by_tie[tie]))
+    last_steps = [pack_parameter(module, e.name, roles[e.name], w, e) for e, w in packed]
     adapt_to_packed_layers(module)
     for step in filter(None, last_steps):
         step()

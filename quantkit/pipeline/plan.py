@@ -67,7 +67,7 @@ def plan(
     """One entry per tensor, in an order that does not depend on how the source was sharded."""
     overridden = _match_overrides(specs, roles, recipe)
     entries = []
-    for name in sorted(specs, key=_natural_order):
+    for name in sorted(specs, key=natural_order):
         spec, role = specs[name], roles[name]
         obstacle = _obstacle(spec, role)
         if (role.tie or name) in overridden:
@@ -144,6 +144,6 @@ def _match_overrides(
     return chosen
 
 
-def _natural_order(name: str) -> str:
+def natural_order(name: str) -> str:
     """Layer 2 before layer 10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name) + "\0" + name

@@ -156,6 +156,3 @@ def test_joined_layers_share_one_copy_and_still_run_alone():
     torch.testing.assert_close(together, tuple(expected))
     torch.testing.assert_close([layer(x) for layer in layers], expected)
     assert layers[2].weight.untyped_storage().data_ptr() == joint.weight.qweight.data_ptr()
-    assert joint.serves(layers)
-    layers[1].half()
-    assert not joint.serves(layers)

@@ -1,0 +1,111 @@
+"""What GPTQ, AWQ and compressed-tensors have in common: unsigned codes packed into words."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantkit.checkpoint.files import CONFIG
+from quantkit.checkpoint.tensor_file import StoredTensor, TensorSpec, read_json
+from quantkit.errors import QuantkitError
+from quantkit.scheme import PER_CHANNEL
+from quantkit.weight import FLOAT_DTYPES
+
+Tensors = Mapping[str, StoredTensor]
+WORD_DTYPES = (torch.int32, torch.int16, torch.int8, torch.int64)
+
+
+@dataclass(frozen=True)
+class ForeignWeight:
+    """A layer of another format, whose values are (code - zero) * scale. Reading is left for later.
+
+    `group_size` is whatever the config says. Scales and zero points are read whole, as [N, G].
+    """
+
+    module: str
+    shape: tuple[int, int]
+    bits: int
+    group_size: int
+    symmetric: bool
+    scales: StoredTensor
+    keys: list[str]  # the tensors that it is made of
+    read_codes: Callable[[int, int], Tensor]  # of a range of channels
+    read_scales: Callable[[], Tensor]
+    read_zeros: Callable[[], Tensor] | None
+    column_groups: StoredTensor | None = None  # the group of each input, where the format lists it
+    zeros_advice: str = "correct the config, if you know which is right"
+
+
+def quantization_settings(folder: Path) -> dict[str, Any]:
+    """From config.json, or from the file of its own that older writers use. Empty if dense."""
+    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    found = config.get("quantization_config") or config.get("compression_config")
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if not found and (folder / name).is_file():
+            found = {"quant_method": method} | read_json(folder / name)
+    return found if isinstance(found, dict) else {}
+
+
+def import_advice(settings: Mapping[str, Any], location: object) -> str | None:
+    method = settings.get("quant_method")
+    if method not in ("gptq", "awq", "compressed-tensors"):
+        return None
+    return f"it is {method}, so run `quantkit convert {location} OUTPUT --to quantkit`"
+
+
+def unpack_words(words: Tensor, bits: int) -> Tensor:
+    """The uint8 fields of the words along the last axis, lowest bits first."""
+    data = words.contiguous().view(torch.uint8)
+    return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
+
+
+def pack_words(codes: Tensor, bits: int) -> Tensor:
+    """The inverse, into int32 words whose unused fields are 0."""
+    data = F.pad(codes, (0, -codes.shape[-1] % (32 // bits)))
+    data = data if bits == 8 else data[..., ::2] | data[..., 1::2] << 4
+    return data.contiguous().flatten().view(torch.int32).view(*codes.shape[:-1], -1)
+
+
+def modules_with(tensors: Tensors, suffix: str) -> list[str]:
+    return [key.removesuffix(f".{suffix}") for key in tensors if key.endswith(f".{suffix}")]
+
+
+def refuse(module: str, problem: str) -> NoReturn:
+    raise QuantkitError(f"{module} cannot be imported: {problem}")
+
+
+def check_scheme(module: str, bits: Any, group_size: Any) -> None:
+    if type(bits) is not int or bits not in (4, 8):
+        refuse(module, f"it has {bits!r} bits, not 4 or 8; quantize the original instead")
+    if type(group_size) is not int or not (group_size > 0 or group_size == PER_CHANNEL):
+        refuse(module, f"its group size is {group_size!r}; repair the config")
+
+
+def count_groups(k: int, group_size: int) -> int:
+    return 1 if group_size == PER_CHANNEL else -(-k // group_size)
+
+
+def part(
+    tensors: Tensors,
+    key: str,
+    shape: tuple[int | None, ...],
+    dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES,
+) -> StoredTensor:
+    """A tensor that must exist with this shape, in which None is any size but 0."""
+    if key not in tensors:
+        raise QuantkitError(f"{key} is missing; fetch the checkpoint again")
+    spec: TensorSpec = tensors[key].spec
+    fits = len(spec.shape) == len(shape) and all(
+        size == (wanted or size) > 0 for size, wanted in zip(spec.shape, shape, strict=True)
+    )
+    if not fits or spec.dtype not in dtypes:
+        wanted = f"[{', '.join(str(size or 'any') for size in shape)}]"
+        raise QuantkitError(
+            f"{key} is {spec}, but the quantization config calls for {wanted} in "
+            f"{' or '.join(map(str, dtypes))}; use the config that belongs to these weights"
+        )
+    return tensors[key]

@@ -1,0 +1,193 @@
+"""Turn a GPTQ, AWQ or compressed-tensors checkpoint into ours, with every value kept."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.checkpoint import awq, compressed_tensors, foreign, gptq
+from quantkit.checkpoint.blocks import blocks
+from quantkit.checkpoint.foreign import ForeignWeight
+from quantkit.checkpoint.hub import Location
+from quantkit.checkpoint.manifest import IMPORTED, Entry, Packing
+from quantkit.checkpoint.progress import progress_bar
+from quantkit.checkpoint.source import Source, open_stored, plain_config
+from quantkit.checkpoint.staging import check_output, staged
+from quantkit.checkpoint.summary import Summary, summarize
+from quantkit.checkpoint.tensor_file import TensorSpec
+from quantkit.checkpoint.writer import ShardWriter, finish_checkpoint, split_into_shards
+from quantkit.errors import QuantkitError
+from quantkit.pipeline.plan import natural_order
+from quantkit.scheme import PER_CHANNEL, Scheme
+from quantkit.weight import QuantizedWeight
+
+READERS = {"gptq": gptq.read, "awq": awq.read, compressed_tensors.METHOD: compressed_tensors.read}
+_PACKED_SUFFIXES = (".qweight", ".qzeros", ".weight_packed", ".weight_scale", ".weight_zero_point")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A foreign layer, and the scheme of ours that holds it."""
+
+    weight: ForeignWeight
+    scheme: Scheme
+    is_ordered: bool
+
+
+def import_checkpoint(location: Location, output: Path, overwrite: bool, progress: bool) -> Summary:
+    check_output(output, [Path(location)], overwrite)
+    source = open_stored(location, lambda _, path: _settings(path))
+    settings, source = _settings(source.path), replace(source, config=plain_config(source.config))
+    check_output(output, source.files, overwrite)
+    weights = _find_weights(source, settings)
+    # AWQ has zero points even if they say nothing, and the kernels are quicker without.
+    has_zeros = [_has_zero_points(weight) for weight in weights]
+    needed = {w.bits for w, has in zip(weights, has_zeros, strict=True) if has}
+    layers = {
+        f"{w.module}.weight": _Layer(
+            w, _scheme(w, not w.symmetric and w.bits in needed), _order(w) is not None
+        )
+        for w in weights
+    }
+    entries, notes = _plan(source, layers)
+    summary, shards = summarize(output, entries, notes), split_into_shards(entries)
+    with (
+        staged(output, source.files, overwrite, summary.stored_bytes) as folder,
+        progress_bar("Importing", entries, progress) as bar,
+    ):
+        for shard in shards:
+            writer = ShardWriter(folder, shard)
+            for entry in shard.entries:
+                if entry.name not in layers:
+                    writer.write(entry, source.tensors[entry.name].pieces())
+                elif entry.packing:
+                    writer.write(entry, _pieces(layers[entry.name]))
+                else:
+                    dense = QuantizedWeight.cat(list(_pieces(layers[entry.name]))).dequantize()
+                    writer.write(entry, [dense if dense.shape == entry.shape else dense.t()])
+                bar.update(entry.source.nbytes)
+            writer.finish()
+        finish_checkpoint(folder, shards, source.config, source.side_files)
+    return summary
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    settings = foreign.quantization_settings(path if path.is_dir() else path.parent)
+    method = settings.get("quant_method")
+    if not settings:
+        raise QuantkitError(f"{path} has no quantization config; use `quantkit quantize`")
+    if not isinstance(method, str) or method not in READERS:
+        raise QuantkitError(
+            f"{path} is in the format {method!r}; those that import are {', '.join(READERS)}"
+        )
+    return settings
+
+
+def _find_weights(source: Source, settings: Mapping[str, Any]) -> list[ForeignWeight]:
+    try:
+        weights = list(READERS[settings["quant_method"]](source.tensors, settings))
+    except (AttributeError, KeyError, TypeError, re.error) as error:
+        raise QuantkitError(
+            f"the quantization config of {source.path} is malformed ({error!r}); fetch it again"
+        ) from None
+    if not weights:
+        raise QuantkitError(f"{source.path} has no tensors of {settings['quant_method']}")
+    used = {key for weight in weights for key in weight.keys}
+    for key in source.tensors.keys() - used:
+        if key.endswith(_PACKED_SUFFIXES):  # copied as it is, it would load as something else
+            raise QuantkitError(f"{key} belongs to no layer that can be imported")
+    for weight in weights:
+        if f"{weight.module}.weight" in source.tensors:
+            foreign.refuse(weight.module, "it has a dense weight beside the packed one")
+    return weights
+
+
+def _has_zero_points(weight: ForeignWeight) -> bool:
+    if weight.read_zeros is None:
+        return False
+    zeros, midpoint = weight.read_zeros(), 1 << (weight.bits - 1)
+    others = zeros[zeros != midpoint]
+    if weight.symmetric and len(others):
+        foreign.refuse(
+            weight.module,
+            f"the config calls it symmetric, so its zero points should be {midpoint}, "
+            f"but one is {int(others[0])}; {weight.zeros_advice}",
+        )
+    return bool(len(others))
+
+
+def _scheme(weight: ForeignWeight, zero_point: bool) -> Scheme:
+    """A group larger than ours becomes several, which repeat its scale."""
+    size = weight.group_size
+    if size in (32, 64, 128):
+        return Scheme(weight.bits, size, zero_point)
+    if size == PER_CHANNEL or size >= weight.shape[1]:
+        return Scheme(weight.bits, PER_CHANNEL, zero_point)
+    if size % 32:
+        foreign.refuse(
+            weight.module, f"its groups of {size} are no multiple of 32; quantize the original"
+        )
+    return Scheme(weight.bits, math.gcd(size, 128), zero_point)
+
+
+def _order(weight: ForeignWeight) -> Tensor | None:
+    """The inputs sorted by group, or None if they already are."""
+    if weight.column_groups is None:
+        return None
+    groups, order = weight.column_groups.whole().sort(stable=True)
+    inputs = torch.arange(weight.shape[1])
+    width = len(inputs) if weight.group_size == PER_CHANNEL else weight.group_size
+    if not torch.equal(groups.long(), inputs // width):
+        foreign.refuse(weight.module, f"its g_idx does not make groups of {width}; fetch it again")
+    return None if torch.equal(order, inputs) else order.int()
+
+
+def _plan(source: Source, layers: Mapping[str, _Layer]) -> tuple[list[Entry], list[str]]:
+    from quantkit.models.architecture import checkpoint_roles, transposed_keys  # slow to import
+
+    used = {key for layer in layers.values() for key in layer.weight.keys}
+    specs = {key: tensor.spec for key, tensor in source.tensors.items() if key not in used}
+    transposed = transposed_keys(source.config, layers)
+    for name, layer in layers.items():
+        shape = layer.weight.shape[::-1] if name in transposed else layer.weight.shape
+        specs[name] = TensorSpec(layer.weight.scales.spec.dtype, shape)
+    roles, notes = checkpoint_roles(source.config, {key: s.shape for key, s in specs.items()})
+    entries = []
+    for name in sorted(specs, key=natural_order):
+        entry = Entry(name, specs[name], roles[name].name, why_dense="dense in the source")
+        if name in layers:
+            layer = layers[name]
+            if layer.is_ordered and entry.role in ("experts", "embedding"):
+                foreign.refuse(name, f"an activation order is not supported for {entry.role}")
+            packing = Packing(
+                layer.scheme, IMPORTED, entry.source.dtype, name in transposed, layer.is_ordered
+            )
+            obstacle = roles[name].obstacle
+            entry = replace(entry, packing=None if obstacle else packing, why_dense=obstacle)
+        entries.append(entry)
+    return entries, notes
+
+
+def _pieces(layer: _Layer) -> Iterator[QuantizedWeight]:
+    weight, scheme = layer.weight, layer.scheme
+    k, order = weight.shape[1], _order(weight)
+    firsts = torch.arange(0, k, scheme.group_width(k))  # the first input of each of our groups
+    groups = firsts // (k if weight.group_size == PER_CHANNEL else weight.group_size)
+    scales = weight.read_scales()[:, groups]
+    if not scales.isfinite().all():
+        foreign.refuse(weight.module, "a scale is NaN or infinite; fetch the checkpoint again")
+    zeros = weight.read_zeros()[:, groups] if scheme.zero_point and weight.read_zeros else None
+    for _, start, stop in blocks(weight.shape, True, torch.device("cpu")):
+        codes = weight.read_codes(start, stop)
+        yield QuantizedWeight.from_codes(
+            codes if order is None else codes[:, order],
+            scales[start:stop],
+            None if zeros is None else zeros[start:stop],
+            scheme,
+            order,
+        )

@@ -1,0 +1,109 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+
+import quantkit
+
+pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
+SIZES = dict(vocab_size=64, hidden_size=96, intermediate_size=160, num_hidden_layers=2)
+SIZES |= dict(num_attention_heads=2, num_key_value_heads=1, bos_token_id=0, eos_token_id=0)
+IDS = torch.arange(1, 25).view(2, 12)
+MODELS = [
+    ("LlamaForCausalLM", {"tie_word_embeddings": True}, {"embeddings": 4, "zero_point": True}),
+    ("GPT2LMHeadModel", {}, {"bits": 8}),
+    ("MixtralForCausalLM", {"num_local_experts": 4}, {}),
+    ("GptOssForCausalLM", {"num_local_experts": 4, "head_dim": 32, "pad_token_id": 0}, {}),
+    ("BertForMaskedLM", {}, {}),
+]
+
+
+def dense_model(name="LlamaForCausalLM", **settings):
+    cls = getattr(transformers, name)
+    return cls(cls.config_class(**SIZES | settings)).eval()
+
+
+@torch.no_grad()
+def logits(model):
+    return model(IDS.to(model.device)).logits.cpu()
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    dense_model().save_pretrained(tmp_path / "dense")
+    quantkit.quantize_checkpoint(tmp_path / "dense", tmp_path / "packed", device="cpu")
+    return tmp_path / "packed"
+
+
+def test_from_pretrained_with_a_device_map_and_a_pipeline(checkpoint, device):
+    quantkit.register_with_transformers()
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, device_map=device)
+    torch.testing.assert_close(logits(model), logits(quantkit.load(checkpoint, device)))
+    vocabulary = {letter: i for i, letter in enumerate("abcdefgh")}
+    tokenizer = transformers.GPT2Tokenizer(vocabulary, [])
+    pipeline = transformers.pipeline("text-generation", str(checkpoint), tokenizer=tokenizer)
+    (result,) = pipeline("bcd", max_new_tokens=5, do_sample=False, return_tensors=True)
+    assert result["generated_token_ids"][3:] == quantkit.generate(model, [1, 2, 3], 5).token_ids
+
+
+def test_without_registering_it_fails_loudly(checkpoint):
+    code = f"import transformers; transformers.AutoModelForCausalLM.from_pretrained('{checkpoint}')"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert run.returncode
+    assert "mismatch" in run.stderr.lower()
+
+
+@pytest.mark.parametrize(("name", "settings", "options"), MODELS, ids=[m[0] for m in MODELS])
+def test_a_model_quantized_in_memory_saves_and_loads(name, settings, options, device, tmp_path):
+    model = quantkit.quantize_model(dense_model(name, **settings).to(device), **options)
+    expected = logits(model)
+    model.save_pretrained(tmp_path)
+    assert quantkit.verify(tmp_path, device="cpu").ok
+    loaded = quantkit.load(tmp_path, device, fuse=False)
+    torch.testing.assert_close(logits(loaded), expected)
+    assert len(list(loaded.parameters())) == len(list(model.parameters()))  # so ties held
+
+
+def test_a_loaded_model_saves_its_changes_beside_other_files(checkpoint, device):
+    (checkpoint / "notes").mkdir()
+    model = quantkit.load(checkpoint, device)
+    model.save_pretrained(checkpoint)
+    assert quantkit.verify(checkpoint, checkpoint.parent / "dense", device="cpu").ok
+    model.model.norm.weight.data *= 2
+    model.save_pretrained(checkpoint)
+    torch.testing.assert_close(logits(quantkit.load(checkpoint, device)), logits(model))
+    assert (checkpoint / "notes").is_dir()
+
+    model.model.extra = torch.nn.Linear(2, 2)
+    with pytest.raises(quantkit.QuantkitError, match=r"model\.extra"):
+        model.save_pretrained(checkpoint)
+    assert quantkit.verify(checkpoint, device="cpu").ok
+
+
+def test_lora_lowers_the_loss_and_saves_loads_and_merges(checkpoint, device, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
+    model, ids = peft.get_peft_model(quantkit.load(checkpoint, device), config), IDS.to(device)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 3e-3)
+    before = model.train()(ids, labels=ids).loss.item()
+    for _ in range(25):
+        optimizer.zero_grad()
+        (loss := model(ids, labels=ids).loss).backward()
+        optimizer.step()
+    assert loss < 0.8 * before
+
+    expected = logits(model.eval())
+    model.save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(quantkit.load(checkpoint, device), tmp_path / "adapter")
+    torch.testing.assert_close(logits(again), expected)
+    with pytest.raises(RuntimeError):  # loudly, and it changes nothing
+        again.merge_and_unload()
+    torch.testing.assert_close(logits(again), expected)
+
+    quantkit.convert(checkpoint, tmp_path / "unpacked", "dense")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "unpacked")
+    merged = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
+    torch.testing.assert_close(logits(merged.cpu()), expected, atol=1e-4, rtol=1e-4)
