@@ -96,7 +96,7 @@ def _as_exported(entries: list[Entry], flips: bool) -> list[Entry]:
     experts = [entry for entry in entries if entry.role == _EXPERTS and len(entry.shape) == 2]
     if len({entry.packing and entry.packing.scheme for entry in experts}) > 1:
         raise QuantkitError(
-            f"compressed-tensors' readers take one scheme for all experts, such as {experts[0].name}; "
+            f"runtimes take one scheme for all experts, such as {experts[0].name}; "
             "quantize without giving some of them another"
         )
     expert_width, exported = math.gcd(*(entry.shape[1] for entry in experts)), []
