@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from quantkit.verification.report import verify
     from quantkit.weight import QuantizedWeight
 
+__version__ = "0.1.0"
 __all__ = [
     "QuantizedWeight",
     "QuantkitError",

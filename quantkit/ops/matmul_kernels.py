@@ -102,16 +102,20 @@ class HopperTile(NamedTuple):
     def stage_bytes(self, layer: Layer) -> int:
         return self.slices * self.stage_lines * layer.line_bytes(self.tokens, self.channels)
 
-    def spec(self, layer: Layer) -> KernelSpec:
+    def shared_bytes(self, layer: Layer) -> int:
         parts = self.split * self.slices
         inbox = 2048 * self.consumers * parts * ceil_div(self.tokens // 8, parts)
-        barriers = 8 * (2 * self.stages + 4 * self.consumers)
         sizes = self.stages * self.stage_bytes(layer), inbox if parts > 1 else 0
-        buffers = sum(sizes) if self.own_inbox else max(sizes)
+        barriers = 8 * (2 * self.stages + 4 * self.consumers)
+        return (sum(sizes) if self.own_inbox else max(sizes)) + barriers
+
+    def spec(self, layer: Layer) -> KernelSpec:
         moves_registers = self.consumers > 1 and self.tokens >= 128
         threads = 128 * self.consumers + (128 if moves_registers else 32)
         instance = instantiate("linear_hopper", layer.instantiate("HopperBlock", *self))
-        return KernelSpec("linear_hopper.cuh", instance, threads, buffers + barriers, self.split)
+        return KernelSpec(
+            "linear_hopper.cuh", instance, threads, self.shared_bytes(layer), self.split
+        )
 
     def grid(self, m: int, layer: Layer, card: Card) -> tuple[int, int]:
         tiles = ceil_div(m, self.tokens) * ceil_div(layer.n, self.channels)

@@ -12,7 +12,9 @@ def choose_tile(m: int, layer: Layer, card: Card) -> Tile | None:
     if m <= 8:
         return _decode_tile(m, layer, card)
     if card.capability == 90:
-        return min(_hopper_tiles(m, layer, card), key=lambda t: _nanoseconds(t, m, layer, card))
+        tile = min(_hopper_tiles(m, layer, card), key=lambda t: _nanoseconds(t, m, layer, card))
+        roomy = tile._replace(own_inbox=tile.tokens == 16 and tile.split > 1)
+        return roomy if roomy.shared_bytes(layer) <= _shared_limit(tile, card) else tile
     return _batch_tile(m, layer, card) if m <= 192 else None
 
 
@@ -57,17 +59,21 @@ def _hopper_tiles(m: int, layer: Layer, card: Card) -> Iterator[HopperTile]:
         # Where two blocks fit, the next kernel's can also get ready while this one's runs.
         for blocks in (2, 1) if tokens <= 64 and consumers <= 2 else (1,):
             tile = HopperTile(tokens, channels, slices, split, 2 if tokens <= 64 else 1, 1, blocks)
-            room = (card.shared_bytes // blocks - 1024) // tile.stage_bytes(layer)
+            room = _shared_limit(tile, card) // tile.stage_bytes(layer)
             if room >= 3:
                 yield tile._replace(stages=min(room, _useful_stages(tile, m, layer, card)))
                 break
 
 
+def _shared_limit(tile: HopperTile, card: Card) -> int:
+    return card.shared_bytes // tile.blocks - 1024  # the driver keeps that much for each block
+
+
 def _useful_stages(tile: HopperTile, m: int, layer: Layer, card: Card) -> int:
-    """64 KiB of weights in flight on each multiprocessor cover the latency. More only queue."""
+    """48 KiB of weights in flight on each multiprocessor cover the latency. More only queue."""
     resident = ceil_div(tile.grid(m, layer, card)[0], card.multiprocessors)
     lines = min(resident, tile.blocks) * tile.slices * tile.stage_lines
-    return min(max(65536 // (lines * layer.line_bytes(0, tile.channels)), 8 // tile.stage_lines), 8)
+    return min(max(49152 // (lines * layer.line_bytes(0, tile.channels)), 8 // tile.stage_lines), 8)
 
 
 def _nanoseconds(tile: HopperTile, m: int, layer: Layer, card: Card) -> float:

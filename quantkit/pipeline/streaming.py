@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
+from quantkit import __version__
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.journal import Journal
 from quantkit.checkpoint.manifest import Entry
@@ -163,7 +163,7 @@ def _follow(team: Team, source: Source, entries: list[Entry], device: torch.devi
 
 def _describe(entries: list[Entry], source: Source, device: torch.device) -> str:
     """All that decides the output's bytes, but for the source's values."""
-    parts = [version("quantkit"), manifest.encode_manifest(entries), source.config, device.type]
+    parts = [__version__, manifest.encode_manifest(entries), source.config, device.type]
     return manifest.text_checksum(json.dumps(parts))
 
 
