@@ -4,7 +4,7 @@
     python -m benchmarks.checkpoint paddle    # absmax beside Paddle's weight_quantize
     python -m benchmarks.checkpoint gpu       # 2 GB, beside only reading and writing the bytes
 
-Sources were just written, so they come from the page cache. Outputs are synced to disk.
+Sources were just written, so they come from the page cache if they fit. Outputs are synced to disk.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import json
 import multiprocessing
 import os
 import re
+import resource
 import shutil
 import tempfile
 import time
@@ -63,8 +64,8 @@ def rate(megabytes, function, *args, **kwargs):
     """The result, and its speed in words. CPU time shows whether the cores were really free."""
     start = time.process_time()
     seconds, result = timed(function, *args, **kwargs)
-    cpu = time.process_time() - start
-    return result, f"{seconds:.1f} s, {megabytes / seconds:.0f} MB/s, {cpu:.1f} s of CPU"
+    cpu = (time.process_time() - start) / (megabytes / 1e3)
+    return result, f"{seconds:.1f} s, {megabytes / seconds:.0f} MB/s, {cpu:.1f} s of CPU per GB"
 
 
 def quantize_and_verify(source, output, megabytes):
@@ -75,17 +76,19 @@ def quantize_and_verify(source, output, megabytes):
     report, verifying = rate(megabytes, quantkit.verify, output, source, device="cpu")
     assert report.ok, report.faults
     peak_kib = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-    return quantizing, verifying, int(peak_kib) / 2**20
+    disk_bytes = 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    return quantizing, verifying, f"{int(peak_kib) / 2**20:.2f} GiB", f"{disk_bytes / 1e9:.1f} GB"
 
 
 def sizes(folder):
+    print("\n| Source | `rtn` | `verify --against` | Peak resident memory | Read from disk |")
+    print("|---|---|---|---|---|")
     for layers, vocabulary in ((2, 4096), (17, 245_760)):  # the second table has 2 GB
         source, output = folder / "source", folder / "output"
         megabytes = write_source(source, layers, vocabulary) / 1e6
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            work = process.submit(quantize_and_verify, source, output, megabytes)
-            rtn, verify, peak = work.result()
-        print(f"{megabytes / 1e3:.1f} GB: rtn {rtn}; verify {verify}; {peak:.2f} GiB", flush=True)
+            cells = process.submit(quantize_and_verify, source, output, megabytes).result()
+        print(f"| {megabytes / 1e3:.1f} GB | {' | '.join(cells)} |", flush=True)
         shutil.rmtree(source)
         shutil.rmtree(output)
 

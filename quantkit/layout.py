@@ -36,13 +36,13 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     # Eight codes move as one int64 wherever they stay together, which is far quicker than bytes.
     runs = _as_words(codes).view(-1, r)
     if bits == 4:
-        first, second = runs[:, 0] | runs[:, 1] << 4, runs[:, 2] | runs[:, 3] << 4
+        first, second = (runs[:, i].add(runs[:, i + 1], alpha=16) for i in (0, 2))
     else:
         first, second = runs[:, 0].contiguous(), runs[:, 1].contiguous()
     # A chunk alternates the bytes of `first` and `second`.
     low, high = (half.flatten().view(torch.uint8).to(torch.int16) for half in (first, second))
     chunks = low.add_(high, alpha=256).view(torch.int64).view(-1, r, lines, 16 // r)
-    return chunks.transpose(1, 2).contiguous().view(torch.int8).view(shape)
+    return torch.stack(chunks.unbind(1), 2).view(torch.int8).view(shape)
 
 
 def unpack(qweight: Tensor, shape: Sequence[int], bits: int) -> Tensor:

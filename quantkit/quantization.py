@@ -37,4 +37,4 @@ def quantize(
         except QuantkitError as error:
             raise QuantkitError(f"cannot quantize the weight: {error}") from None
         parts.append(QuantizedWeight.from_codes(codes, scales, zeros, scheme))
-    return QuantizedWeight.cat(parts)
+    return QuantizedWeight.cat(parts) if len(parts) > 1 else parts[0]

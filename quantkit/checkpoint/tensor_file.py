@@ -148,7 +148,9 @@ def parse_json(text: bytes | str, what: object) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise QuantkitError(f"{what} is not valid JSON ({error}); fetch it again") from None
+        raise QuantkitError(
+            f"{what} is not valid JSON ({error}); repair it or fetch it again"
+        ) from None
     if not isinstance(value, dict):
         raise QuantkitError(f"{what} must hold a JSON object; fetch it again")
     return value

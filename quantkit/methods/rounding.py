@@ -1,5 +1,7 @@
 """Round each weight to the nearest level of its group: `rtn` and `absmax`."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,55 +30,58 @@ def round_to_codes(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Floats [..., K] to uint8 codes [..., K], scales [..., G] and uint8 zero points or None."""
     check_method(method, scheme)
-    groups = _split_groups(weight, scheme)
+    groups = _split_groups(weight, scheme, copy=True)
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     scales = _choose_scales(low, high, scheme, method, scale_dtype)
-    if not scales.isfinite().all():
+    divisors = scales.to(torch.float32, copy=True)
+    if not math.isfinite(divisors.abs().amax()):
         raise QuantkitError(_why_not_finite(weight, scale_dtype))
     # A zero scale means a group of zeros, or of values too small to tell from them.
-    divisors = scales.float().masked_fill(scales == 0, torch.inf)
-    levels = groups.div_(divisors)
-    middle, top = scheme.midpoint, 2 * scheme.midpoint - 1
-    zeros = None
+    levels = groups.div_(divisors.masked_fill_(divisors == 0, torch.inf))
+    middle, zeros = scheme.midpoint, None
     if method == "absmax":  # Paddle rounds ties away from zero, and leaves the lowest code unused
         levels.add_(levels.sign(), alpha=_JUST_UNDER_HALF).clamp_(1 - middle, middle - 1)
-        levels = levels.to(torch.int16).add_(middle)  # truncates, many times faster than trunc_
     elif scheme.zero_point:
-        zeros = (-low / divisors).round_().clamp_(0, top)
-        levels.round_().add_(zeros).clamp_(0, top)
+        zeros = (-low / divisors).round_().clamp_(0, 2 * middle - 1)
+        levels.round_().add_(zeros - middle).clamp_(-middle, middle - 1)
         zeros = zeros.squeeze(-1).to(torch.uint8)
     else:
-        levels.round_().add_(middle).clamp_(0, top)
-    # Through int16, because torch has no vector conversion from float to uint8.
-    codes = levels.to(torch.int16).to(torch.uint8).flatten(-2)[..., : weight.shape[-1]]
+        levels.round_().clamp_(-middle, middle - 1)
+    # Truncates, as absmax needs. Through int8, as torch has no vector conversion to uint8.
+    codes = levels.to(torch.int8).view(torch.uint8).add_(middle)
+    codes = codes.flatten(-2)[..., : weight.shape[-1]]
     return codes, scales.squeeze(-1), zeros
 
 
-def error_bound(weight: Tensor, scheme: Scheme, method: str, scale_dtype: torch.dtype) -> Tensor:
+def error_bound(
+    weight: Tensor, scheme: Scheme, method: str, scale_dtype: torch.dtype, overwrite: bool = False
+) -> Tensor:
     """The most that each float32 dequantized value may differ from `weight`, from the source alone.
 
     That is half a step, or the distance to the end of the code range for a value beyond it.
+    With `overwrite`, the result may take the memory of `weight`.
     """
-    groups = _split_groups(weight, scheme)
+    groups = _split_groups(weight, scheme, copy=not overwrite)
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     scales = _choose_scales(low, high, scheme, method, scale_dtype).float()
-    step = scales.abs()
+    step = scales.abs().nan_to_num_(torch.nan, posinf=torch.nan)  # or any value would be in bound
     float32_rounding = torch.maximum(-low, high) * 2.0**-20
+    half_step = step / 2 + float32_rounding
     if scheme.zero_point:  # the scale is rounded up, so no value is clipped by over half a step
-        beyond = groups.zero_()
+        bound = groups.copy_(half_step)
     else:
         # Only absmax is ever clipped at the lowest code: rtn's scales are rounded up.
         reach = groups.abs_() if method == "absmax" else groups.mul_(scales.sign())
-        beyond = reach.sub_(step * (scheme.midpoint - 0.5)).clamp_(min=0)
-    return beyond.add_(step / 2 + float32_rounding).flatten(-2)[..., : weight.shape[-1]]
+        bound = reach.sub_(step * (scheme.midpoint - 1) - float32_rounding).clamp_(min=half_step)
+    return bound.flatten(-2)[..., : weight.shape[-1]]
 
 
-def _split_groups(weight: Tensor, scheme: Scheme) -> Tensor:
-    """A float32 copy [..., G, width]. Every range includes zero, so padding changes no scale."""
+def _split_groups(weight: Tensor, scheme: Scheme, copy: bool) -> Tensor:
+    """Float32 [..., G, width]. Every range includes zero, so padding changes no scale."""
     k = weight.shape[-1]
     width = scheme.group_width(k)
-    copy = weight.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    return torch.unflatten(F.pad(copy, (0, -k % width)) if k % width else copy, -1, (-1, width))
+    wide = weight.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=copy)
+    return torch.unflatten(F.pad(wide, (0, -k % width)) if k % width else wide, -1, (-1, width))
 
 
 def _choose_scales(

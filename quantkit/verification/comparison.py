@@ -51,7 +51,7 @@ def compare_packed(
     largest = noise = signal = 0.0
     with in_order(jobs, device) as results:
         for result in results:
-            largest = max(result.largest, largest)
+            largest = largest if math.isnan(largest) else max(result.largest, largest)
             noise, signal = noise + result.noise, signal + result.signal
             faults = faults or result.faults
     relative = math.sqrt(noise / signal) if signal else math.inf if noise else 0.0
@@ -77,15 +77,16 @@ def _compare_block(
 ) -> _BlockError:
     packing = entry.packing
     assert packing is not None
-    original = read_block(source, packing.transposed, block, device).float()
+    original = read_block(source, packing.transposed, block, device).to(torch.float32, copy=True)
     error = checkpoint.read_block(entry, block).to(device).dequantize(torch.float32)
     error.sub_(original).abs_()
     result = _BlockError(error.amax().item(), _squared_norm(error), _squared_norm(original), [])
     if packing.method in METHODS:
-        slack = error_bound(original, packing.scheme, packing.method, packing.scale_dtype)
+        rule = packing.scheme, packing.method, packing.scale_dtype
+        slack = error_bound(original, *rule, overwrite=True)  # a third buffer would miss the cache
         if not slack.sub_(error).amin() >= 0:  # NaN fails too
             row, column = (~(slack >= 0)).nonzero()[0].tolist()
-            bound = error_bound(original[row], packing.scheme, packing.method, packing.scale_dtype)
+            bound = error_bound(read_block(source, packing.transposed, block, device)[row], *rule)
             expert = f"expert {block.expert}, " if len(entry.shape) == 3 else ""
             result.faults.append(
                 f"{entry.name} differs from its source by {error[row, column]:.3g} at {expert}"

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import error_bound
 from quantkit.quantization import quantize
-from quantkit.scheme import GROUP_SIZES
+from quantkit.scheme import GROUP_SIZES, Scheme
 from quantkit.weight import FLOAT_DTYPES
 
 RULES = [("rtn", False), ("rtn", True), ("absmax", False)]
@@ -63,10 +63,19 @@ def test_values_without_a_finite_scale_are_refused(rule, value, message, device)
         quantize(source, 4, 128, *rule, dtype=torch.float16)
 
 
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e9])
+def test_nothing_is_within_the_bound_of_a_group_that_would_be_refused(rule, value):
+    source = torch.randn(2, 128)
+    source[1, 70] = value
+    bound = error_bound(source, Scheme.of(4, 64, rule[1]), rule[0], torch.float16)
+    assert bound[1, 64:].isnan().all() and bound[:, :64].isfinite().all()
+
+
 def test_the_source_is_left_as_it_was():
     source = torch.randn(8, 128)
     before = source.clone()
-    quantize(source)
+    error_bound(source, quantize(source).scheme, "rtn", source.dtype)
     assert torch.equal(source, before)
 
 
