@@ -70,6 +70,9 @@ def quantize(
     device: Device = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan; write nothing.")] = False,
     overwrite: Overwrite = False,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the model code that SOURCE brings.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Quantize a checkpoint."""
@@ -89,6 +92,7 @@ def quantize(
         device=device,
         dry_run=dry_run,
         overwrite=overwrite,
+        trust_remote_code=trust_remote_code,
         progress=True,
     )
     show.emit(summary, show.summary_lines(summary, each_tensor=dry_run), as_json)
@@ -144,16 +148,22 @@ def inspect(checkpoint: Checkpoint, as_json: Json = False) -> None:
 
 @app.command()
 def convert(
-    source: Checkpoint,
+    source: Annotated[str, Argument(help="A quantized folder, or its Hugging Face id.")],
     output: Output,
-    to: Annotated[str, Option(help="dense: an ordinary checkpoint that needs no quantkit.")],
+    to: Annotated[
+        str,
+        Option(
+            help="From one of ours: dense, or compressed-tensors for vLLM. "
+            "From GPTQ, AWQ or compressed-tensors: quantkit."
+        ),
+    ],
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint in another format."""
     summary = quantkit.convert(source, output, to, overwrite=overwrite, progress=True)
     written = f"{summary.path}: {len(summary.tensors)} tensors, {size(summary.stored_bytes)}"
-    show.emit(summary, [written], as_json)
+    show.emit(summary, [written, *summary.notes], as_json)
 
 
 generate.register(app)

@@ -48,7 +48,8 @@ class BlockModel:
         routes = find_routes(self.model, self.roles, shapes)
         self.routes = {target: route for route in routes for target in route.targets}
         self._filled_by = {self.roles[key].tie or key: key for key in self.routes}
-        lists = {n: m for n, m in self.model.named_modules() if isinstance(m, nn.ModuleList)}
+        inside = {m for m in self.model.get_decoder().modules() if isinstance(m, nn.ModuleList)}
+        lists = {name: m for name, m in self.model.named_modules() if m in inside}
         if not any(map(len, lists.values())):
             raise self.unfit("has no list of blocks")
         path = max(lists, key=lambda name: sum(p.numel() for p in lists[name].parameters()))

@@ -1,6 +1,7 @@
 """Windows of tokens: from a user's file, or written by the model itself."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -83,8 +84,8 @@ def _documents(path: Path, tokenizer: Any, most_characters: int) -> Iterator[str
     with path.open(encoding="utf-8-sig") as file:
         head = file.read(most_characters)
         if "\0" in head:
-            raise UnicodeError
-        if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or head.lstrip()[:2] == '{"':
+            raise QuantkitError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as such")
+        if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\{ *"', head):
             lines = chain((head + file.readline()).split("\n"), file)
             yield from _records(path, lines, tokenizer)
         else:
@@ -103,8 +104,10 @@ def _records(path: Path, lines: Iterable[str], tokenizer: Any) -> Iterator[str]:
         match record:
             case {"messages": [_, *_] as messages}:
                 document = _chat(messages, tokenizer, where)
-            case {"text": str(words)}:
-                document = words + (tokenizer.eos_token or "\n\n") if words.strip() else ""
+            case {"text": str(words)} if words.strip():
+                document = words + (tokenizer.eos_token or "\n\n")
+            case {"text": str() | None}:
+                continue
             case _:
                 raise QuantkitError(
                     f'{where} needs to be an object with a string "text" or a list of "messages"'

@@ -33,7 +33,7 @@ def read(opened, path, data, count=4):
         ("a.jsonl", LINES, LINES_IDS),
         ("a.JSONL", "\ufeff\r\n" + LINES.replace("\n", "\r\n\r\n"), LINES_IDS),
         ("a.txt", LINES.rstrip(), LINES_IDS),
-        ("a.jsonl", '{"text": "w1 \\ud83d w2"}\n{"text": ""}', [5, 4, 6, 0]),
+        ("a.jsonl", '{"text": "w1 \\ud83d w2"}\n{"text": ""}\n{"text": null}', [5, 4, 6, 0]),
     ],
 )
 def test_files_as_people_save_them(opened, tmp_path, name, data, ids):
