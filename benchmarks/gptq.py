@@ -1,16 +1,15 @@
 """Time and peak memory of `--method gptq` on Llama-3-8B-shaped blocks with random weights.
 
-    python -m benchmarks.gptq                 # on a GPU: about a minute, and 8 GB of disk
+    python -m benchmarks.gptq                 # 4 blocks, on a GPU; 10 GB of disk
+    python -m benchmarks.gptq --blocks 32     # the whole model
     python -m benchmarks.gptq --tiny          # the same steps on a CPU, to try the script
 
-It quantizes a model of one block and a model of two, from disk to disk, with the real vocabulary
-and the default amount of calibration text. Their difference is the cost of a block. `rtn` runs
-beside them, and the result is verified. Nothing is downloaded.
+It quantizes from disk to disk, with the real vocabulary and the default amount of calibration text.
+`rtn` runs beside it, and the result is verified. Nothing is downloaded.
 """
 
 import argparse
 import resource
-import shutil
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -46,8 +45,7 @@ def write_model(folder: Path, shape: dict[str, int], blocks: int, device: str) -
     return text
 
 
-def run(folder: Path, shape: dict[str, int], blocks: int, device: str) -> tuple[float, float]:
-    """Seconds, and GiB: reserved on the GPU, or else resident."""
+def run(folder: Path, shape: dict[str, int], blocks: int, device: str) -> None:
     source, output = folder / "source", folder / "output"
     text = write_model(source, shape, blocks, device)
     if device == "cuda":
@@ -57,35 +55,31 @@ def run(folder: Path, shape: dict[str, int], blocks: int, device: str) -> tuple[
     quantkit.quantize_checkpoint(source, output, method="gptq", calibration=text, device=device)
     seconds = time.perf_counter() - start
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    peak = torch.cuda.max_memory_reserved() / 2**30 if device == "cuda" else host
-    used = torch.cuda.max_memory_allocated() / 2**30 if device == "cuda" else 0
-    memory = f"{peak:.1f} GiB ({used:.1f} allocated on the GPU, {host:.1f} on the host)"
-    print(f"{blocks} x {shape['hidden_size']}: {seconds:.1f} s, {memory}", flush=True)
-    if blocks == 2:
-        start = time.perf_counter()
-        quantkit.quantize_checkpoint(source, folder / "rtn", device=device)
-        rounding = time.perf_counter() - start
-        report = quantkit.verify(output, source, device=device)
-        print(f"that is {seconds / rounding:.0f} times rtn's time; faults: {report.faults}")
-    for path in folder.iterdir():
-        shutil.rmtree(path)
-    return seconds, peak
+    # Work that is done once, on the embeddings and the head, is scaled up with the blocks.
+    print(
+        f"{blocks} blocks in {seconds:.1f} s, so at most {seconds * BLOCKS / blocks / 60:.1f} "
+        f"minutes for {BLOCKS}; {torch.cuda.max_memory_reserved() / 2**30:.1f} GiB reserved on the "
+        f"GPU, {host:.1f} GiB on the host",
+        flush=True,
+    )
+    start = time.perf_counter()
+    quantkit.quantize_checkpoint(source, folder / "rtn", device=device)
+    rounding = time.perf_counter() - start
+    report = quantkit.verify(output, source, device=device)
+    print(f"that is {seconds / rounding:.0f} times rtn's time; faults: {report.faults}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--blocks", type=int, default=4)
     parser.add_argument("--tiny", action="store_true")
-    shape, device = (TINY, "cpu") if parser.parse_args().tiny else (LLAMA_3_8B, "cuda")
+    args = parser.parse_args()
+    shape, device = (TINY, "cpu") if args.tiny else (LLAMA_3_8B, "cuda")
     name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(f"{name}, {window_count(shape['intermediate_size'])} windows of 512 tokens", flush=True)
     torch.manual_seed(0)
     with TemporaryDirectory() as folder:
-        run(Path(folder), TINY, 1, device)  # so that starting up is not taken for a fixed cost
-        (one, _), (two, peak) = (run(Path(folder), shape, blocks, device) for blocks in (1, 2))
-    print(
-        f"{two - one:.1f} s a block, so {(one + (BLOCKS - 1) * (two - one)) / 60:.1f} minutes for "
-        f"{BLOCKS} ({two * BLOCKS / 2 / 60:.1f} if no cost were fixed), in {peak:.1f} GiB"
-    )
+        run(Path(folder), shape, args.blocks, device)
 
 
 if __name__ == "__main__":

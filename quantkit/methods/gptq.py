@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantkit.methods.in_order import round_in_order
 from quantkit.methods.rounding import round_to_codes
-from quantkit.methods.scale_search import reciprocal, search_scales
+from quantkit.methods.scale_search import search_scales
 from quantkit.scheme import Scheme
 from quantkit.weight import decode
 
 _PASSES = 8
-_LAZY_INPUTS = 64  # rounded one by one before a matrix product updates all later inputs
 _INPUT_DAMPING = 0.01, 0.5  # a floor, and a multiple of inputs per token seen
 _CHANNEL_DAMPING = 0.05, 2.0
 _MAX_DRIFT = 0.75  # of a channel's norm. Zeros are 1 away, and another channel about 1.4.
@@ -136,7 +136,8 @@ def _round_channels(
     lasting = inputs.factor.diagonal().square()[inputs.order.argsort()]  # after all making up
     prices = torch.stack([lasting, lasting.sqrt(), lasting**1.5, inputs.diagonal])
     scales, zeros = (t.flatten(0, 1) for t in search_scales(target, prices, scheme, dtype))
-    codes, losses = _round_in_order(target.repeat(len(prices), 1), scales, zeros, inputs, scheme)
+    copies = target.repeat(len(prices), 1)
+    codes, losses = round_in_order(copies, scales, zeros, inputs.order, inputs.factor, scheme)
     n = len(target)
     best = losses.view(-1, n).argmin(0) * n + torch.arange(n, device=target.device)
     rounded = Rounded(codes, scales.to(dtype), zeros.to(torch.uint8)).take(best)
@@ -146,31 +147,3 @@ def _round_channels(
         for part, plain in zip(rounded, round_plainly(weight[strays], scheme, dtype), strict=True):
             part[strays] = plain
     return rounded
-
-
-def _round_in_order(
-    target: Tensor, scales: Tensor, zeros: Tensor, inputs: Metric, scheme: Scheme
-) -> tuple[Tensor, Tensor]:
-    """Codes, and each channel's loss. Groups keep their places, so the order leaves no trace."""
-    k = target.shape[1]
-    groups = (inputs.order // scheme.group_width(k)).tolist()
-    # Inputs first, so that each step works on contiguous rows. A step is five launches.
-    tables = scales, reciprocal(scales), -zeros, 2 * scheme.midpoint - 1 - zeros
-    step, per_step, lowest, highest = (table.mT.contiguous().unbind() for table in tables)
-    errors = target.mT[inputs.order].contiguous()  # each row is the target until it is rounded
-    levels = errors.clone()  # each row is what to aim for, until it becomes code - zero
-    pivots = inputs.factor.diagonal()
-    losses = target.new_zeros(len(target))
-    for start in range(0, k, _LAZY_INPUTS):
-        stop = min(start + _LAZY_INPUTS, k)
-        carry = inputs.factor[:stop, start:stop] / pivots[start:stop]
-        inherited = carry[:start].mT @ errors[:start]
-        lazy = levels[start:stop].add_(inherited)
-        rows = lazy.unbind(), errors[start:stop].unbind(), carry[start:].triu(1).unbind()
-        for level, error, shares, group in zip(*rows, groups[start:stop], strict=True):
-            level.mul_(per_step[group]).round_().clamp_(lowest[group], highest[group])
-            lazy.addr_(shares, error.addcmul_(level, step[group], value=-1))
-        unmet = inherited.addmm_(carry[start:].mT, errors[start:stop])
-        losses += pivots[start:stop].square() @ unmet.square_()
-    levels += zeros.mT[groups]
-    return levels.to(torch.int16).to(torch.uint8)[inputs.order.argsort()].mT.contiguous(), losses

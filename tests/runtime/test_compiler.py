@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from quantkit.methods import in_order
 from quantkit.ops import dequantization, elementwise, embedding, norm, rotation
 from quantkit.ops.matmul_kernels import Layer
 from quantkit.ops.matmul_tiles import choose_tile
@@ -34,6 +35,7 @@ def kernel_specs(card):
                 yield tile.spec(layer)
     half, index = torch.bfloat16, torch.int64
     yield choose_tile(1, layer, card)._replace(gated=True).spec(layer)
+    yield in_order.KERNEL
     yield elementwise.kernel_spec(half, "gelu_tanh", 3072, 8, True, True)
     yield embedding.kernel_spec(half, weight, "DenseTable<f16, 9>", index, index, layer.k, 1)
     yield norm.kernel_spec(half, torch.float32, 1024, 8, 64, *[True] * 6)

@@ -1,0 +1,49 @@
+// The inner loop of gptq: round up to kInputs inputs one by one, each passing its error on to the
+// later ones. A thread owns one output channel, and keeps what its inputs aim for in registers.
+#pragma once
+
+#include "common.cuh"
+#include "ptx.cuh"
+
+namespace quantkit {
+
+struct RoundInOrderArgs {
+  float* levels;  // [inputs, channels]: what to aim for, and then code - zero
+  float* errors;  // [inputs, channels]: the target, and then what its level falls short by
+  const float* shares;  // [inputs, inputs]: row i spreads the error of input i
+  const i64* groups;    // [inputs]
+  const float *step, *per_step, *lowest, *highest;  // [groups, channels]
+  i64 inputs, channels;
+};
+
+template <int kInputs>
+__global__ void __launch_bounds__(128) round_in_order(const RoundInOrderArgs args) {
+  __shared__ float shares[kInputs][kInputs];
+  wait_for_previous_kernel();
+  for (int index = threadIdx.x; index < kInputs * kInputs; index += blockDim.x) {
+    const int i = index / kInputs, j = index % kInputs;
+    shares[i][j] = max(i, j) < args.inputs ? args.shares[i * args.inputs + j] : 0.0f;
+  }
+  __syncthreads();
+  const i64 channel = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (channel >= args.channels) return;
+
+  float aims[kInputs];
+#pragma unroll
+  for (int i = 0; i < kInputs; ++i)
+    aims[i] = i < args.inputs ? args.levels[i * args.channels + channel] : 0.0f;
+#pragma unroll
+  for (int i = 0; i < kInputs; ++i) {
+    if (i >= args.inputs) return;
+    const i64 own = i * args.channels + channel, group = args.groups[i] * args.channels + channel;
+    const float nearest = rintf(aims[i] * args.per_step[group]);
+    const float level = fminf(fmaxf(nearest, args.lowest[group]), args.highest[group]);
+    const float error = args.errors[own] - level * args.step[group];
+    args.levels[own] = level;
+    args.errors[own] = error;
+#pragma unroll
+    for (int j = i + 1; j < kInputs; ++j) aims[j] += shares[i][j] * error;
+  }
+}
+
+}  // namespace quantkit

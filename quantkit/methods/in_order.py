@@ -1,0 +1,60 @@
+"""Round a weight's inputs one after another, each making up for the errors of those before it."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from quantkit.methods.scale_search import reciprocal
+from quantkit.runtime.card import has_kernels
+from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
+from quantkit.scheme import Scheme
+
+_RUN = 64  # inputs rounded one by one before a matrix product updates all later ones
+KERNEL = KernelSpec("round_in_order.cuh", instantiate("round_in_order", _RUN), 128)
+
+
+def round_in_order(
+    target: Tensor, scales: Tensor, zeros: Tensor, order: Tensor, factor: Tensor, scheme: Scheme
+) -> tuple[Tensor, Tensor]:
+    """Codes, and each channel's loss. Groups keep their places, so the order leaves no trace.
+
+    `factor` is the upper triangular R of the inputs' moment R R', taken in `order`.
+    """
+    k = target.shape[1]
+    groups = order // scheme.group_width(k)
+    # Inputs first, so that each step works on contiguous rows.
+    columns = scales, reciprocal(scales), -zeros, 2 * scheme.midpoint - 1 - zeros
+    tables = torch.stack([table.mT for table in columns]).contiguous()
+    errors = target.mT[order].contiguous()  # each row is the target until it is rounded
+    levels = errors.clone()  # each row is what to aim for, until it becomes code - zero
+    pivots = factor.diagonal()
+    losses = target.new_zeros(len(target))
+    round_run = _launch if has_kernels(target) else _reference
+    for start in range(0, k, _RUN):
+        run = slice(start, start + _RUN)
+        carry = factor[: run.stop, run] / pivots[run]
+        inherited = carry[:start].mT @ errors[:start]
+        shares = carry[start:].triu(1).contiguous()
+        round_run(levels[run].add_(inherited), errors[run], shares, groups[run], tables)
+        unmet = inherited.addmm_(carry[start:].mT, errors[run])
+        losses += pivots[run].square() @ unmet.square_()
+    levels += zeros.mT[groups]
+    return levels.to(torch.int16).to(torch.uint8)[order.argsort()].mT.contiguous(), losses
+
+
+def _reference(
+    levels: Tensor, errors: Tensor, shares: Tensor, groups: Tensor, tables: Tensor
+) -> None:
+    step, per_step, lowest, highest = (table[groups].unbind() for table in tables)
+    for i, (level, error, share) in enumerate(zip(levels, errors, shares, strict=True)):
+        level.mul_(per_step[i]).round_().clamp_(lowest[i], highest[i])
+        levels.addr_(share, error.addcmul_(level, step[i], value=-1))
+
+
+def _launch(levels: Tensor, errors: Tensor, shares: Tensor, groups: Tensor, tables: Tensor) -> None:
+    """One launch in place of five for each input, which would leave a GPU waiting for the host."""
+    addresses = (tensor.data_ptr() for tensor in (levels, errors, shares, groups, *tables))
+    blocks = -(-levels.shape[1] // KERNEL.threads)
+    arguments = struct.pack("10Q", *addresses, *levels.shape)
+    load_kernel(KERNEL, levels.get_device()).launch((blocks, 1), arguments)
