@@ -24,6 +24,11 @@ CONFIG = LlamaConfig(
 )
 
 
+def random_model():
+    with torch.device("cuda"):
+        return LlamaForCausalLM._from_config(CONFIG, dtype=torch.bfloat16).eval()
+
+
 @torch.no_grad()
 def dense_rate(model, prompt):
     """transformers' own model and static cache, with the greedy step captured in a graph."""
@@ -38,18 +43,13 @@ def dense_rate(model, prompt):
     return (NEW - 2) / (time.perf_counter() - start)
 
 
-def write_checkpoint(folder, prompt):
-    """Returns the rate of the dense model that it was made from."""
-    with torch.device("cuda"):
-        model = LlamaForCausalLM._from_config(CONFIG, dtype=torch.bfloat16).eval()
-    rate = dense_rate(model, prompt)
+def write_checkpoint(folder):
     with tempfile.TemporaryDirectory() as source:
-        model.save_pretrained(source)
+        random_model().save_pretrained(source)
         quantkit.quantize_checkpoint(source, folder)
-    return rate
 
 
-def measure(folder, prompt, dense, **options):
+def measure(folder, prompt, **options):
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -61,12 +61,12 @@ def measure(folder, prompt, dense, **options):
     peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     allocated, reserved = ((peak - cache) / size for peak in peaks)
     print(
-        f"{options}: {result.tokens_per_second:.0f} tokens/s, "
-        f"{result.tokens_per_second / dense:.2f}x bf16; {NEW / result.seconds:.0f} tokens/s with "
+        f"{options}: {result.tokens_per_second:.0f} tokens/s, {NEW / result.seconds:.0f} with "
         f"the prompt and the capture; besides the cache, peak memory is {allocated:.2f}x the "
         f"checkpoint's {size / 1e9:.2f} GB ({reserved:.2f}x reserved)",
         flush=True,
     )
+    return result.tokens_per_second
 
 
 def main():
@@ -74,10 +74,13 @@ def main():
     prompt = torch.randint(CONFIG.vocab_size, (PROMPT,)).tolist()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "int4")
-        dense = write_checkpoint(folder, prompt)
-        print(f"bf16 transformers in a CUDA graph: {dense:.0f} tokens/s", flush=True)
-        for fuse in (True, False):
-            measure(folder, prompt, dense, fuse=fuse)
+        write_checkpoint(folder)
+        fused = measure(folder, prompt)
+        dense = dense_rate(random_model(), prompt)
+        print(
+            f"bf16 transformers in a CUDA graph: {dense:.0f} tokens/s; ours is {fused / dense:.2f}x"
+        )
+        measure(folder, prompt, fuse=False)
 
 
 if __name__ == "__main__":
