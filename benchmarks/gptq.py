@@ -45,6 +45,14 @@ def write_model(folder: Path, shape: dict[str, int], blocks: int, device: str) -
     return text
 
 
+def warm_up(folder: Path, device: str) -> None:
+    """So that loading libraries is not scaled up with the blocks."""
+    text = write_model(folder / "tiny", TINY, 1, device)
+    quantkit.quantize_checkpoint(
+        folder / "tiny", folder / "warm", method="gptq", calibration=text, device=device
+    )
+
+
 def run(folder: Path, shape: dict[str, int], blocks: int, device: str) -> None:
     source, output = folder / "source", folder / "output"
     text = write_model(source, shape, blocks, device)
@@ -79,6 +87,7 @@ def main() -> None:
     print(f"{name}, {window_count(shape['intermediate_size'])} windows of 512 tokens", flush=True)
     torch.manual_seed(0)
     with TemporaryDirectory() as folder:
+        warm_up(Path(folder), device)
         run(Path(folder), shape, args.blocks, device)
 
 

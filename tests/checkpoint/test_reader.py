@@ -50,7 +50,7 @@ def test_a_newer_version_is_refused_by_name(checkpoint):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [('"sm80"', '"sm999"', "sm999"), ('"_zero":', '"_order":"0","_zero":', "weight_order")],
+    [('"sm80"', '"sm999"', "sm999"), ('"_zero":', '"_rest":"0","_zero":', "weight_rest")],
 )
 def test_an_unknown_feature_is_refused_by_name(checkpoint, old, new, message):
     rewrite(checkpoint / SHARD, lambda _, m: m.update(quantkit=m["quantkit"].replace(old, new)))
