@@ -19,6 +19,7 @@ from quantkit.weight import decode
 
 _PASSES = 8
 _INPUT_DAMPING = 0.01, 0.5  # a floor, and a multiple of inputs per token seen
+_REFIT_DAMPING = 0.01, 8.0  # a refit has far more freedom than rounding to fit the text alone
 _CHANNEL_DAMPING = 0.05, 2.0
 _MAX_DRIFT = 0.75  # of a channel's norm. Zeros are 1 away, and another channel about 1.4.
 
@@ -67,6 +68,10 @@ class Metric:
     @classmethod
     def of_inputs(cls, moment: Tensor, tokens: int) -> "Metric":
         return cls(moment, tokens, _INPUT_DAMPING)
+
+    @classmethod
+    def of_refit(cls, moment: Tensor, tokens: int) -> "Metric":
+        return cls(moment, tokens, _REFIT_DAMPING)
 
     @classmethod
     def of_channels(cls, moment: Tensor, tokens: int) -> "Metric":

@@ -127,8 +127,8 @@ class BlockCalibration:
 
         return replaced(branch, recall)
 
-    def _measure(self, stage: list[str]) -> tuple[Metric, dict[str, Tensor]]:
-        """The moment of a stage's inputs, and that of each layer's shortfall with them.
+    def _measure(self, stage: list[str]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The moment of a stage's inputs, and its weights refitted to make up their shortfall.
 
         A layer falls short by what its input lacks, and by what the stream that it adds to lacks.
         """
@@ -143,9 +143,8 @@ class BlockCalibration:
             missing, inputs[self.number] = inputs[self.number] - x, x
             if streams:
                 factor = self.anatomy.branches[self.anatomy.writers[key]]
-                missing = (streams[self.number] - self._stream()) / factor + missing @ weights[
-                    key
-                ].mT
+                lag = (streams[self.number] - self._stream()) / factor
+                missing = lag + missing @ weights[key].mT
                 # The next norm divides each token by its size, and its error with it.
                 sizes = torch.linalg.vector_norm(self.original[self.number], dim=-1).view(-1, 1)
                 quiet = (_LOUDEST * sizes.median() / sizes).nan_to_num_(1).clamp_(max=1)
@@ -159,8 +158,11 @@ class BlockCalibration:
                 with suppress(Enough):
                     self._run(self.quantized, number)
         self.model.check_finite(self.model.keys(self.index), own)
-        shortfalls = {key: cross if streams else weight @ cross for key, weight in weights.items()}
-        return Metric.of_inputs(own, sum(map(len, inputs))), shortfalls
+        refit = Metric.of_refit(own, sum(map(len, inputs)))
+        return own, {
+            key: weight + refit.solve(cross if streams else weight @ cross)
+            for key, weight in weights.items()
+        }
 
     def _round_stage(
         self,
@@ -169,8 +171,9 @@ class BlockCalibration:
         bands: Mapping[str, list[Tensor]],
         samples: int,
     ) -> Iterator[tuple[str, Rounded]]:
-        metric, shortfalls = self._measure(stage)
-        targets = {k: matrix_of(self.model, k) + metric.solve(shortfalls.pop(k)) for k in stage}
+        own, targets = self._measure(stage)
+        metric = Metric.of_inputs(own, sum(map(len, self.inputs[stage[0]])))
+        del own
         # Layers that are rounded alike go together: the loop over inputs is the slow part.
         kinds: dict[tuple[Any, ...], list[str]] = {}
         for key in stage:
