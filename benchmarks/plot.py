@@ -1,6 +1,6 @@
 """Draw the rows of the matmul benchmark."""
 
-COLOURS = {"quantkit": "#d1495b", "humming": "#00798c", "gemlite": "#edae49", "tinygemm": "#8d96a3"}
+COLOURS = {"quantkit": "#d1495b", "best peer": "#00798c"}
 
 
 def draw(rows, machine, path):
