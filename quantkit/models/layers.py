@@ -22,7 +22,7 @@ class PackedLayer(nn.Module):
     weight_scale: Tensor
     weight_zero: Tensor | None
     weight_order: Tensor | None
-    origin: tuple[str, dict[str, float]]  # the method and its record, for saving
+    origin: tuple[torch.dtype, str, dict[str, float]]  # the source's dtype, method and record
     scheme: Scheme
     logical_shape: torch.Size
     _packed: QuantizedWeight

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from quantkit.checkpoint.manifest import SCALE, ZERO, Entry
+from quantkit.models.adapters import guard_adapters
 from quantkit.models.experts import PackedExperts, pack_experts
 from quantkit.models.layers import PackedLayer, PackedLinear, pack_layer
 from quantkit.models.roles import Role
@@ -38,11 +39,12 @@ def pack_parameter(
     else:
         pack_layer(owner, weight)
     assert isinstance(owner, PackedLayer) and entry.packing
-    owner.origin = entry.packing.method, entry.record
+    owner.origin = entry.source.dtype, entry.packing.method, entry.record
     return last_step
 
 
 def adapt_to_packed_layers(model: nn.Module) -> None:
+    guard_adapters(model)
     for owner in model.modules():
         if not isinstance(owner, PreTrainedModel):
             continue

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,10 @@ def save_pretrained(model: PreTrainedModel, save_directory: Location, **options:
         raise QuantkitError("a quantized model saves without push_to_hub and variant")
     if not options.get("is_main_process", True):
         return
+    if (given := options.get("state_dict")) is not None and not _is_own_state(model, given):
+        raise QuantkitError(
+            "a quantized model saves its own weights; pass this state_dict to load_state_dict first"
+        )
     config = json.loads(model.config.to_json_string())
     config.pop("quantization_config", None)
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype)[len("torch.") :]}
@@ -55,6 +59,13 @@ def save_pretrained(model: PreTrainedModel, save_directory: Location, **options:
             stale.discard(path.replace(folder / path.name))
     for path in stale:
         path.unlink(missing_ok=True)
+
+
+def _is_own_state(model: PreTrainedModel, state: Mapping[str, Tensor]) -> bool:
+    own = model.state_dict()
+    return own.keys() == state.keys() and all(
+        torch.equal(value, state[key].to(value.device)) for key, value in own.items()
+    )
 
 
 def _contents(
@@ -81,10 +92,10 @@ def _contents(
             weight = layer.packed()
             for name in layer._parameters.keys() - {"bias"}:
                 state.pop(f"{path}.{name}", None)
-            method, record = layer.origin
+            dtype, method, record = layer.origin
             is_ordered = weight.order is not None
             packing = Packing(weight.scheme, method, weight.dtype, role.transposed, is_ordered)
-            entry = Entry(key, TensorSpec(model.dtype, shape), role.name, packing, record=record)
+            entry = Entry(key, TensorSpec(dtype, shape), role.name, packing, record=record)
             value: QuantizedWeight | Tensor = weight
             owner = weight.storage
         elif key in state:

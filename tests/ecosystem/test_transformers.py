@@ -99,7 +99,7 @@ def test_lora_lowers_the_loss_and_saves_loads_and_merges(checkpoint, device, tmp
     model.save_pretrained(tmp_path / "adapter")
     again = peft.PeftModel.from_pretrained(quantkit.load(checkpoint, device), tmp_path / "adapter")
     torch.testing.assert_close(logits(again), expected)
-    with pytest.raises(RuntimeError):  # loudly, and it changes nothing
+    with pytest.raises(quantkit.QuantkitError, match="convert --to dense"):
         again.merge_and_unload()
     torch.testing.assert_close(logits(again), expected)
 
@@ -107,3 +107,39 @@ def test_lora_lowers_the_loss_and_saves_loads_and_merges(checkpoint, device, tmp
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "unpacked")
     merged = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
     torch.testing.assert_close(logits(merged.cpu()), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_for_packed_experts_is_refused_rather_than_half_loaded(tmp_path):
+    peft = pytest.importorskip("peft")
+    for name, parameters in (("attention", None), ("experts", ["mlp.experts.down_proj"])):
+        config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=parameters)
+        dense = dense_model("MixtralForCausalLM", num_local_experts=4)
+        peft.get_peft_model(dense, config).save_pretrained(tmp_path / name)
+
+    def load(name):
+        packed = quantkit.quantize_model(dense_model("MixtralForCausalLM", num_local_experts=4))
+        return peft.PeftModel.from_pretrained(packed, tmp_path / name)
+
+    assert logits(load("attention")).isfinite().all()
+    with pytest.raises(quantkit.QuantkitError, match=r"mlp\.experts, which is packed"):
+        load("experts")
+
+
+def test_saving_refuses_a_state_dict_that_is_not_the_models(checkpoint, tmp_path):
+    model = quantkit.load(checkpoint, "cpu")
+    state = {key: value.clone() for key, value in model.state_dict().items()}
+    model.save_pretrained(tmp_path / "copy", state_dict=state)
+    assert quantkit.verify(tmp_path / "copy", device="cpu").ok
+    state["model.norm.weight"] *= 2
+    with pytest.raises(quantkit.QuantkitError, match="load_state_dict"):
+        model.save_pretrained(tmp_path / "copy", state_dict=state)
+
+
+def test_saving_in_a_narrower_dtype_keeps_the_packed_values(checkpoint, tmp_path):
+    quantkit.load(checkpoint, "cpu", torch.bfloat16).save_pretrained(tmp_path / "copy")
+    weights = []
+    for folder in (checkpoint, tmp_path / "copy"):
+        quantkit.convert(folder, tmp_path / "unpacked", "dense", overwrite=True)
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "unpacked", dtype=torch.float32)
+        weights.append(model.model.layers[0].mlp.up_proj.weight.clone())
+    assert torch.equal(*weights)
