@@ -1,30 +1,45 @@
 """Quantize a model with auto-round, for the comparison in docs/accuracy.md.
 
     pip install auto-round==0.16.1
-    python benchmarks/accuracy_auto_round.py MODEL CALIBRATION.txt OUTPUT
+    python benchmarks/accuracy_auto_round.py MODEL CALIBRATION.txt TEST.txt
 
-It gets what `gptq` gets: symmetric int4 in groups of 64, and 32 windows of 512 tokens. OUTPUT
-holds the dequantized weights as an ordinary checkpoint.
+It gets what `gptq` gets: symmetric int4 in groups of 64, and 32 windows of 512 tokens. It is
+scored as `verify --text` scores.
 """
 
 import sys
 import time
 from pathlib import Path
 
+import torch
 from auto_round import AutoRound
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WINDOWS, LENGTH = 32, 512
 
 
-def main() -> None:
-    name, text, output = sys.argv[1:]
+def read_windows(tokenizer, path, count):
+    text = Path(path).read_text("utf-8")
+    ids = tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
+    return ids[0, : count * LENGTH].view(count, 1, LENGTH)
+
+
+@torch.no_grad()
+def score(original, model, windows):
+    rows = []
+    for window in windows:
+        p, q = (m.float()(window).logits[0, :-1].log_softmax(-1) for m in (original, model))
+        per_token = (p.exp() * (p - q)).sum(-1), -q.gather(1, window[0, 1:, None])
+        rows.append([x.float().mean() for x in (*per_token, p.argmax(-1) == q.argmax(-1))])
+    kl, loss, top1 = torch.tensor(rows).mean(0)
+    return f"KL {kl:.3f}, perplexity {loss.exp():.2f}, same top token {top1:.1%}"
+
+
+def main():
+    name, calibration, test = sys.argv[1:]
+    start = time.perf_counter()
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name)
-    encoded = tokenizer(
-        Path(text).read_text("utf-8"), add_special_tokens=False, return_tensors="pt"
-    )
-    windows = encoded["input_ids"][0, : WINDOWS * LENGTH].view(WINDOWS, 1, LENGTH)
     AutoRound(
         model,
         tokenizer,
@@ -35,12 +50,12 @@ def main() -> None:
         batch_size=2,
         nsamples=WINDOWS,
         seqlen=LENGTH,
-        dataset=list(windows),
+        dataset=list(read_windows(tokenizer, calibration, WINDOWS)),
         device_map="cpu",
     ).quantize()
-    model.save_pretrained(output)
-    tokenizer.save_pretrained(output)
-    print(f"{time.process_time():.0f} CPU seconds")
+    print(f"{time.perf_counter() - start:.0f} s")
+    original = AutoModelForCausalLM.from_pretrained(name)
+    print(score(original, model.eval(), read_windows(tokenizer, test, 16)))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.reader import load_weights
-from quantkit.checkpoint.source import Location
 from quantkit.settings import dtype_name
 
 

@@ -69,11 +69,6 @@ def class_by_model_type(config: Mapping[str, Any], shapes: Shapes) -> str | None
     return min(unused, key=unused.__getitem__, default=None)
 
 
-def map_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, tuple[str, bool]]:
-    """Each key's name in the model, and whether loading merges, splits or permutes its tensor."""
-    return {key: (m.target, bool(m.converter)) for key, m in match_keys(model, keys).items()}
-
-
 def checkpoint_roles(
     config: Mapping[str, Any], shapes: Shapes, trusted: Path | None = None
 ) -> tuple[dict[str, Role], list[str]]:

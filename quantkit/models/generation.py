@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, TextStreamer
 from transformers.generation.streamers import BaseStreamer
 
-from quantkit.checkpoint.source import Location
+from quantkit.checkpoint.hub import Location
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.models.decoding import Decoder, why_not_static
 from quantkit.models.loading import load

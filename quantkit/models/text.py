@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoTokenizer, GenerationConfig
 
-from quantkit.checkpoint.source import Location
+from quantkit.checkpoint.hub import Location
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.models.blockwise import BlockModel, fast_dtype
 
@@ -69,7 +70,7 @@ def _tokenizer(folder: Path, purpose: str) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each kind of tokenizer fails in its own way
-        cause = str(error).strip().partition("\n")[0]
+        cause = textwrap.shorten(str(error), 200)
     else:
         # Without its files, a tokenizer may load all the same, and know only special tokens.
         if len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1:

@@ -12,8 +12,9 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
+from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.manifest import Entry, Packing
-from quantkit.checkpoint.source import Location, Source
+from quantkit.checkpoint.source import Source
 from quantkit.errors import QuantkitError
 from quantkit.methods.gptq import round_plainly
 from quantkit.models import gradients, text

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.manifest import Entry, Packing
-from quantkit.checkpoint.source import Location, Source
+from quantkit.checkpoint.source import Source
 from quantkit.errors import QuantkitError
 from quantkit.methods.gptq import Rounded
 from quantkit.methods.rounding import CALIBRATED

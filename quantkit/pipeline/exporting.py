@@ -39,7 +39,7 @@ def export_checkpoint(
     if faults := [f"{entry.name} ({why})" for entry in packed if (why := _obstacle(entry))]:
         raise QuantkitError(
             f"compressed-tensors cannot express {len(faults)} tensors, such as {faults[0]}; "
-            "quantize with those kept dense by --set, or convert --to dense"
+            "quantize the original with those kept dense by --set, or convert --to dense"
         )
     negative = {entry.role == _EXPERTS for entry in packed if _is_misread(checkpoint, entry)}
     entries = _as_exported(list(checkpoint.entries.values()), flips=False in negative)
@@ -97,7 +97,7 @@ def _as_exported(entries: list[Entry], flips: bool) -> list[Entry]:
     if len({entry.packing and entry.packing.scheme for entry in experts}) > 1:
         raise QuantkitError(
             f"runtimes take one scheme for all experts, such as {experts[0].name}; "
-            "quantize without giving some of them another"
+            "quantize with one, as in --set '*.experts.*=int4'"
         )
     expert_width, exported = math.gcd(*(entry.shape[1] for entry in experts)), []
     for entry in entries:

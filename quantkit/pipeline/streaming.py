@@ -9,9 +9,10 @@ import torch
 
 from quantkit import __version__
 from quantkit.checkpoint import manifest
+from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.journal import Journal
 from quantkit.checkpoint.manifest import Entry
-from quantkit.checkpoint.source import Location, Source, open_source
+from quantkit.checkpoint.source import Source, open_source
 from quantkit.checkpoint.staging import check_output, staged
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.writer import finish_checkpoint, split_into_shards
@@ -93,7 +94,9 @@ def _check_calibration(
     if calibration is not None and not calibrates:
         raise QuantkitError(f"{method} uses no calibration text; pass --method gptq, or drop it")
     if calibration is not None and not Path(calibration).is_file():
-        raise QuantkitError(f"there is no calibration file {str(calibration)!r}; check the path")
+        raise QuantkitError(
+            f"there is no calibration file {str(calibration)!r}; name a file on disk"
+        )
     if calibrates and team.size > 1:
         raise QuantkitError(
             "gptq and --target-size go through the layers in order, which ranks cannot share; "

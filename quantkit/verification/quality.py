@@ -11,10 +11,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from quantkit import ops
+from quantkit.checkpoint.files import CONFIG
+from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.reader import Checkpoint
-from quantkit.checkpoint.source import CONFIG, Location, Source
+from quantkit.checkpoint.source import Source
 from quantkit.checkpoint.tensor_file import read_json
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, warn_once
 
 if TYPE_CHECKING:
     from quantkit.models.blockwise import BlockModel
@@ -57,7 +59,7 @@ class QualityCheck:
         self, checkpoint: Checkpoint, source: Source | None, text: Location, device: torch.device
     ) -> None:
         from quantkit.models.blockwise import BlockModel  # slow to import
-        from quantkit.models.text import read_windows
+        from quantkit.models.text import read_windows, window_length
 
         def read(name: str) -> Tensor:
             """As `convert --to dense` writes it."""
@@ -72,10 +74,16 @@ class QualityCheck:
         shapes = {name: entry.source.shape for name, entry in checkpoint.entries.items()}
         self.models = [BlockModel(config, shapes, read, device, _PURPOSE)]
         self.windows = read_windows(self.models[0], checkpoint.folder, text, _WINDOWS).to(device)
+        if self.windows.numel() < window_length(self.models[0]):
+            warn_once(f"{text} has only {self.windows.numel()} tokens, too few for sure figures")
         if source:
             if "architectures" in config:  # quantizing fills it in, if the source had none
                 source.config["architectures"] = config["architectures"]
             self.models.append(BlockModel.of(source, device, _PURPOSE))
+            if len({model.vocabulary for model in self.models}) > 1:
+                raise QuantkitError(
+                    f"{source.path} has another vocabulary; name the original model"
+                )
 
     @torch.no_grad()
     def measure(self, progress: bool) -> Quality:

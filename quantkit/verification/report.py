@@ -6,9 +6,11 @@ from pathlib import Path
 
 import torch
 
+from quantkit.checkpoint.hub import Location
+from quantkit.checkpoint.manifest import IMPORTED
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
-from quantkit.checkpoint.source import Location, Source, open_source
+from quantkit.checkpoint.source import Source, open_source
 from quantkit.checkpoint.summary import summarize
 from quantkit.errors import QuantkitError
 from quantkit.settings import choose_device
@@ -57,7 +59,15 @@ def verify(
     source = None if against is None else open_source(against)
     checks = ["completeness", "checksums"]
     faults = opened.faults + opened.side_file_faults()
-    if source:
+    # Other tools rescale and cast weights, as AWQ does, so only their predictions compare.
+    is_imported = any(e.packing and e.packing.method == IMPORTED for e in opened.entries.values())
+    if source and is_imported and text is None:
+        raise QuantkitError(
+            f"{opened.folder} was quantized by another tool, so no bound holds for its weights; "
+            "add --text FILE and --max-kl to compare its predictions with the original's"
+        )
+    originals = source.tensors if source and not is_imported else {}
+    if source and not is_imported:
         checks.append("source")
         faults += _unmatched_tensors(opened, source)
     if place.type == "cuda":
@@ -69,7 +79,7 @@ def verify(
             damage = opened.checksum_faults(entry)
             faults += damage
             scoring = None if damage else scoring
-            original = source.tensors.get(name) if source else None
+            original = originals.get(name)
             if original and original.spec == entry.source:
                 if entry.packing:
                     error, beyond_bound = compare_packed(opened, entry, original, place)
@@ -109,7 +119,7 @@ def _check_options(
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise QuantkitError(f"--max-kl must be a number from 0 up, such as 0.1, not {max_kl}")
     if text is not None and not Path(text).is_file():
-        raise QuantkitError(f"there is no text file {str(text)!r}; check the path")
+        raise QuantkitError(f"there is no text file {str(text)!r}; name a file on disk")
     if report is not None:
         page = Path(report)
         if page.suffix.lower() not in (".html", ".htm"):  # so that a slip overwrites no weights

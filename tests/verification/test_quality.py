@@ -115,3 +115,27 @@ def test_names_stay_text_on_the_page(tmp_path):
     quantkit.verify(output, source, report=(path := tmp_path / "report.html"))
     page = Page(path)
     assert name in page.texts and not page.tags & {"script", "img", "i"}
+
+
+def test_an_imported_checkpoint_is_gated_by_its_predictions(tmp_path):
+    source, text = language_model(tmp_path / "source"), tmp_path / "text.txt"
+    write_text(text)
+    ours, theirs, imported = (tmp_path / name for name in ("ours", "theirs", "imported"))
+    quantkit.quantize_checkpoint(source, ours, dtype="float16", device="cpu")
+    quantkit.convert(ours, theirs, "compressed-tensors")
+    quantkit.convert(theirs, imported, "quantkit")
+    kl = quantkit.verify(ours, source, text=text).quality.kl
+    report = quantkit.verify(imported, source, text=text, max_kl=kl * 1.05)
+    assert report.ok and "source" not in report.checks
+    assert not quantkit.verify(imported, source, text=text, max_kl=kl * 0.95).ok
+    with pytest.raises(QuantkitError, match="add --text"):
+        quantkit.verify(imported, source)
+    with pytest.raises(QuantkitError, match="another vocabulary"):
+        quantkit.verify(imported, language_model(tmp_path / "other", vocab_size=200), text=text)
+
+
+def test_a_text_of_a_few_words_gives_a_warning(tmp_path):
+    output, _, text, _ = prepare(tmp_path)
+    write_text(text, 3)
+    with pytest.warns(UserWarning, match="only 3 tokens"):
+        assert quantkit.verify(output, text=text).quality.tokens == 2
