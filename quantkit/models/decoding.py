@@ -1,5 +1,6 @@
 """The decode loop for one sequence: static shapes throughout, so a step can be one CUDA graph."""
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from transformers.generation import logits_process as samplers
 
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.models.experts import PackedExperts
-from quantkit.models.fused_attention import DecodeStep, LlamaAttention
+from quantkit.models.fused_attention import CACHE_ARGUMENTS, DecodeStep, LlamaAttention
 
 # Settings that look at the text so far in ways that a static step cannot.
 _HISTORY_SETTINGS = (
@@ -26,8 +27,8 @@ def why_not_static(model: PreTrainedModel, settings: GenerationConfig) -> str | 
     """What keeps `Decoder` from serving this model, if anything."""
     if model.config.is_encoder_decoder or not model._can_compile_fullgraph:
         return f"{type(model).__name__} has no decode step of fixed shape"
-    layers = DynamicCache(config=model.config).layers
-    if {type(layer) for layer in layers} - {DynamicLayer, DynamicSlidingWindowLayer} or not layers:
+    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
+    if not (_cache_argument(model) and kinds) or kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
         return f"{type(model).__name__} has a cache of its own kind"
     if (
         len({parameter.device for parameter in model.parameters()}) > 1
@@ -40,6 +41,13 @@ def why_not_static(model: PreTrainedModel, settings: GenerationConfig) -> str | 
     if settings.do_sample and settings.typical_p not in (None, 1):
         used.append("typical_p")
     return f"its generation config sets {used[0]}" if used else None
+
+
+def _cache_argument(model: PreTrainedModel) -> str:
+    """Under any other name, `**kwargs` would swallow the cache and the model forget its text."""
+    unwrapped = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    parameters = inspect.signature(type(unwrapped).forward).parameters
+    return next((name for name in CACHE_ARGUMENTS if name in parameters), "")
 
 
 def _processors(settings: GenerationConfig) -> Any:
@@ -71,6 +79,7 @@ class Decoder:
         # Sliding layers get the whole length too, and their mask: a ring buffer counts on the host.
         layers = [StaticLayer(capacity) for _ in DynamicCache(config=model.config).layers]
         self._cache = Cache(layers=list(layers))
+        self._cache_option = {_cache_argument(model): self._cache}
         self._cache_lengths = torch.zeros(len(layers), dtype=torch.int64, device=device)
         for layer, length in zip(layers, self._cache_lengths, strict=True):
             layer.cumulative_length = length
@@ -123,8 +132,8 @@ class Decoder:
         logits = self._model(
             input_ids=ids,
             position_ids=positions[None],
-            past_key_values=self._cache,
             use_cache=True,
+            **self._cache_option,
             **options,
         ).logits[:, -1]
         if self._samples:  # NaN would trip an assertion on the GPU, so it is checked beside

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
 import quantkit
+from quantkit.models.decoding import why_not_static
 from quantkit.models.fusing import fuse_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
@@ -144,3 +145,11 @@ def test_the_command_prints_text_as_text(checkpoint):
     assert "\x1b" in text
     assert shown.stdout == text.replace("\x1b", "\\x1b") + "\n"
     assert "tokens/s" in shown.stderr
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+@pytest.mark.parametrize("name", [name for name, _, graph in MODELS if graph])
+def test_the_static_cache_goes_by_the_name_that_the_model_uses(name):
+    model = packed_model(name, **next(settings for n, settings, _ in MODELS if n == name))
+    assert why_not_static(model, model.generation_config) is None
+    assert len(quantkit.generate(model, PROMPT, 3).token_ids) == 3
