@@ -32,14 +32,14 @@ def save_pretrained(model: PreTrainedModel, save_directory: Location, **options:
         raise QuantkitError("a quantized model saves without push_to_hub and variant")
     if not options.get("is_main_process", True):
         return
+    config = json.loads(model.config.to_json_string())
+    config.pop("quantization_config", None)
+    config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype)[len("torch.") :]}
+    contents = list(_contents(model, config))  # first, as it refuses offloaded weights
     if (given := options.get("state_dict")) is not None and not _is_own_state(model, given):
         raise QuantkitError(
             "a quantized model saves its own weights; pass this state_dict to load_state_dict first"
         )
-    config = json.loads(model.config.to_json_string())
-    config.pop("quantization_config", None)
-    config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype)[len("torch.") :]}
-    contents = list(_contents(model, config))
     values = {entry.name: value for entry, value in contents}
     shards, folder = split_into_shards(entry for entry, _ in contents), Path(save_directory)
     folder.mkdir(parents=True, exist_ok=True)

@@ -143,3 +143,11 @@ def test_saving_in_a_narrower_dtype_keeps_the_packed_values(checkpoint, tmp_path
         model = AutoModelForCausalLM.from_pretrained(tmp_path / "unpacked", dtype=torch.float32)
         weights.append(model.model.layers[0].mlp.up_proj.weight.clone())
     assert torch.equal(*weights)
+
+
+def test_an_offloaded_model_is_refused_by_name_beside_its_state_dict(checkpoint, tmp_path):
+    kept = ["model.layers.0", "model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"]
+    places = dict.fromkeys(kept, "cpu") | {"model.layers.1": "disk"}
+    model = quantkit.load(checkpoint, device_map=places)
+    with pytest.raises(quantkit.QuantkitError, match=r"model\.layers\.1\..* is offloaded"):
+        model.save_pretrained(tmp_path / "copy", state_dict=model.state_dict())
