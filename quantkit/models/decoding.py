@@ -28,7 +28,8 @@ def why_not_static(model: PreTrainedModel, settings: GenerationConfig) -> str | 
     if model.config.is_encoder_decoder or not model._can_compile_fullgraph:
         return f"{type(model).__name__} has no decode step of fixed shape"
     kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
-    if not (_cache_argument(model) and kinds) or kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
+    is_plain = kinds and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+    if not is_plain or not _cache_argument(model):
         return f"{type(model).__name__} has a cache of its own kind"
     if (
         len({parameter.device for parameter in model.parameters()}) > 1
@@ -78,8 +79,7 @@ class Decoder:
         capacity, device = len(prompt) + count, model.device
         # Sliding layers get the whole length too, and their mask: a ring buffer counts on the host.
         layers = [StaticLayer(capacity) for _ in DynamicCache(config=model.config).layers]
-        self._cache = Cache(layers=list(layers))
-        self._cache_option = {_cache_argument(model): self._cache}
+        self._cache_option = {_cache_argument(model): Cache(layers=list(layers))}
         self._cache_lengths = torch.zeros(len(layers), dtype=torch.int64, device=device)
         for layer, length in zip(layers, self._cache_lengths, strict=True):
             layer.cumulative_length = length

@@ -66,10 +66,10 @@ def verify(
             f"{opened.folder} was quantized by another tool, so no bound holds for its weights; "
             "add --text FILE and --max-kl to compare its predictions with the original's"
         )
-    originals = source.tensors if source and not is_imported else {}
-    if source and not is_imported:
+    originals = None if is_imported else source
+    if originals:
         checks.append("source")
-        faults += _unmatched_tensors(opened, source)
+        faults += _unmatched_tensors(opened, originals)
     if place.type == "cuda":
         checks.append("kernels")
     scoring = QualityCheck(opened, source, text, place) if text and not faults else None
@@ -79,7 +79,7 @@ def verify(
             damage = opened.checksum_faults(entry)
             faults += damage
             scoring = None if damage else scoring
-            original = originals.get(name)
+            original = originals.tensors.get(name) if originals else None
             if original and original.spec == entry.source:
                 if entry.packing:
                     error, beyond_bound = compare_packed(opened, entry, original, place)

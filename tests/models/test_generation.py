@@ -148,8 +148,8 @@ def test_the_command_prints_text_as_text(checkpoint):
 
 
 @pytest.mark.filterwarnings("error::FutureWarning")
-@pytest.mark.parametrize("name", [name for name, _, graph in MODELS if graph])
-def test_the_static_cache_goes_by_the_name_that_the_model_uses(name):
-    model = packed_model(name, **next(settings for n, settings, _ in MODELS if n == name))
+@pytest.mark.parametrize(("name", "settings"), [(n, s) for n, s, graph in MODELS if graph])
+def test_the_static_cache_goes_by_the_name_that_the_model_uses(name, settings):
+    model = packed_model(name, **settings)
     assert why_not_static(model, model.generation_config) is None
     assert len(quantkit.generate(model, PROMPT, 3).token_ids) == 3
