@@ -5,6 +5,7 @@ import collections
 import functools
 import importlib.util
 import json
+import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -46,11 +47,9 @@ def compile_into_disk_cache(contender, shape, scheme, m):
 
 
 def compile_all(models, lineups, batches):
-    """A peer's kernel takes seconds to compile, and there are hundreds, so use every core.
-
-    The workers may be forks, so this must come before any use of CUDA.
-    """
-    with ProcessPoolExecutor() as pool:
+    """A peer's kernel takes seconds to compile, and there are hundreds, so use every core."""
+    # CUDA does not survive a fork, and a mere import can start it.
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         jobs = {
             pool.submit(compile_into_disk_cache, lineup[name], shape, scheme, m): (name, scheme)
             for m in batches
