@@ -63,6 +63,18 @@ __device__ inline void copy_box(u32 target, const TensorMap& map, int column, in
       : "memory");
 }
 
+// Likewise for a box that is soon dead, so that L2 drops it before it drops the activations.
+__device__ inline void stream_box(u32 target, const TensorMap& map, int column, int row,
+                                  u32 barrier) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 // Waits for every thread of the cluster that has not exited. It orders no writes.
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");

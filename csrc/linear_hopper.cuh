@@ -44,7 +44,6 @@ class HopperBlock {
     __syncthreads();
     if (W::kGroup && warp == kConsumerWarps) block.prefetch_first_tile();
     wait_for_previous_kernel();
-    let_next_kernel_start();
 
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) shrink_registers<kConsumers == 2 ? 40 : 32>();
@@ -67,6 +66,9 @@ class HopperBlock {
   static constexpr int kStepLines = kStageLines < 2 ? 2 : kStageLines, kParts = kSplit * kSlices;
   static constexpr int kSteps = ceil_div(W::kLines, kStepLines * kParts);
   static constexpr int kPartLines = kSteps * kStepLines;
+  // The next kernel may start once this line of the last tile is on its way. Any earlier, and its
+  // prefetches hold up our copies; much later, and it is not ready in time.
+  static constexpr int kHandoverLine = kPartLines > 8 ? kPartLines - 8 : 0;
   // The inbox takes in the sums that this block adds up. It reuses the stages' memory, unless
   // kOwnInbox spends some more to save a barrier.
   static constexpr int kOwnedFragments = ceil_div(kFragments, kParts);
@@ -124,8 +126,9 @@ class HopperBlock {
   template <class Visit> __device__ void for_each_tile(Visit visit) const {
     Corner next = first_corner_;
     for (u32 tile = blockIdx.x + gridDim.x;; next = corner(tile), tile += gridDim.x) {
-      visit(next);
-      if (kParts > 1 || tile >= token_tiles_ * kChannelTiles) return;
+      const bool last = kParts > 1 || tile >= token_tiles_ * kChannelTiles;
+      visit(next, last);
+      if (last) return;
     }
   }
 
@@ -151,12 +154,13 @@ class HopperBlock {
 
   __device__ void produce() const {
     Ring ring;
-    for_each_tile([&](Corner tile) {
+    for_each_tile([&](Corner tile, bool last) {
 #pragma unroll 1
       for (int done = 0; done < kPartLines; done += kStageLines) {
         wait_for_phase(empty(ring.stage), ring.parity ^ 1);
         if (elect_one()) fill(ring.stage, tile, done);
         ring.advance();
+        if (last && done == kHandoverLine) let_next_kernel_start();
       }
     });
   }
@@ -169,8 +173,8 @@ class HopperBlock {
     for (int i = 0; i < kSlices * kStageLines; ++i) {
       const int line = (first_part_ + i / kStageLines) * kPartLines + done + i % kStageLines;
       const u32 target = stage_address(stage) + i * kLineBytes;
-      copy_box(target + kTokenBytes, args_.weight_map, 128 * line, tile.channel / W::kLineChannels,
-               full(stage));
+      stream_box(target + kTokenBytes, args_.weight_map, 128 * line,
+                 tile.channel / W::kLineChannels, full(stage));
       copy_box(target, args_.x_map, 64 * line, tile.tokens.first, full(stage));
     }
   }
@@ -182,7 +186,7 @@ class HopperBlock {
   // `warp` counts within its slice.
   __device__ void consume(int warp, int slice) const {
     Ring ring;
-    for_each_tile([&](Corner corner) {
+    for_each_tile([&](Corner corner, bool) {
       Tile tile;
       tile.start(args_.linear, corner.channel + 16 * warp, (first_part_ + slice) * kPartLines);
       float sums[4 * kFragments] = {};

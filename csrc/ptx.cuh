@@ -15,6 +15,7 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
+// One thread speaks for its whole block.
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -31,22 +31,32 @@ __device__ inline u64 operand_descriptor(u32 address) {
 // Inline PTX must spell out each register, and only a macro can build such a list.
 #define QK_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define QK_NAMES_16 QK_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define QK_NAMES_32 QK_NAMES_16 \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define QK_NAMES_64 QK_NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define QK_NAMES_128 QK_NAMES_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define QK_NAMES_24 QK_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define QK_NAMES_32 QK_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define QK_NAMES_40 QK_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define QK_NAMES_48 QK_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define QK_NAMES_56 QK_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define QK_NAMES_64 QK_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define QK_NAMES_72 QK_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define QK_NAMES_80 QK_NAMES_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define QK_NAMES_88 QK_NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define QK_NAMES_96 QK_NAMES_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define QK_NAMES_104 QK_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define QK_NAMES_112 QK_NAMES_104 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define QK_NAMES_120 QK_NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define QK_NAMES_128 QK_NAMES_120 ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define QK_SUMS_4(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3])
 #define QK_SUMS_8(d) QK_SUMS_4(d), QK_SUMS_4(d + 4)
 #define QK_SUMS_16(d) QK_SUMS_8(d), QK_SUMS_8(d + 8)
-#define QK_SUMS_32(d) QK_SUMS_16(d), QK_SUMS_16(d + 16)
-#define QK_SUMS_64(d) QK_SUMS_32(d), QK_SUMS_32(d + 32)
-#define QK_SUMS_128(d) QK_SUMS_64(d), QK_SUMS_64(d + 64)
+#define QK_SUMS_24(d) QK_SUMS_16(d), QK_SUMS_8(d + 16)
+#define QK_SUMS_32(d) QK_SUMS_24(d), QK_SUMS_8(d + 24)
+#define QK_SUMS_40(d) QK_SUMS_32(d), QK_SUMS_8(d + 32)
+#define QK_SUMS_48(d) QK_SUMS_40(d), QK_SUMS_8(d + 40)
+#define QK_SUMS_56(d) QK_SUMS_48(d), QK_SUMS_8(d + 48)
+#define QK_SUMS_64(d) QK_SUMS_56(d), QK_SUMS_8(d + 56)
+#define QK_SUMS_72(d) QK_SUMS_64(d), QK_SUMS_8(d + 64)
+#define QK_SUMS_88(d) QK_SUMS_72(d), QK_SUMS_16(d + 72)
+#define QK_SUMS_128(d) QK_SUMS_88(d), QK_SUMS_40(d + 88)
 #define QK_WGMMA_OF(type, columns, count, operands)                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type            \
                " {" QK_NAMES_##count "}, " operands ", 1, 1, 1, 0;"                             \
@@ -62,8 +72,14 @@ __device__ inline u64 operand_descriptor(u32 address) {
 template <class T, int kColumns> __device__ void wgmma(float* sums, const Vec<u32, 4>& a, u64 b) {
   QK_WGMMA(16, 8, "{%8, %9, %10, %11}, %12");
   else QK_WGMMA(32, 16, "{%16, %17, %18, %19}, %20");
+  else QK_WGMMA(48, 24, "{%24, %25, %26, %27}, %28");
   else QK_WGMMA(64, 32, "{%32, %33, %34, %35}, %36");
+  else QK_WGMMA(80, 40, "{%40, %41, %42, %43}, %44");
+  else QK_WGMMA(96, 48, "{%48, %49, %50, %51}, %52");
+  else QK_WGMMA(112, 56, "{%56, %57, %58, %59}, %60");
   else QK_WGMMA(128, 64, "{%64, %65, %66, %67}, %68");
+  else QK_WGMMA(144, 72, "{%72, %73, %74, %75}, %76");
+  else QK_WGMMA(176, 88, "{%88, %89, %90, %91}, %92");
   else QK_WGMMA(256, 128, "{%128, %129, %130, %131}, %132");
   else static_assert(kColumns < 0, "no instruction is listed for this width");
 }

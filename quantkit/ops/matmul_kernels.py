@@ -121,7 +121,9 @@ class HopperTile(NamedTuple):
         tiles = ceil_div(m, self.tokens) * ceil_div(layer.n, self.channels)
         if self.split * self.slices > 1:
             return tiles * self.split, 1
-        return min(tiles, card.multiprocessors * self.blocks), 1
+        # Equal shares: the few blocks of a short last turn could not keep the memory busy.
+        turns = ceil_div(tiles, card.multiprocessors * self.blocks)
+        return ceil_div(tiles, turns), 1
 
 
 Tile = DecodeTile | BatchTile | HopperTile

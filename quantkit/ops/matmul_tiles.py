@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from quantkit.ops.matmul_kernels import BatchTile, DecodeTile, HopperTile, Layer, Tile, ceil_div
 from quantkit.runtime.card import Card
 
+# Those of csrc/wgmma.cuh. Each costs a compile, and the ones left out gained next to nothing.
+TOKEN_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 176, 256)
+
 
 def choose_tile(m: int, layer: Layer, card: Card) -> Tile | None:
     """None means that dequantizing for cuBLAS is faster."""
@@ -49,13 +52,13 @@ def _batch_tile(m: int, layer: Layer, card: Card) -> BatchTile:
 
 
 def _hopper_tiles(m: int, layer: Layer, card: Card) -> Iterator[HopperTile]:
-    widths = (16, 32, 64, 128, 256), (64, 128, 192, 256)
+    # Of the widths that cut x into as many tiles, only the narrowest is of use.
+    narrowest = {ceil_div(m, tokens): tokens for tokens in reversed(TOKEN_WIDTHS)}
+    widths = narrowest.values(), (64, 128, 192, 256)
     for tokens, channels, slices, split in itertools.product(*widths, (1, 2), (1, 2, 4)):
         consumers = slices * channels // 64
-        if tokens >= 2 * max(m, 16) or consumers > (
-            4 if tokens <= 64 else 3 if tokens < 256 else 2
-        ):
-            continue  # too wide for x, or for the registers
+        if consumers > (4 if tokens <= 64 else 3 if tokens <= 176 else 2):
+            continue  # too many for the registers
         # Where two blocks fit, the next kernel's can also get ready while this one's runs.
         for blocks in (2, 1) if tokens <= 64 and consumers <= 2 else (1,):
             tile = HopperTile(tokens, channels, slices, split, 2 if tokens <= 64 else 1, 1, blocks)
@@ -84,11 +87,13 @@ def _nanoseconds(tile: HopperTile, m: int, layer: Layer, card: Card) -> float:
     parts = tile.slices * tile.split
     lines, warpgroups = 2 * ceil_div(layer.k, 128 * parts), turns * tile.consumers
     limits = (
-        warpgroups * lines * (37 + 1.11 * tile.tokens),  # dequantizing and multiplying
+        # Dequantizing and multiplying, which the power limit slows on wide tiles.
+        warpgroups * lines * max(37 + 1.11 * tile.tokens, 1.39 * tile.tokens),
         ceil_div(turns, tile.blocks) * lines * 132,  # the latency of one line after another
         turns * tile.slices * lines * layer.line_bytes(tile.tokens, tile.channels) / 128,  # L2
         layer.n * layer.k * layer.scheme.bits / 8 / 2540,  # device memory
     )
     epilogue = warpgroups * tile.tokens * (11.9 if parts > 1 else 0.6)
-    start = 187 * turns * (tile.split > 1) + 423 * (tile.blocks == 1)
-    return float(sum(limit**3 for limit in limits) ** (1 / 3) + epilogue + start)
+    start = 187 * turns * (tile.split > 1) + 150 * (tile.split > 2) + 423 * (tile.blocks == 1)
+    stalls = 1.1 if tile.stages == 3 else 1  # so short a ring runs dry
+    return float(sum(limit**3 for limit in limits) ** (1 / 3) + epilogue + start) * stalls

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from quantkit import QuantizedWeight, ops, quantize
 from quantkit.errors import QuantkitError
-from quantkit.ops import matmul_cuda
+from quantkit.ops import matmul_cuda, matmul_tiles
 from quantkit.ops.matmul import gated_linear
 from quantkit.runtime.card import Card, describe
 from quantkit.scheme import GROUP_SIZES
@@ -92,6 +92,28 @@ def test_large_layers_give_the_same_bits_every_time(shape, bits):
         first, *others = (ops.linear(x, w) for _ in range(8))
         assert_matches_float64(first, x, w)
         assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", matmul_tiles.TOKEN_WIDTHS)
+@pytest.mark.parametrize("parts", [(1, 1), (2, 1), (1, 2), (2, 4)], ids=str)
+def test_every_width_of_a_hopper_tile_and_every_way_to_share_k(tokens, parts, monkeypatch):
+    """The card seems to have four multiprocessors, so that a block walks over several tiles."""
+    if describe(0).capability != 90:
+        pytest.skip("needs a Hopper card")
+
+    def choose(m, layer, card):
+        tiles = matmul_tiles._hopper_tiles(tokens, layer, card)
+        fitting = (t for t in tiles if (t.tokens, t.slices, t.split) == (tokens, *parts))
+        return max(fitting, key=lambda t: t.channels)
+
+    monkeypatch.setattr(matmul_cuda, "choose_tile", choose)
+    monkeypatch.setattr(matmul_cuda, "describe", lambda i: describe(i)._replace(multiprocessors=4))
+    monkeypatch.setattr(matmul_cuda, "_plan", matmul_cuda._plan.__wrapped__)
+    w = make_weight(1002, 1480, "cuda", zero_point=True)
+    for m in (tokens - 3, tokens, 3 * tokens - 1):
+        x = torch.randn(m, 1480, device="cuda", dtype=torch.bfloat16)
+        assert_matches_float64(ops.linear(x, w), x, w)
 
 
 @pytest.mark.parametrize("activation", list(ACTIVATIONS))

@@ -1,10 +1,12 @@
+import random
+
 import pytest
 import torch
 
 from quantkit.methods import in_order
 from quantkit.ops import dequantization, elementwise, embedding, norm, rotation
-from quantkit.ops.matmul_kernels import Layer
-from quantkit.ops.matmul_tiles import choose_tile
+from quantkit.ops.matmul_kernels import HopperTile, Layer
+from quantkit.ops.matmul_tiles import TOKEN_WIDTHS, choose_tile
 from quantkit.ops.packed import weight_type
 from quantkit.runtime import compiler
 from quantkit.runtime.card import Card
@@ -51,6 +53,28 @@ def test_every_kernel_family_compiles_without_a_gpu(card):
         assert spec.shared_bytes <= card.shared_bytes
         assert "warning" not in report
         assert "Performance Loss" not in report
+
+
+@pytest.mark.parametrize("tokens", TOKEN_WIDTHS)
+def test_every_width_of_a_hopper_tile_compiles(tokens):
+    spec = HopperTile(tokens, 128, 1, 2, 1, 4, 1).spec(LAYERS[0])
+    _, report = compiler.compile_kernel(spec.header, spec.instance, "sm_90a")
+    assert " 0 bytes spill stores" in report
+    assert "Performance Loss" not in report
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.arch)
+def test_any_shape_gets_a_tile_that_fits_the_card(card):
+    draw = random.Random(0)
+    for _ in range(500):
+        m, n, k = (round(2 ** draw.uniform(0, top)) for top in (13, 17, 15))
+        layer = Layer(n, k, Scheme.of(draw.choice([4, 8])), torch.float16, torch.float16)
+        if tile := choose_tile(m, layer, card):
+            spec, (columns, _) = tile.spec(layer), tile.grid(m, layer, card)
+            assert spec.shared_bytes <= card.shared_bytes
+            assert spec.threads <= 1024
+            assert columns > 0
+            assert columns % spec.cluster == 0
 
 
 @pytest.fixture
