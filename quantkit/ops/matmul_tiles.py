@@ -88,7 +88,7 @@ def _nanoseconds(tile: HopperTile, m: int, layer: Layer, card: Card) -> float:
     lines, warpgroups = 2 * ceil_div(layer.k, 128 * parts), turns * tile.consumers
     limits = (
         # Dequantizing and multiplying, which the power limit slows on wide tiles.
-        warpgroups * lines * max(37 + 1.11 * tile.tokens, 1.39 * tile.tokens),
+        warpgroups * lines * max(37 + 1.11 * tile.tokens, 1.4 * tile.tokens),
         ceil_div(turns, tile.blocks) * lines * 132,  # the latency of one line after another
         turns * tile.slices * lines * layer.line_bytes(tile.tokens, tile.channels) / 128,  # L2
         layer.n * layer.k * layer.scheme.bits / 8 / 2540,  # device memory
