@@ -20,6 +20,7 @@ from quantkit.models.architecture import build_on_meta
 from quantkit.models.layers import PackedLayer
 from quantkit.models.roles import roles_in
 from quantkit.models.routes import find_routes
+from quantkit.settings import dtype_name
 from quantkit.weight import QuantizedWeight
 
 
@@ -34,7 +35,7 @@ def save_pretrained(model: PreTrainedModel, save_directory: Location, **options:
         return
     config = json.loads(model.config.to_json_string())
     config.pop("quantization_config", None)
-    config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype)[len("torch.") :]}
+    config |= {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}
     contents = list(_contents(model, config))  # first, as it refuses offloaded weights
     if (given := options.get("state_dict")) is not None and not _is_own_state(model, given):
         raise QuantkitError(
