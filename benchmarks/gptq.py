@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import quantkit
-from quantkit.pipeline.calibrated import window_count
+from quantkit.calibration.driver import window_count
 
 BLOCKS = 32
 LLAMA_3_8B = dict(

@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from quantkit.checkpoint.reader import load_weights
     from quantkit.checkpoint.summary import inspect
     from quantkit.errors import QuantkitError
-    from quantkit.models.generation import generate
-    from quantkit.models.loading import load
-    from quantkit.models.quantizer import register_with_transformers
+    from quantkit.generation.generate import generate
+    from quantkit.hf.quantizer import register_with_transformers
+    from quantkit.methods.quantize import quantize
     from quantkit.pipeline.conversion import convert
     from quantkit.pipeline.in_memory import quantize_model
+    from quantkit.pipeline.loading import load
     from quantkit.pipeline.streaming import quantize_checkpoint
-    from quantkit.quantization import quantize
     from quantkit.verification.report import verify
     from quantkit.weight import QuantizedWeight
 
@@ -42,14 +42,14 @@ _HOMES = {
     "QuantizedWeight": "weight",
     "QuantkitError": "errors",
     "convert": "pipeline.conversion",
-    "generate": "models.generation",
+    "generate": "generation.generate",
     "inspect": "checkpoint.summary",
-    "load": "models.loading",
+    "load": "pipeline.loading",
     "load_weights": "checkpoint.reader",
-    "quantize": "quantization",
+    "quantize": "methods.quantize",
     "quantize_checkpoint": "pipeline.streaming",
     "quantize_model": "pipeline.in_memory",
-    "register_with_transformers": "models.quantizer",
+    "register_with_transformers": "hf.quantizer",
     "verify": "verification.report",
 }
 

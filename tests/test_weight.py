@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from quantkit.errors import QuantkitError
-from quantkit.quantization import quantize
+from quantkit.methods.quantize import quantize
 from quantkit.scheme import Scheme
 from quantkit.weight import QuantizedWeight
 

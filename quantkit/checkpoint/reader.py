@@ -9,8 +9,6 @@ from quantkit import layout
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.blocks import Block
 from quantkit.checkpoint.files import INDEX, TEMPLATES, is_file_name, read_weight_map
-from quantkit.checkpoint.foreign import import_advice, quantization_settings
-from quantkit.checkpoint.hub import Location, locate
 from quantkit.checkpoint.manifest import (
     CODES,
     FORMAT_NAME,
@@ -20,8 +18,10 @@ from quantkit.checkpoint.manifest import (
     Entry,
     NewerFormatError,
 )
+from quantkit.checkpoint.sources.hub import Location, locate
 from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
 from quantkit.errors import QuantkitError
+from quantkit.formats.foreign import import_advice, quantization_settings
 from quantkit.weight import QuantizedWeight
 
 

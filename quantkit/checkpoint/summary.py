@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.reader import load_weights
-from quantkit.settings import dtype_name
+from quantkit.checkpoint.sources.hub import Location
+from quantkit.devices import dtype_name
 
 
 @dataclass(frozen=True)

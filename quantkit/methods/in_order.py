@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantkit.methods.scale_search import reciprocal
-from quantkit.runtime.card import has_kernels
+from quantkit.runtime.gpu import has_kernels
 from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
 from quantkit.scheme import Scheme
 

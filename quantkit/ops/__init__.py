@@ -1,11 +1,11 @@
 """The public ops. Each runs our kernel on a CUDA tensor, and plain torch elsewhere."""
 
-from quantkit.ops.dequantization import dequantize
+from quantkit.ops.dequantize import dequantize
 from quantkit.ops.elementwise import bias_gelu, gated
-from quantkit.ops.embedding import ragged_embed
-from quantkit.ops.matmul import linear
+from quantkit.ops.linear.op import linear
 from quantkit.ops.norm import dropout_add_layer_norm, layer_norm, rms_norm
-from quantkit.ops.rotation import rotary
+from quantkit.ops.ragged_embed import ragged_embed
+from quantkit.ops.rotary import rotary
 
 __all__ = [
     "bias_gelu",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import warn_once
-from quantkit.runtime.card import has_kernels
+from quantkit.runtime.gpu import has_kernels
 
 T = TypeVar("T")
 _LIBRARY = torch.library.Library("quantkit", "DEF")  # type: ignore[no-untyped-call]

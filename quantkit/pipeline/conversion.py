@@ -6,10 +6,10 @@ import torch
 
 from quantkit.checkpoint.blocks import blocks, write_block
 from quantkit.checkpoint.files import CONFIG, side_files
-from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint, load_weights
+from quantkit.checkpoint.sources.hub import Location
 from quantkit.checkpoint.staging import staged
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.tensor_file import StoredTensor, TensorFileWriter, read_json

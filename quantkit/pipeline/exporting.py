@@ -13,7 +13,6 @@ from quantkit.checkpoint import compressed_tensors as theirs
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.blocks import blocks
 from quantkit.checkpoint.files import side_files
-from quantkit.checkpoint.foreign import pack_words
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
@@ -22,6 +21,7 @@ from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.tensor_file import StoredTensor, TensorFileWriter, TensorSpec
 from quantkit.checkpoint.writer import Shard, split_into_shards, write_index, write_side_files
 from quantkit.errors import QuantkitError
+from quantkit.formats.foreign import pack_words
 from quantkit.scheme import PER_CHANNEL, Scheme
 
 _EXPERTS = "experts"
@@ -115,7 +115,7 @@ def _as_exported(entries: list[Entry], flips: bool) -> list[Entry]:
 
 def _describe(entries: list[Entry], config: Mapping[str, Any]) -> dict[str, Any]:
     """The experts' scheme, or else the commonest, targets every Linear: runtimes look there."""
-    from quantkit.models.architecture import linear_modules  # slow to import
+    from quantkit.hf.architecture import linear_modules  # slow to import
 
     modules, linears = linear_modules(config, [entry.name for entry in entries])
     schemes = {modules[e.name]: e.packing.scheme for e in entries if e.packing}

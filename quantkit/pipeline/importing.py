@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantkit.checkpoint import awq, compressed_tensors, foreign, gptq
 from quantkit.checkpoint.blocks import blocks
-from quantkit.checkpoint.foreign import ForeignWeight
-from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.manifest import IMPORTED, Entry, Packing
 from quantkit.checkpoint.progress import progress_bar
-from quantkit.checkpoint.source import Source, open_stored, plain_config
+from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.sources.source import Source, open_stored, plain_config
 from quantkit.checkpoint.staging import check_output, staged
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.checkpoint.writer import ShardWriter, finish_checkpoint, split_into_shards
 from quantkit.errors import QuantkitError
+from quantkit.formats import awq, compressed_tensors, foreign, gptq
+from quantkit.formats.foreign import ForeignWeight
 from quantkit.pipeline.plan import natural_order
 from quantkit.scheme import PER_CHANNEL, Scheme
 from quantkit.weight import QuantizedWeight
@@ -148,7 +148,7 @@ def _order(weight: ForeignWeight) -> Tensor | None:
 
 
 def _plan(source: Source, layers: Mapping[str, _Layer]) -> tuple[list[Entry], list[str]]:
-    from quantkit.models.architecture import checkpoint_roles, transposed_keys  # slow to import
+    from quantkit.hf.architecture import checkpoint_roles, transposed_keys  # slow to import
 
     used = {key for layer in layers.values() for key in layer.weight.keys}
     specs = {key: tensor.spec for key, tensor in source.tensors.items() if key not in used}

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.errors import QuantkitError
+from quantkit.hf.packing import adapt_to_packed_layers, pack_parameter
+from quantkit.hf.roles import roles_in
 from quantkit.methods.rounding import check_method
-from quantkit.models.layers import PackedLayer, as_parameters
-from quantkit.models.packing import adapt_to_packed_layers, pack_parameter
-from quantkit.models.roles import roles_in
+from quantkit.nn.layers import PackedLayer, as_parameters
 from quantkit.pipeline.plan import Recipe, plan
 from quantkit.pipeline.rounding import round_weight
 from quantkit.weight import QuantizedWeight

@@ -10,13 +10,13 @@ import torch
 
 from quantkit.checkpoint.manifest import Entry, Packing, can_pack
 from quantkit.checkpoint.tensor_file import TensorSpec, check_tensor_count
+from quantkit.devices import choose_dtype
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import CALIBRATED, check_method
 from quantkit.scheme import Scheme
-from quantkit.settings import choose_dtype
 
 if TYPE_CHECKING:
-    from quantkit.models.roles import Role
+    from quantkit.hf.roles import Role
 
 DENSE_BY_REQUEST = "kept dense by --set"
 _WHY_DENSE = {

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from quantkit.checkpoint.manifest import Entry
 from quantkit.errors import QuantkitError
-from quantkit.quantization import quantize
+from quantkit.methods.quantize import quantize
 from quantkit.weight import QuantizedWeight
 
 

@@ -9,19 +9,19 @@ import torch
 
 from quantkit import __version__
 from quantkit.checkpoint import manifest
-from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.journal import Journal
 from quantkit.checkpoint.manifest import Entry
-from quantkit.checkpoint.source import Source, open_source
+from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.sources.source import Source, open_source
 from quantkit.checkpoint.staging import check_output, staged
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.writer import finish_checkpoint, split_into_shards
+from quantkit.devices import choose_device
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import CALIBRATED
 from quantkit.pipeline.plan import Recipe, check_ties, pinned_names, plan
 from quantkit.pipeline.ranks import TEAM, Team
 from quantkit.pipeline.writing import Calibrated, write_entries
-from quantkit.settings import choose_device
 
 
 def quantize_checkpoint(
@@ -57,7 +57,7 @@ def quantize_checkpoint(
     check_output(Path(output), opened.files, overwrite)
 
     # Slow to import, so bad input fails first.
-    from quantkit.models.architecture import checkpoint_roles, class_by_model_type
+    from quantkit.hf.architecture import checkpoint_roles, class_by_model_type
 
     specs = {name: tensor.spec for name, tensor in opened.tensors.items()}
     shapes = {name: spec.shape for name, spec in specs.items()}
@@ -68,7 +68,7 @@ def quantize_checkpoint(
     roles, notes = checkpoint_roles(opened.config, shapes, trusted)
     entries = plan(specs, roles, recipe)
     if target_size is not None:
-        from quantkit.pipeline.budget import fit_to_size
+        from quantkit.calibration.budget import fit_to_size
 
         pinned = pinned_names(specs, roles, recipe)
         entries = fit_to_size(opened, entries, target_size, calibration, place, progress, pinned)
@@ -125,7 +125,7 @@ def _lead(
     with staged(output, source.files, overwrite, nbytes, key) as folder:
         calibrated: Calibrated = {}
         if any(entry.packing and entry.packing.method == CALIBRATED for entry in entries):
-            from quantkit.pipeline.calibrated import calibrate
+            from quantkit.calibration.driver import calibrate
 
             (scratch := folder.with_name("scratch")).mkdir(exist_ok=True)
             calibrated = calibrate(source, entries, calibration, device, scratch, progress)

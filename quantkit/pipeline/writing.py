@@ -11,7 +11,7 @@ from quantkit.checkpoint.blocks import Block, blocks, read_block
 from quantkit.checkpoint.journal import Journal
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.progress import progress_bar
-from quantkit.checkpoint.source import Source
+from quantkit.checkpoint.sources.source import Source
 from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.checkpoint.workers import in_order
 from quantkit.errors import QuantkitError

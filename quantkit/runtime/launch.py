@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from quantkit.runtime.card import describe
 from quantkit.runtime.compiler import cached_binary
+from quantkit.runtime.gpu import describe
 
 C_TYPES = {
     torch.float16: "f16",

@@ -4,7 +4,7 @@ import torch
 
 from quantkit import ops
 from quantkit.checkpoint.blocks import blocks
-from quantkit.settings import dtype_name
+from quantkit.devices import dtype_name
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 _BATCHES = (1, 16, 64)  # one token, a decode batch, a prompt: each may take another kernel

@@ -12,14 +12,14 @@ from tqdm import tqdm
 
 from quantkit import ops
 from quantkit.checkpoint.files import CONFIG
-from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.reader import Checkpoint
-from quantkit.checkpoint.source import Source
+from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.sources.source import Source
 from quantkit.checkpoint.tensor_file import read_json
 from quantkit.errors import QuantkitError, warn_once
 
 if TYPE_CHECKING:
-    from quantkit.models.blockwise import BlockModel
+    from quantkit.calibration.blockwise import BlockModel
 
 _PURPOSE = "--text"
 _WINDOWS = 16
@@ -58,8 +58,8 @@ class QualityCheck:
     def __init__(
         self, checkpoint: Checkpoint, source: Source | None, text: Location, device: torch.device
     ) -> None:
-        from quantkit.models.blockwise import BlockModel  # slow to import
-        from quantkit.models.text import read_windows, window_length
+        from quantkit.calibration.blockwise import BlockModel  # slow to import
+        from quantkit.calibration.text import read_windows, window_length
 
         def read(name: str) -> Tensor:
             """As `convert --to dense` writes it."""

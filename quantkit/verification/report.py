@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from quantkit.checkpoint.hub import Location
 from quantkit.checkpoint.manifest import IMPORTED
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
-from quantkit.checkpoint.source import Source, open_source
+from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.sources.source import Source, open_source
 from quantkit.checkpoint.summary import summarize
+from quantkit.devices import choose_device
 from quantkit.errors import QuantkitError
-from quantkit.settings import choose_device
 from quantkit.verification.comparison import TensorError, compare_dense, compare_packed
 from quantkit.verification.kernels import kernel_faults
 from quantkit.verification.page import render_page

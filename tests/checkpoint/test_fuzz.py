@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.checkpoint.source import open_source
+from quantkit.checkpoint.sources.source import open_source
 from tests.support import INDEX, SHARD, UP, plain_source
 
 WORDS = ["", "..", "a/b", "\0", "\ud800", "x" * 300, "F16", "I8", "int8", "int4-g32", SHARD, UP]

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantkit.errors import QuantkitError
+from quantkit.methods.quantize import quantize
 from quantkit.methods.rounding import error_bound
-from quantkit.quantization import quantize
 from quantkit.scheme import GROUP_SIZES, Scheme
 from quantkit.weight import FLOAT_DTYPES
 

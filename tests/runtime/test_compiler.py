@@ -4,12 +4,15 @@ import pytest
 import torch
 
 from quantkit.methods import in_order
-from quantkit.ops import dequantization, elementwise, embedding, norm, rotation
-from quantkit.ops.matmul_kernels import HopperTile, Layer
-from quantkit.ops.matmul_tiles import TOKEN_WIDTHS, choose_tile
+from quantkit.ops import elementwise, norm
+from quantkit.ops.dequantize import kernel_spec as dequantize_spec
+from quantkit.ops.linear.kernels import HopperTile, Layer
+from quantkit.ops.linear.tiles import TOKEN_WIDTHS, choose_tile
 from quantkit.ops.packed import weight_type
+from quantkit.ops.ragged_embed import kernel_spec as ragged_embed_spec
+from quantkit.ops.rotary import kernel_spec as rotary_spec
 from quantkit.runtime import compiler
-from quantkit.runtime.card import Card
+from quantkit.runtime.gpu import Card
 from quantkit.scheme import Scheme
 
 pytest.importorskip("cuda.bindings", reason="NVRTC comes with the `test` extra on Linux")
@@ -25,13 +28,13 @@ LAYERS = [
     Layer(4096, 4096, Scheme(4, 128), torch.bfloat16, torch.bfloat16),
     Layer(1001, 203, Scheme(8, 32, True), torch.float16, torch.float32, "gelu"),
 ]
-SMALL = dequantization.kernel_spec(torch.float16, weight_type(Scheme(4, 64), torch.float16, 8, 64))
+SMALL = dequantize_spec(torch.float16, weight_type(Scheme(4, 64), torch.float16, 8, 64))
 
 
 def kernel_specs(card):
     for layer in LAYERS:
         weight = weight_type(layer.scheme, layer.scale_dtype, layer.n, layer.k)
-        yield dequantization.kernel_spec(layer.scale_dtype, weight)
+        yield dequantize_spec(layer.scale_dtype, weight)
         for m in (1, 8, 16, 64, 4096):
             if tile := choose_tile(m, layer, card):
                 yield tile.spec(layer)
@@ -39,10 +42,10 @@ def kernel_specs(card):
     yield choose_tile(1, layer, card)._replace(gated=True).spec(layer)
     yield in_order.KERNEL
     yield elementwise.kernel_spec(half, "gelu_tanh", 3072, 8, True, True)
-    yield embedding.kernel_spec(half, weight, "DenseTable<f16, 9>", index, index, layer.k, 1)
+    yield ragged_embed_spec(half, weight, "DenseTable<f16, 9>", index, index, layer.k, 1)
     yield norm.kernel_spec(half, torch.float32, 1024, 8, 64, *[True] * 6)
-    yield rotation.kernel_spec(half, "ComputedAngles<int, f32>", 32, True, 8, 4, 2, 1, False)
-    yield rotation.kernel_spec(half, "TabledAngles<bf16>", 32, False, 8, 4, 2, 1, True)
+    yield rotary_spec(half, "ComputedAngles<int, f32>", 32, True, 8, 4, 2, 1, False)
+    yield rotary_spec(half, "TabledAngles<bf16>", 32, False, 8, 4, 2, 1, True)
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.arch)

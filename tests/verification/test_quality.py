@@ -6,8 +6,8 @@ import torch
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.calibration import driver as calibrated
 from quantkit.methods.gptq import Rounded
-from quantkit.pipeline import calibrated
 from tests.language import LENGTH, dense_copy, language_model, log_probs, write_text
 from tests.support import SHARD, flip_bit, plain_source, rewrite
 

@@ -1,0 +1,1 @@
+"""Run a model block by block on text, for gptq and the size budget."""

@@ -1,0 +1,218 @@
+"""Quantize one block's weights in running order, each on the inputs that it will really get.
+
+Two streams of hidden states pass through the block: the original model's, and the quantized
+model's. Before a layer is rounded, it is refitted to turn the second into the first.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantkit.calibration.blockwise import (
+    Batch,
+    BlockModel,
+    Enough,
+    fast_dtype,
+    fast_products,
+    first_tensor,
+    replaced,
+)
+from quantkit.calibration.dataflow import Anatomy, ExpertInputs, matrix_of, owner_of
+from quantkit.calibration.gradients import moment, second_moment
+from quantkit.checkpoint.manifest import Packing
+from quantkit.methods.gptq import Metric, Rounded, round_calibrated
+
+_LOUDEST = 3.0  # times the median token. Attention sinks are hundreds of times louder.
+
+
+class BlockCalibration:
+    """Works on a block that is held. It moves both lists of hidden states past the block."""
+
+    def __init__(
+        self,
+        model: BlockModel,
+        index: int,
+        anatomy: Anatomy,
+        batches: Sequence[Batch],
+        original: list[Tensor],
+        quantized: list[Tensor],
+    ) -> None:
+        self.model, self.index, self.anatomy, self.batches = model, index, anatomy, batches
+        self.original, self.quantized = original, quantized
+        self.dtype = fast_dtype(model.device)
+        # By batch: the original's inputs to each stage, and its residual stream there.
+        self.inputs: dict[str, list[Tensor]] = {}
+        self.streams: dict[str, list[Tensor]] = {}
+        self.outputs: dict[nn.Module, Tensor] = {}  # of the branches, in the pass that is running
+        self.forms: dict[nn.Module, tuple[bool, int | None]] = {}
+
+    def quantize(
+        self, packings: Mapping[str, Packing], bands: Mapping[str, list[Tensor]], samples: int
+    ) -> Iterator[tuple[str, Rounded]]:
+        """Each weight's channels. `bands` are moments of output gradients over `samples` tokens."""
+        with ExitStack() as stack:
+            for branch in self.anatomy.branches:
+                stack.enter_context(branch.register_forward_hook(self._note_branch))
+            self._run_original()
+            for stage in self.anatomy.stages:
+                if matrix_of(self.model, stage[0]).ndim == 3:
+                    yield stage[0], self._round_experts(stage[0], packings[stage[0]])
+                    continue
+                yield from self._round_stage(stage, packings, bands, samples)
+                if stage[0] in self.anatomy.writers:
+                    stack.enter_context(self._settled(stage[0]))
+                del self.inputs[stage[0]]
+            self._advance(self.quantized)
+
+    def replay(self, values: Mapping[str, Tensor]) -> None:
+        """Move on with the weights that an earlier run found."""
+        self._advance(self.original)
+        for key, value in values.items():
+            matrix = matrix_of(self.model, key)
+            matrix.copy_(value.view(matrix.shape))
+        self._advance(self.quantized)
+
+    def _run(self, states: list[Tensor], number: int) -> Tensor:
+        self.number, self.hidden = number, states[number]
+        self.outputs.clear()
+        with fast_products(self.model.device):
+            return self.model.run(self.index, self.hidden, self.batches[number])
+
+    def _advance(self, states: list[Tensor]) -> None:
+        for number in range(len(states)):
+            states[number] = self._run(states, number)
+            self.model.check_finite(self.model.keys(self.index), states[number])
+
+    def _note_branch(self, branch: nn.Module, args: Any, output: Any) -> None:
+        extra = None if isinstance(output, Tensor) else len(output) - 1
+        self.forms[branch] = first_tensor(output).ndim > 2, extra
+        self.outputs[branch] = first_tensor(output).reshape(self.hidden.shape).clone()
+
+    def _stream(self) -> Tensor:
+        """The residual stream so far, as [tokens, width]."""
+        stream = self.hidden
+        for branch, output in self.outputs.items():
+            stream = stream.add(output, alpha=self.anatomy.branches[branch])
+        return stream.flatten(0, -2)
+
+    def _run_original(self) -> None:
+        def keep(stage: list[str], module: nn.Module, args: Any) -> None:
+            x = args[0].flatten(0, -2).to(self.dtype, copy=True)
+            self.inputs.setdefault(stage[0], []).append(x)
+            if stage[0] in self.anatomy.writers:
+                self.streams.setdefault(stage[0], []).append(self._stream())
+
+        with ExitStack() as stack:
+            for stage in self.anatomy.stages:
+                if matrix_of(self.model, stage[0]).ndim == 2:
+                    layer = owner_of(self.model, stage[0])
+                    stack.enter_context(layer.register_forward_pre_hook(partial(keep, stage)))
+            self._advance(self.original)
+
+    def _settled(self, key: str) -> AbstractContextManager[None]:
+        """A branch whose last layer is rounded, such as attention, need never run again."""
+        branch, layer = self.anatomy.writers[key], owner_of(self.model, key)
+        with fast_products(self.model.device):
+            results = [layer.forward(x) for x in self.inputs[key]]
+        is_batched, extra = self.forms[branch]
+
+        def recall(*args: Any, **kwargs: Any) -> Any:
+            result = results[self.number].clone()
+            result = result.view(self.hidden.shape) if is_batched else result
+            return result if extra is None else (result, *[None] * extra)
+
+        return replaced(branch, recall)
+
+    def _measure(self, stage: list[str]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The moment of a stage's inputs, and its weights refitted to make up their shortfall.
+
+        A layer falls short by what its input lacks, and by what the stream that it adds to lacks.
+        """
+        key, weights = stage[0], {key: matrix_of(self.model, key) for key in stage}
+        inputs, streams = self.inputs[key], self.streams.pop(key, None)
+        n, k = weights[key].shape
+        own = weights[key].new_zeros(k, k)
+        cross = weights[key].new_zeros(n if streams else k, k)
+
+        def add(module: nn.Module, args: Any) -> None:
+            x = args[0].flatten(0, -2).to(self.dtype, copy=True)
+            missing, inputs[self.number] = inputs[self.number] - x, x
+            if streams:
+                factor = self.anatomy.branches[self.anatomy.writers[key]]
+                lag = (streams[self.number] - self._stream()) / factor
+                missing = lag + missing @ weights[key].mT
+                # The next norm divides each token by its size, and its error with it.
+                sizes = torch.linalg.vector_norm(self.original[self.number], dim=-1).view(-1, 1)
+                quiet = (_LOUDEST * sizes.median() / sizes).nan_to_num_(1).clamp_(max=1)
+                x, missing = x * quiet.to(x.dtype), missing.mul_(quiet)
+            own.add_(second_moment(x))
+            cross.add_(moment(missing, x))
+            raise Enough
+
+        with owner_of(self.model, key).register_forward_pre_hook(add):
+            for number in range(len(self.batches)):
+                with suppress(Enough):
+                    self._run(self.quantized, number)
+        self.model.check_finite(self.model.keys(self.index), own)
+        refit = Metric.of_refit(own, sum(map(len, inputs)))
+        return own, {
+            key: weight + refit.solve(cross if streams else weight @ cross)
+            for key, weight in weights.items()
+        }
+
+    def _round_stage(
+        self,
+        stage: list[str],
+        packings: Mapping[str, Packing],
+        bands: Mapping[str, list[Tensor]],
+        samples: int,
+    ) -> Iterator[tuple[str, Rounded]]:
+        own, targets = self._measure(stage)
+        metric = Metric.of_inputs(own, sum(map(len, self.inputs[stage[0]])))
+        del own
+        # Layers that are rounded alike go together: the loop over inputs is the slow part.
+        kinds: dict[tuple[Any, ...], list[str]] = {}
+        for key in stage:
+            kind = packings[key].scheme, packings[key].scale_dtype, key in bands
+            kinds.setdefault(kind, []).append(key)
+        for (scheme, dtype, _), keys in kinds.items():
+            weights = [matrix_of(self.model, key) for key in keys]
+            moments = [band.to(self.model.device) for key in keys for band in bands.get(key, [])]
+            rounded = round_calibrated(
+                torch.cat(weights),
+                torch.cat([targets.pop(key) for key in keys]),
+                metric,
+                [Metric.of_channels(band, samples) for band in moments],
+                scheme,
+                dtype,
+            )
+            start = 0
+            for key, weight in zip(keys, weights, strict=True):
+                part = rounded.take(slice(start, start := start + len(weight)))
+                weight.copy_(part.values(scheme))
+                yield key, part
+
+    def _round_experts(self, key: str, packing: Packing) -> Rounded:
+        """The two streams may choose different experts, so there is nothing to refit to."""
+        stack = matrix_of(self.model, key)
+        seen = [[stack.new_zeros(0, stack.shape[-1], dtype=self.dtype)] for _ in stack]
+
+        def keep(expert: int, x: Tensor) -> None:
+            seen[expert].append(x.flatten(0, -2).to(self.dtype, copy=True))
+
+        with ExpertInputs(stack, keep):
+            for number in range(len(self.batches)):
+                self._run(self.quantized, number)
+        parts = []
+        for weight, pieces in zip(stack, seen, strict=True):
+            x = torch.cat(pieces)
+            self.model.check_finite([key], own := second_moment(x))
+            metric = Metric.of_inputs(own, len(x))
+            scheme, dtype = packing.scheme, packing.scale_dtype
+            parts.append(round_calibrated(weight, weight, metric, [], scheme, dtype))
+            weight.copy_(parts[-1].values(scheme))
+        return Rounded.cat(parts)

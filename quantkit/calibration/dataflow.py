@@ -1,0 +1,134 @@
+"""Learn how a block is wired by watching it run, so that no architecture needs code of its own."""
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from quantkit.calibration.blockwise import Batch, BlockModel, first_tensor
+
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm")
+
+
+@dataclass
+class Anatomy:
+    """`stages` lists weights in running order. Those of one stage read the same input.
+
+    The block's output is its input plus each child of `branches` times its factor, if it has
+    that form. `writers` maps a weight to the branch whose output it makes.
+    """
+
+    stages: list[list[str]] = field(default_factory=list)
+    branches: dict[nn.Module, float] = field(default_factory=dict)
+    writers: dict[str, nn.Module] = field(default_factory=dict)
+
+
+class ExpertInputs(TorchFunctionMode):
+    """Reports each product with one matrix of an [E, ., .] stack: the expert, and its input."""
+
+    def __init__(self, stack: Tensor, report: Callable[[int, Tensor], object]) -> None:
+        super().__init__()
+        self.start, self.report = stack.data_ptr(), report
+        self.experts, self.matrix_bytes = len(stack), stack[0].nbytes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _PRODUCTS and len(args) > 1:
+            x, matrix = args[:2]
+            expert = (matrix.data_ptr() - self.start) // self.matrix_bytes
+            if 0 <= expert < self.experts and matrix.nbytes == self.matrix_bytes:
+                self.report(expert, x)
+            elif expert == 0 and matrix.ndim == 3 and len(x) == self.experts:
+                for expert, rows in enumerate(x):
+                    self.report(expert, rows)
+        return func(*args, **(kwargs or {}))
+
+
+def owner_of(model: BlockModel, key: str) -> nn.Module:
+    owner: nn.Module = model.model.get_submodule(key.rpartition(".")[0])
+    return owner
+
+
+def matrix_of(model: BlockModel, key: str) -> Tensor:
+    """A view [..., N, K] of a weight that is held."""
+    weight: Tensor = model.model.get_parameter(key)
+    return weight.mT if model.roles[key].transposed else weight
+
+
+def study(model: BlockModel, wanted: Collection[str]) -> list[Anatomy]:
+    """Probe the model. A weight that does not see each token once, or is tied, is in no stage."""
+    found: list[Anatomy] = []
+    ties = [role.tie for role in model.roles.values()]
+
+    def visit(index: int, hidden: Tensor, batch: Batch) -> Tensor:
+        keys = [k for k in model.keys(index) if k in wanted]
+        keys = [key for key in keys if ties.count(model.roles[key].tie) == 1]
+        anatomy, output = _study_block(model, index, keys, hidden, batch)
+        found.append(anatomy)
+        return output
+
+    model.probe(visit)
+    return found
+
+
+def _study_block(
+    model: BlockModel, index: int, keys: list[str], hidden: Tensor, batch: Batch
+) -> tuple[Anatomy, Tensor]:
+    calls: dict[str, list[tuple[Tensor, Tensor]]] = {}
+    children: dict[nn.Module, Tensor] = {}
+
+    def note_layer(key: str, module: nn.Module, args: Any, output: Tensor) -> None:
+        calls.setdefault(key, []).append((args[0].clone(), output.clone()))
+
+    def note_stack(key: str, expert: int, x: Tensor) -> None:
+        calls[key] = []
+
+    def note_child(module: nn.Module, args: Any, output: Any) -> None:
+        if isinstance(made := first_tensor(output), Tensor) and made.numel() == hidden.numel():
+            children[module] = made.flatten().clone()
+
+    with ExitStack() as stack:
+        for key in keys:
+            if (weight := matrix_of(model, key)).ndim == 3:
+                stack.enter_context(ExpertInputs(weight, partial(note_stack, key)))
+            else:
+                hook = partial(note_layer, key)
+                stack.enter_context(owner_of(model, key).register_forward_hook(hook))
+        for child in model.blocks[index].children():
+            stack.enter_context(child.register_forward_hook(note_child))
+        output = model.run(index, hidden, batch)
+    anatomy, shared = Anatomy(branches=_branches(children, (output - hidden).flatten())), None
+    for key, seen in calls.items():
+        if not seen:
+            anatomy.stages.append([key])
+            shared = None
+        elif len(seen) == 1 and seen[0][0].shape[:-1].numel() == batch.ids.numel():
+            x, y = seen[0]
+            if shared is None or not torch.equal(shared, x):
+                anatomy.stages.append([])
+            anatomy.stages[-1].append(key)
+            shared = x
+            for branch in anatomy.branches:
+                if torch.equal(children[branch], y.flatten()):
+                    anatomy.writers[key] = branch
+    alone = [stage[0] for stage in anatomy.stages if len(stage) == 1]
+    anatomy.writers = {key: branch for key, branch in anatomy.writers.items() if key in alone}
+    return anatomy, output
+
+
+def _branches(children: dict[nn.Module, Tensor], change: Tensor) -> dict[nn.Module, float]:
+    """The children whose outputs, by least squares, add up to the block's change."""
+    if not children:
+        return {}
+    outputs, change = torch.stack(list(children.values()), 1).cpu().double(), change.cpu().double()
+    if not (outputs.isfinite().all() and change.isfinite().all()):
+        return {}
+    factors = torch.linalg.lstsq(outputs, change[:, None], driver="gelsd").solution[:, 0]
+    if (outputs @ factors - change).norm() > 1e-3 * change.norm():
+        return {}
+    rounded = [round(factor, 3) for factor in factors.tolist()]
+    return {child: f for child, f in zip(children, rounded, strict=True) if abs(f) > 0.01}

@@ -1,0 +1,1 @@
+"""Read a dense model: safetensors, pickles, FP8 and the Hub."""

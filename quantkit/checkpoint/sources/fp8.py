@@ -1,0 +1,161 @@
+"""Read FP8 weights as the dense values they stand for, and refuse every other quantized source."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.checkpoint.tensor_file import DerivedTensor, StoredTensor, TensorSpec
+from quantkit.errors import QuantkitError
+from quantkit.formats.foreign import import_advice
+
+CONFIG_KEYS = ("quantization_config", "compression_config")
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FP8_METHODS = ("fp8", "fbgemm_fp8")
+_FP8_FORMATS = ("float-quantized", "naive-quantized")  # of compressed-tensors
+_PACKED_NAMES = (".qweight", ".weight_packed", ".W_q", "_proj_blocks", ".absmax", ".SCB")
+_ACTIVATION_SCALES = (
+    *("input_scale", "input_scale_ub", "output_scale", "activation_scale", ".scale_input"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
+)
+
+
+@dataclass(frozen=True)
+class ScaledTensor(DerivedTensor):
+    """`codes` times `scales`, a [matrices, row blocks, column blocks] `grid` of `block` values."""
+
+    codes: StoredTensor
+    scales: StoredTensor
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+
+    def window(self, rows: range, columns: range) -> Tensor:
+        height, width = (1, *self.spec.shape)[-2:]
+        codes = self.codes.read(rows.start * width + columns.start, len(columns), len(rows), width)
+        row_ids = torch.arange(rows.start, rows.stop, device="cpu")
+        bands = (
+            row_ids // height // self.block[0] * self.grid[1] + row_ids % height // self.block[1]
+        )
+        first, last = int(bands.min()), int(bands.max())
+        scales = self.scales.read(first * self.grid[2], (last + 1 - first) * self.grid[2])
+        scales = scales.float().view(-1, self.grid[2])
+        if self.grid[2] > 1:
+            scales = scales[:, torch.arange(columns.start, columns.stop) // self.block[2]]
+        # A table, because torch widens FP8 one value at a time on a CPU.
+        table = torch.arange(256, dtype=torch.uint8, device="cpu").view(codes.dtype).float()
+        values = table.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
+        return values.mul_(scales[bands - first]).to(self.spec.dtype)
+
+
+def check_config(config: Mapping[str, Any], path: Path) -> None:
+    """Refuse by the config alone, which needs no download of weights."""
+    settings = _settings(config)
+    method = settings.get("quant_method")
+    is_fp8 = (
+        method in _FP8_METHODS
+        or settings.get("format") in _FP8_FORMATS
+        or settings.get("quant_algo") == "FP8"
+    )
+    if settings and (not is_fp8 or settings.get("transform_config")):
+        if advice := import_advice(settings, path):
+            raise QuantkitError(f"{path} is already quantized; {advice}")
+        raise _already_quantized(path, f"its config names {method or 'a quantization'}")
+
+
+def as_dense(
+    stored: Mapping[str, StoredTensor], config: Mapping[str, Any], path: Path
+) -> tuple[dict[str, StoredTensor], list[str]]:
+    """The tensors with each FP8 weight and its scales made one, and what the user should know."""
+    declared = config.get("dtype") or config.get("torch_dtype")
+    dtype = {"float16": torch.float16, "float32": torch.float32}.get(str(declared), torch.bfloat16)
+    tensors, used = dict(stored), set()
+    for name, tensor in stored.items():
+        scale = next((key for key in _scale_names(name) if key in stored), None)
+        is_integer = not tensor.spec.dtype.is_floating_point
+        if is_integer and (scale or name.endswith(_PACKED_NAMES)):
+            raise _already_quantized(path, f"{name} is {tensor.spec}")
+        if name.endswith(("weight_zero_point", ".absmax", ".SCB")):
+            raise _already_quantized(path, f"it holds {name}")
+        if tensor.spec.dtype in _FP8 and scale:
+            grid, block = _blocks(name, tensor.spec, stored[scale].spec, config)
+            spec = TensorSpec(dtype, tensor.spec.shape)
+            tensors[name] = ScaledTensor(spec, tensor.path, 0, tensor, stored[scale], grid, block)
+            used.add(scale)
+    for name, tensor in tensors.items():
+        if tensor.spec.dtype in _FP8 and name not in used:
+            raise QuantkitError(
+                f"{name} in {tensor.path} is FP8, but has no scale such as {name}_scale; "
+                "name the folder with all the shards, or use the dense original"
+            )
+    if not used:
+        return tensors, []
+    note = (
+        f"{len(used)} FP8 weights were read as {str(dtype).removeprefix('torch.')}; "
+        "scales for activations were dropped."
+    )
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name not in used and not name.endswith(_ACTIVATION_SCALES)
+    }, [note]
+
+
+def _already_quantized(path: Path, evidence: str) -> QuantkitError:
+    return QuantkitError(
+        f"{path} is already quantized ({evidence}); use the original, dense or FP8 checkpoint"
+    )
+
+
+def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    found: object = next((config[key] for key in CONFIG_KEYS if config.get(key)), {})
+    return found if isinstance(found, dict) else {"quant_method": found}
+
+
+def _scale_names(name: str) -> list[str]:
+    """Despite its name, `_scale_inv` multiplies too."""
+    names = [name + "_scale_inv", name + "_scale"]
+    if name.endswith(".weight"):
+        names += [name.removesuffix("weight") + s for s in ("scale", "scales", "scale_weight")]
+    return names
+
+
+def _blocks(
+    name: str, codes: TensorSpec, scales: TensorSpec, config: Mapping[str, Any]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The grid of scales and the extent of one, each as (matrices, rows, columns)."""
+    rank = len(codes.shape)
+    # Scales of a lower rank go with the leading axes: one per expert, or one per channel.
+    grid = (*(scales.shape if scales.numel > 1 else ()), *[1] * rank)[:rank]
+    shape, grid = (1, 1, 1, *codes.shape)[-3:], (1, 1, 1, *grid)[-3:]
+    declared = [1, *(_declared_block(_settings(config)) or (None, None))]
+    block = tuple(map(_extent, shape, grid, declared))
+    fits = rank <= 3 and grid[0] * grid[1] * grid[2] == scales.numel > 0 and all(block)
+    if not fits or not scales.dtype.is_floating_point:
+        raise QuantkitError(
+            f"{name} is {codes}, and its scales, {scales}, do not say which values each serves; "
+            "give quantization_config.weight_block_size in config.json, or use the dense original"
+        )
+    return grid, block
+
+
+def _extent(size: int, count: int, declared: int | None) -> int:
+    """How many of `size` values each of `count` scales serves, or 0 if that is not certain."""
+    if count in (1, size):
+        return size // max(count, 1)
+    candidates = {declared} if declared else {128, size // count if size % count == 0 else 128}
+    fitting = [extent for extent in candidates if -(-size // extent) == count]
+    return fitting[0] if len(fitting) == 1 else 0
+
+
+def _declared_block(settings: Mapping[str, Any]) -> Sequence[int] | None:
+    groups = settings.get("config_groups")
+    for place in (settings, *(groups.values() if isinstance(groups, dict) else ())):
+        match place:
+            case {"weight_block_size": [int(n), int(k)]} if min(n, k) > 0:
+                return n, k
+            case {"weights": {"block_structure": [int(n), int(k)]}} if min(n, k) > 0:
+                return n, k
+    return None

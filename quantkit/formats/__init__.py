@@ -1,0 +1,1 @@
+"""Other tools' formats, each with its reader and its writer."""

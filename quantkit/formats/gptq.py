@@ -1,0 +1,95 @@
+"""Read GPTQ checkpoints, versions 1 and 2: `qweight` is [K * bits / 32, N], packed along K."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.checkpoint.tensor_file import StoredTensor
+from quantkit.errors import QuantkitError, warn_once
+from quantkit.formats import foreign
+from quantkit.formats.foreign import WORD_DTYPES, ForeignWeight, Tensors, part, unpack_words
+
+_ADVICE = (
+    'version 1 stores zero - 1, and some files that say "gptq" are really version 2; '
+    'if so, set "checkpoint_format" to "gptq_v2" in the config'
+)
+
+
+def read(tensors: Tensors, config: Mapping[str, Any]) -> Iterator[ForeignWeight]:
+    layout = config.get("checkpoint_format") or config.get("format") or "gptq"
+    if layout not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
+        name = "marlin" if config.get("is_marlin_format") else layout
+        raise QuantkitError(f"the GPTQ format {name!r} is not supported, only gptq and gptq_v2")
+    if config.get("rotation") or config.get("adapter"):
+        raise QuantkitError("GPTQ with a rotation or an adapter needs its own runtime")
+    for module in foreign.modules_with(tensors, "qweight"):
+        yield _read_layer(tensors, module, {**config, **_overrides(module, config)}, layout)
+
+
+def _overrides(module: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Those of the first pattern under `dynamic` that matches. A "-:" pattern means dense."""
+    for pattern, settings in (config.get("dynamic") or {}).items():
+        if re.match(pattern.removeprefix("+:").removeprefix("-:"), module):
+            return {} if pattern.startswith("-:") else settings
+    return {}
+
+
+def _read_layer(
+    tensors: Tensors, module: str, config: Mapping[str, Any], layout: str
+) -> ForeignWeight:
+    bits, group_size = config.get("bits", 4), config.get("group_size", 128)
+    foreign.check_scheme(module, bits, group_size)
+    codes = part(tensors, f"{module}.qweight", (None, None), WORD_DTYPES)
+    (rows, n), fields = codes.spec.shape, 8 * codes.spec.dtype.itemsize // bits
+    k, column_groups = rows * fields, None
+    if f"{module}.g_idx" in tensors or config.get("desc_act"):
+        column_groups = part(tensors, f"{module}.g_idx", (None,), (torch.int32, torch.int64))
+        k = column_groups.spec.numel
+        part(tensors, f"{module}.qweight", (-(-k // fields), n), WORD_DTYPES)
+    groups = foreign.count_groups(k, group_size)
+    scales = part(tensors, f"{module}.scales", (groups, n))
+    zeros = part(tensors, f"{module}.qzeros", (groups, -(-n // fields)), (codes.spec.dtype,))
+
+    def read_codes(start: int, stop: int) -> Tensor:
+        return unpack_words(codes.read(start, stop - start, rows, n).t(), bits)[:, :k]
+
+    def read_zeros() -> Tensor:
+        if layout == "gptq_v2":
+            return unpack_words(zeros.whole(), bits)[:, :n].t()
+        return _add_one(zeros, bits, "gptqmodel" in str(config.get("meta")))[:, :n].t()
+
+    return ForeignWeight(
+        module,
+        (n, k),
+        bits,
+        group_size,
+        bool(config.get("sym", True)),
+        scales,
+        [f"{module}.{suffix}" for suffix in ("qweight", "qzeros", "scales", "g_idx")],
+        read_codes,
+        lambda: scales.whole().t(),
+        read_zeros,
+        column_groups,
+        _ADVICE if layout == "gptq" else ForeignWeight.zeros_advice,
+    )
+
+
+def _add_one(zeros: StoredTensor, bits: int, borrows: bool) -> Tensor:
+    """Version 1 stores zero - 1, so a field of all ones is a zero point of 0 that wrapped around.
+
+    GPTQModel subtracts from the whole word, so there such a field has `borrowed` from the next.
+    """
+    words, all_ones = zeros.whole(), (1 << bits) - 1
+    if borrows:
+        ones = torch.full((words.itemsize,), 0x11 if bits == 4 else 1, dtype=torch.uint8)
+        return unpack_words(words + ones.view(words.dtype), bits)
+    fields = unpack_words(words, bits)
+    if (fields == all_ones).any():
+        warn_once(
+            "some zero points of this version 1 GPTQ checkpoint are ambiguous, since its writers "
+            "store 0 in different ways; they were read as 0, so check the model's quality"
+        )
+    return (fields + 1) & all_ones

@@ -1,0 +1,1 @@
+"""The decode loop, its cache and its CUDA graph."""

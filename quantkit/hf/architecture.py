@@ -1,0 +1,144 @@
+"""From a config to its transformers class, and from that class to the roles of a checkpoint."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto
+
+from quantkit.errors import QuantkitError
+from quantkit.hf.key_mapping import Route, Shapes, find_routes, match_keys
+from quantkit.hf.roles import Role, guess_role, roles_in
+
+_CLASSES_BY_TYPE: tuple[Mapping[str, Any], ...] = (
+    modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_MAPPING_NAMES,
+)
+
+
+def model_class(
+    config: Mapping[str, Any], trusted: Path | None = None
+) -> type[PreTrainedModel] | None:
+    """The class that the config names. Only the code of a `trusted` folder is ever run."""
+    match config:
+        case {"architectures": [str(name), *_], "auto_map": dict(own)} if trusted:
+            for reference in own.values():
+                if isinstance(reference, str) and reference.endswith(f".{name}"):
+                    return _own_class(reference, trusted)
+    match config:
+        case {"architectures": [str(name), *_]}:
+            found = getattr(transformers, name, None)
+            if isinstance(found, type) and issubclass(found, PreTrainedModel):
+                return found
+    return None
+
+
+def _own_class(reference: str, folder: Path) -> type[PreTrainedModel]:
+    try:
+        return get_class_from_dynamic_module(reference, folder)
+    except Exception as error:  # it is the repository's code
+        raise QuantkitError(
+            f"{reference} of {folder} does not import ({error}); repair it"
+        ) from None
+
+
+def class_by_model_type(config: Mapping[str, Any], shapes: Shapes) -> str | None:
+    """For a config that names no class, or a retired one: the class that the tensors fill best."""
+    if "auto_map" in config or model_class(config):
+        return None
+    unused = {}
+    for classes in _CLASSES_BY_TYPE:
+        name = classes.get(str(config.get("model_type")))
+        if cls := model_class({"architectures": [name]}):
+            with suppress(QuantkitError):
+                model = build_on_meta(cls, config)
+                routes = find_routes(model, roles := roles_in(model), shapes)
+                if not _absent_weights(roles, routes):
+                    unused[cls.__name__] = len(shapes) - sum(len(r.sources) for r in routes)
+    return min(unused, key=unused.__getitem__, default=None)
+
+
+def checkpoint_roles(
+    config: Mapping[str, Any], shapes: Shapes, trusted: Path | None = None
+) -> tuple[dict[str, Role], list[str]]:
+    """The role of each key of a checkpoint, and anything that its user should be told."""
+    cls = model_class(config, trusted)
+    if cls is None:
+        note = (
+            "The source names no model class that transformers knows, so roles were guessed from "
+            "names and shapes, and matrices taken as [outputs, inputs]. "
+            "Read the result with quantkit.load_weights."
+        )
+        own_code = ["Its own code was not run: that takes trust_remote_code."]
+        roles = {key: guess_role(key, shape) for key, shape in shapes.items()}
+        return roles, [note, *(own_code if "auto_map" in config else [])]
+    model = build_on_meta(cls, config)
+    known = roles_in(model)
+    routes = find_routes(model, known, shapes)
+    roles = dict.fromkeys(shapes, Role("unused", f"{cls.__name__} does not load it"))
+    for route in routes:
+        role = known[route.targets[0]]
+        role = replace(role, obstacle=route.obstacle, transposed=route.transposed)
+        roles |= dict.fromkeys(route.sources, role)
+    notes = []
+    if absent := _absent_weights(known, routes):
+        notes.append(
+            f"The source lacks {len(absent)} weights of {cls.__name__}, such as {absent[0]}, "
+            "so quantkit.load may refuse the result."
+        )
+    return roles, notes
+
+
+def transposed_keys(config: Mapping[str, Any], keys: Iterable[str]) -> set[str]:
+    """The keys whose layer holds its weight as [K, N]."""
+    if (cls := model_class(config)) is None:
+        return set()
+    roles = roles_in(model := build_on_meta(cls, config))
+    targets = {key: match.target for key, match in match_keys(model, keys).items()}
+    return {key for key, target in targets.items() if target in roles and roles[target].transposed}
+
+
+def linear_modules(
+    config: Mapping[str, Any], keys: Iterable[str]
+) -> tuple[dict[str, str], list[str]]:
+    """The module that each key's weight belongs to, and all of the model's nn.Linear modules."""
+    modules = {key: key.removesuffix(".weight") for key in keys}
+    if (cls := model_class(config)) is None:
+        return modules, []
+    model = build_on_meta(cls, config)
+    linears = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)]
+    for key, match in match_keys(model, modules).items():
+        if (name := match.target.removesuffix(".weight")) in linears:
+            modules[key] = name
+    return modules, linears
+
+
+def _absent_weights(known: Mapping[str, Role], routes: list[Route]) -> list[str]:
+    if any(route.converter and route.obstacle.startswith("transformers") for route in routes):
+        return []  # there is no telling which parameters such a route fills
+    present = {known[target].tie for route in routes for target in route.targets}
+    return [key for key, role in known.items() if not role.obstacle and role.tie not in present]
+
+
+def build_on_meta(cls: type[PreTrainedModel], config: Mapping[str, Any]) -> PreTrainedModel:
+    try:
+        assert cls.config_class is not None
+        # transformers spells infinity as {"__float__": "Infinity"} in its JSON.
+        settings = cls.config_class._decode_special_floats(copy.deepcopy(dict(config)))
+        with torch.device("meta"):
+            return cls(cls.config_class.from_dict(settings))
+    except Exception as error:  # each model rejects a bad config in its own way
+        raise QuantkitError(
+            f"config.json does not describe a {cls.__name__} ({error}); repair it"
+        ) from None

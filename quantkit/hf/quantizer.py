@@ -1,0 +1,181 @@
+"""The plug-in through which transformers' `from_pretrained` opens our checkpoints."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial, reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from quantkit import layout
+from quantkit.checkpoint.manifest import CODES, FORMAT_NAME, FORMAT_VERSION, Entry
+from quantkit.checkpoint.reader import load_weights
+from quantkit.errors import QuantkitError
+from quantkit.hf.assembly import Assembler, Build, gather_codes, gather_groups
+from quantkit.hf.key_mapping import Route, find_routes
+from quantkit.hf.packing import (
+    adapt_to_packed_layers,
+    pack_parameter,
+    packed_key,
+    runs_in_float32,
+)
+from quantkit.hf.roles import Role, roles_in
+from quantkit.nn.layers import PackedEmbedding, PackedLayer, as_parameters
+from quantkit.nn.views import ExposedLinear
+from quantkit.weight import QuantizedWeight
+
+
+class QuantkitConfig(QuantizationConfigMixin):
+    """Only a marker: the shards say what is packed, and how."""
+
+    def __init__(self, format_version: int = FORMAT_VERSION, **_: Any) -> None:
+        self.quant_method = FORMAT_NAME  # type: ignore[assignment]
+        self.format_version = format_version
+
+
+class QuantkitQuantizer(HfQuantizer):
+    requires_calibration = True  # it opens checkpoints, and quantizes nothing itself
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        """Pack the layers of the model, which is still on the meta device."""
+        checkpoint = load_weights(Path(kwargs["checkpoint_files"][0]).parent)
+        entries = checkpoint.entries
+        checkpoint.refuse([f for e in entries.values() for f in checkpoint.checksum_faults(e)])
+        roles, dense = roles_in(model), model.state_dict()
+        shapes = {name: entry.source.shape for name, entry in entries.items()}
+        renamed = _renamed(model, list(checkpoint.stored))
+        self._claims: dict[str, str] = {}
+        self._builds: dict[str, Build] = {}
+        stored_as: dict[str, list[Entry]] = {}
+        for route in find_routes(model, roles, shapes):
+            sources = [entries[key] for key in route.sources]
+            stored_as |= dict.fromkeys(route.targets, sources)
+            if not any(entry.packing for entry in sources):
+                continue
+            _check_loadable(model, route, sources)
+            names = {target: packed_key(target, roles[target]) for target in route.targets}
+            # Traced now, since some rules look at the dense model.
+            channels = route.channels(model, shapes) if route.converter else None
+            for suffix in sources[0].parts:
+                first = names[route.targets[0]] + suffix
+                self._claims |= {renamed[entry.name + suffix]: first for entry in sources}
+                self._builds[first] = partial(_build, sources, suffix, names, channels)
+        by_tie = {roles[key].tie: found for key, found in stored_as.items() if found[0].packing}
+        self._last_steps: list[Callable[[], None] | None] = []
+        for key, role in roles.items():
+            sources = stored_as.get(key) or by_tie.get(role.tie, [])
+            if sources and sources[0].packing:
+                weight = _placeholder(sources, role, dense[key].shape)
+                self._last_steps.append(pack_parameter(model, key, role, weight, sources[0]))
+        adapt_to_packed_layers(model)
+        self._expected = {name: (p.shape, p.dtype) for name, p in model.named_parameters()}
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        return [Assembler(self._claims, self._builds), *weight_conversions]
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
+        if self._builds:
+            raise QuantkitError(f"{min(self._builds)} was never loaded; pass no key_mapping")
+        for name, parameter in model.named_parameters():
+            # For a quantized model, transformers 5.17 checks no shape and casts no renamed tensor.
+            shape, dtype = self._expected.get(name, (parameter.shape, parameter.dtype))
+            if parameter.shape != shape:
+                raise QuantkitError(
+                    f"{name} is {list(parameter.shape)}, but config.json makes it {list(shape)}; "
+                    "restore the checkpoint's config"
+                )
+            if parameter.dtype != dtype and not runs_in_float32(model, name):
+                parameter.data = parameter.data.to(dtype)
+        for step in filter(None, self._last_steps):
+            step()
+        self._last_steps = []
+        for name, module in model.named_modules():
+            if isinstance(module, PackedLayer):
+                _settle(name, module)
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return False  # transformers' own writer knows no manifest, so saving.py stands in for it
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+
+def _renamed(model: PreTrainedModel, keys: list[str]) -> dict[str, str]:
+    """Each key as a converter sees it, which is after every renaming."""
+    rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
+    return {key: rename_source_key(key, rules, [])[0] for key in sorted(keys, key=dot_natural_key)}
+
+
+def _check_loadable(model: PreTrainedModel, route: Route, sources: Sequence[Entry]) -> None:
+    packings = {e.packing and (e.packing.scheme, e.packing.transposed) for e in sources}
+    packing = sources[0].packing
+    obstacle = route.obstacle
+    if not packing or len(packings) > 1:
+        obstacle = "it is joined to a tensor of another scheme"
+    elif packing.transposed != route.transposed:
+        obstacle = "it is grouped along its outputs"
+    elif route.converter and any(e.packing and e.packing.ordered for e in sources):
+        obstacle = "it has an activation order, and is rearranged on loading"
+    if obstacle:
+        name = next(entry.name for entry in sources if entry.packing)
+        raise QuantkitError(
+            f"{name} is packed, but {type(model).__name__} cannot run it so ({obstacle}); "
+            "quantize again, with this config beside the weights or with it kept dense"
+        )
+
+
+def _build(
+    sources: Sequence[Entry],
+    suffix: str,
+    names: Mapping[str, str],
+    channels: Mapping[str, Tensor] | None,
+    stored: Mapping[str, Tensor],
+) -> dict[str, Tensor]:
+    parts = [stored[entry.name + suffix] for entry in sources]
+    if channels is None:
+        return {name + suffix: parts[0] for name in names.values()}
+    if suffix == CODES:
+        return {name: gather_codes(parts, sources, channels[key]) for key, name in names.items()}
+    return {name + suffix: gather_groups(parts, channels[key]) for key, name in names.items()}
+
+
+def _placeholder(sources: Sequence[Entry], role: Role, dense: Sequence[int]) -> QuantizedWeight:
+    packings = [entry.packing for entry in sources if entry.packing]
+    scheme, dtype = (
+        packings[0].scheme,
+        reduce(torch.promote_types, (p.scale_dtype for p in packings)),
+    )
+    shape = (*dense[:-2], dense[-1], dense[-2]) if role.transposed else dense
+    groups = (*shape[:-1], scheme.groups(shape[-1]))
+    with torch.device("meta"):
+        codes = torch.empty(layout.packed_shape(shape, scheme.bits), dtype=torch.int8)
+        zeros = torch.empty(groups, dtype=torch.uint8) if scheme.zero_point else None
+        scales = torch.empty(groups, dtype=dtype)
+        order = torch.empty(shape[-1], dtype=torch.int32) if packings[0].ordered else None
+    return as_parameters(QuantizedWeight(codes, scales, zeros, shape, scheme, order))
+
+
+def _settle(name: str, layer: PackedLayer) -> None:
+    layer.weight_scale.requires_grad_(False)  # the loader makes every float trainable
+    if layer.weight_scale.is_meta:  # accelerate brings the weight in for each call
+        if isinstance(layer, PackedEmbedding | ExposedLinear):
+            raise QuantkitError(f"{name} cannot be offloaded; give it a device in the device_map")
+        layer.mark_offloaded()
+    if isinstance(layer, PackedEmbedding):
+        layer.like.data = layer.like.to(layer.weight.device)
+    layer.packed()  # checks the loaded tensors now, not in the first forward pass
+
+
+@cache
+def register_with_transformers() -> None:
+    """Let `from_pretrained` open quantkit checkpoints. Calling it again does nothing."""
+    register_quantization_config(FORMAT_NAME)(QuantkitConfig)
+    register_quantizer(FORMAT_NAME)(QuantkitQuantizer)

@@ -1,1 +1,0 @@
-"""Torch layers, tensor roles and loading. The only package that imports transformers."""

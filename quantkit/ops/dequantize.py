@@ -1,0 +1,53 @@
+"""`ops.dequantize`: a packed weight as a dense tensor."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.ops import packed
+from quantkit.ops.dispatch import is_traced, register
+from quantkit.runtime.gpu import has_kernels
+from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight, decode
+
+_THREADS = 256
+
+
+def dequantize(w: QuantizedWeight, dtype: torch.dtype | None = None) -> Tensor:
+    """The dense weight in float16, bfloat16 or float32; by default in the scales' dtype."""
+    packed.check_is_weight(w)
+    dtype = dtype or w.dtype
+    if dtype not in FLOAT_DTYPES:
+        raise QuantkitError(f"dequantize gives float16, bfloat16 or float32, not {dtype}")
+    traced = is_traced(w.scales)
+    return w.by_input(_OP(*packed.operands(w), dtype) if traced else stored_columns(w, dtype))
+
+
+def kernel_spec(dtype: torch.dtype, weight_type: str) -> KernelSpec:
+    return KernelSpec("dequantize.cuh", instantiate("dequantize", dtype, weight_type), _THREADS)
+
+
+def stored_columns(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    if not has_kernels(w.scales):
+        return decode(w.codes(), w.scales, w.zeros, w.scheme, dtype)
+    out = torch.empty(w.shape, dtype=dtype, device=w.device)
+    n, k = w.shape[-2:]
+    spec = kernel_spec(dtype, packed.weight_type(w.scheme, w.dtype, n, k))
+    kernel = load_kernel(spec, out.get_device())
+    threads = w.qweight.shape[-3] * -(-k * dtype.itemsize // 16)
+    matrices = [w] if out.ndim == 2 else map(w.expert, range(len(out)))
+    for matrix, target in zip(matrices, out.view(-1, n, k), strict=True):
+        _owner, pointers = packed.addressable(matrix)
+        kernel.launch((-(-threads // _THREADS), 1), struct.pack("4Q", *pointers, target.data_ptr()))
+    return out
+
+
+_OP = register(
+    f"dequantize({packed.SCHEMA}, ScalarType dtype) -> Tensor",
+    run=lambda *arguments: stored_columns(packed.from_operands(*arguments[:-1]), arguments[-1]),
+    fake=lambda qweight, scales, zeros, k, bits, group_size, dtype: scales.new_empty(
+        (*scales.shape[:-1], k), dtype=dtype
+    ),
+)

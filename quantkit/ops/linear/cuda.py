@@ -1,0 +1,114 @@
+"""Launch the fused matmul kernels."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantkit import layout
+from quantkit.errors import warn_once
+from quantkit.ops import packed
+from quantkit.ops.activation import ACTIVATIONS
+from quantkit.ops.linear.kernels import DecodeTile, HopperTile, Layer
+from quantkit.ops.linear.tiles import choose_tile
+from quantkit.runtime.gpu import describe, why_no_kernels
+from quantkit.runtime.launch import Kernel, load_kernel, tensor_map
+from quantkit.scheme import Scheme
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
+
+_LINEAR_ARGS = struct.Struct("8Q")  # LinearArgs of csrc/linear.cuh
+
+
+class Plan(NamedTuple):
+    """All that follows from shapes and dtypes, worked out once to keep eager calls cheap."""
+
+    kernel: Kernel
+    grid: tuple[int, int]
+    m: int
+    k: int
+    y_shape: tuple[int, ...]
+    box_tokens: int  # the rest is for the copy engine, and this is 0 for kernels without it
+    weight_matrix: tuple[int, int, int, int]
+
+
+def launch(plan: Plan, x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    kernel, grid, m, k, y_shape, box_tokens, weight_matrix = plan
+    y, address, stride = x.new_empty(y_shape), x.data_ptr(), k
+    if k % 8 or address % 16 or not x.is_contiguous():
+        x = _aligned_rows(x.reshape(m, k))
+        address, stride = x.data_ptr(), x.stride(0)
+    bias = None if bias is None else bias.contiguous()
+    _owner, pointers = packed.addressable(w)
+    arguments = _LINEAR_ARGS.pack(
+        *pointers, address, 0 if bias is None else bias.data_ptr(), y.data_ptr(), stride, m
+    )
+    if box_tokens:
+        x_map = tensor_map(kernel.device, address, 2, m, k, stride, box_tokens)
+        arguments = x_map + tensor_map(kernel.device, pointers[0], 1, *weight_matrix) + arguments
+    kernel.launch(grid, arguments)
+    return y
+
+
+def _aligned_rows(x: Tensor) -> Tensor:
+    """x as kernels read it: rows that start on 16 bytes and fill whole 16-byte units."""
+    k = x.shape[1]
+    if k % 8:
+        return F.pad(x.contiguous(), (0, -k % 8))
+    if x.stride(1) == 1 and x.stride(0) >= k and x.stride(0) % 8 == 0 and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def find_plan(x: Tensor, w: QuantizedWeight, activation: str | None, gated: bool) -> Plan | None:
+    """None where no fused kernel applies, or where dequantizing for cuBLAS serves better."""
+    scheme, scales = w.scheme, w.scales
+    # Plain values hash several times faster than a Scheme.
+    return _plan(
+        (x.shape, x.dtype, x.get_device()),
+        (w.shape, scales.dtype, scales.get_device()),
+        (scheme.bits, scheme.group_size, scheme.zero_point),
+        activation,
+        gated,
+    )
+
+
+@functools.lru_cache(8192)
+def _plan(
+    x: tuple[torch.Size, torch.dtype, int],
+    w: tuple[torch.Size, torch.dtype, int],
+    scheme: tuple[int, int, bool],
+    activation: str | None,
+    gated: bool,
+) -> Plan | None:
+    (x_shape, dtype, device), (w_shape, scale_dtype, w_device) = x, w
+    if x_shape[-1:] != w_shape[1:] or device != w_device or activation not in ACTIVATIONS:
+        return None  # the caller's checks name the fault
+    (n, k), m = w_shape, x_shape[:-1].numel()
+    if not m or dtype not in FLOAT_DTYPES or why_no_kernels(device):
+        return None
+    if dtype == torch.float32:
+        warn_once(
+            "float32 activations dequantize each weight for cuBLAS; "
+            "use float16 or bfloat16 for the fused kernels"
+        )
+        return None
+    card, layer = describe(device), Layer(n, k, Scheme(*scheme), dtype, scale_dtype, activation)
+    tile = choose_tile(m, layer, card)
+    if gated:
+        tile = tile._replace(gated=True) if isinstance(tile, DecodeTile) else None
+    if tile is None:
+        return None
+    rows, lines, line_bytes = layout.packed_shape((n, k), layer.scheme.bits)
+    box_rows = tile.channels // layout.channels_per_line(layer.scheme.bits)
+    return Plan(
+        load_kernel(tile.spec(layer), device),
+        tile.grid(m, layer, card),
+        m,
+        k,
+        (*x_shape[:-1], n // 2 if gated else n),
+        tile.box_tokens(m) if isinstance(tile, HopperTile) else 0,
+        (rows, lines * line_bytes, lines * line_bytes, box_rows),
+    )

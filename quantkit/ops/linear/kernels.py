@@ -1,0 +1,129 @@
+"""The three fused matmul kernels as plain data: template arguments, shared memory and grid."""
+
+from typing import NamedTuple
+
+import torch
+
+from quantkit.ops.activation import activation_constant
+from quantkit.ops.packed import weight_type
+from quantkit.runtime.gpu import Card
+from quantkit.runtime.launch import KernelSpec, instantiate
+from quantkit.scheme import Scheme
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Layer(NamedTuple):
+    """Everything but M that a kernel is compiled for."""
+
+    n: int
+    k: int
+    scheme: Scheme
+    dtype: torch.dtype
+    scale_dtype: torch.dtype
+    activation: str | None = None
+
+    def instantiate(self, template: str, *tile: int) -> str:
+        weight = weight_type(self.scheme, self.scale_dtype, self.n, self.k)
+        return instantiate(
+            template, self.dtype, weight, activation_constant(self.activation), *tile
+        )
+
+    def line_bytes(self, tokens: int, channels: int) -> int:
+        """Shared memory for 64 inputs of both operands."""
+        return 128 * tokens + 8 * self.scheme.bits * channels
+
+
+class DecodeTile(NamedTuple):
+    """csrc/linear_decode.cuh"""
+
+    tokens: int
+    tiles: int
+    warps: int
+    depth: int
+    prefetch_lines: int
+    blocks: int
+    gated: bool = False
+
+    @property
+    def channels(self) -> int:
+        return 16 * self.tiles
+
+    def spec(self, layer: Layer) -> KernelSpec:
+        instance = layer.instantiate("linear_decode", *self)
+        return KernelSpec("linear_decode.cuh", instance, 32 * self.warps)
+
+    def grid(self, m: int, layer: Layer, card: Card) -> tuple[int, int]:
+        return ceil_div(layer.n, self.channels), 1
+
+
+class BatchTile(NamedTuple):
+    """csrc/linear_batch.cuh"""
+
+    tokens: int
+    channels: int
+    split: int
+    stages: int
+
+    def spec(self, layer: Layer) -> KernelSpec:
+        stages = self.stages * self.split * layer.line_bytes(self.tokens, self.channels)
+        sums = 4 * self.split * self.tokens * self.channels
+        instance = layer.instantiate("linear_batch", *self)
+        return KernelSpec(
+            "linear_batch.cuh", instance, self.channels * self.split, max(stages, sums)
+        )
+
+    def grid(self, m: int, layer: Layer, card: Card) -> tuple[int, int]:
+        return ceil_div(layer.n, self.channels), ceil_div(m, self.tokens)
+
+
+class HopperTile(NamedTuple):
+    """csrc/linear_hopper.cuh"""
+
+    tokens: int
+    channels: int
+    slices: int
+    split: int
+    stage_lines: int
+    stages: int
+    blocks: int  # on one multiprocessor
+    own_inbox: bool = False
+
+    @property
+    def consumers(self) -> int:
+        return self.slices * self.channels // 64
+
+    def box_tokens(self, m: int) -> int:
+        """How many tokens each tile really takes."""
+        return ceil_div(m, ceil_div(m, self.tokens))
+
+    def stage_bytes(self, layer: Layer) -> int:
+        return self.slices * self.stage_lines * layer.line_bytes(self.tokens, self.channels)
+
+    def shared_bytes(self, layer: Layer) -> int:
+        parts = self.split * self.slices
+        inbox = 2048 * self.consumers * parts * ceil_div(self.tokens // 8, parts)
+        sizes = self.stages * self.stage_bytes(layer), inbox if parts > 1 else 0
+        barriers = 8 * (2 * self.stages + 4 * self.consumers)
+        return (sum(sizes) if self.own_inbox else max(sizes)) + barriers
+
+    def spec(self, layer: Layer) -> KernelSpec:
+        moves_registers = self.consumers > 1 and self.tokens >= 128
+        threads = 128 * self.consumers + (128 if moves_registers else 32)
+        instance = instantiate("linear_hopper", layer.instantiate("HopperBlock", *self))
+        return KernelSpec(
+            "linear_hopper.cuh", instance, threads, self.shared_bytes(layer), self.split
+        )
+
+    def grid(self, m: int, layer: Layer, card: Card) -> tuple[int, int]:
+        tiles = ceil_div(m, self.tokens) * ceil_div(layer.n, self.channels)
+        if self.split * self.slices > 1:
+            return tiles * self.split, 1
+        # Equal shares: the few blocks of a short last turn could not keep the memory busy.
+        turns = ceil_div(tiles, card.multiprocessors * self.blocks)
+        return ceil_div(tiles, turns), 1
+
+
+Tile = DecodeTile | BatchTile | HopperTile

@@ -1,0 +1,111 @@
+"""`ops.linear`: x times a packed weight, plus bias, through an activation."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.ops import packed
+from quantkit.ops.activation import ACTIVATIONS, check_activation
+from quantkit.ops.dequantize import stored_columns
+from quantkit.ops.dispatch import is_traced, register
+from quantkit.ops.elementwise import gated
+from quantkit.ops.linear import cpu, cuda
+from quantkit.ops.operands import check_beside
+from quantkit.runtime.gpu import has_kernels
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
+
+
+def linear(
+    x: Tensor, w: QuantizedWeight, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor:
+    """activation(x @ w.T + bias) for x [..., K], summed in float32 and returned in x's dtype.
+
+    `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". Gradients reach x and the bias.
+    """
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+        bias = None if bias is None else bias.to(x.dtype)
+    if isinstance(w, QuantizedWeight) and w.order is not None:
+        _check(x, w, bias, activation)
+        x = x.index_select(-1, w.order)
+    y: Tensor
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        _check(x, w, bias, activation)
+        y = ACTIVATIONS[activation](_OP(x, *packed.operands(w), bias, None))
+    elif is_traced(x):
+        _check(x, w, bias, activation)
+        y = _OP(x, *packed.operands(w), bias, activation)
+    else:
+        y = _run(x, w, bias, activation)
+    return y
+
+
+def gated_linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str) -> Tensor:
+    """activation(gate) * up, where w holds the gate's channels and then up's. For eager inference.
+
+    With few tokens, where a second launch would cost most, it all happens in the epilogue.
+    """
+    if x.is_cuda and (plan := cuda.find_plan(x, w, activation, True)):
+        _check_bias(bias, x, w)
+        x = x if w.order is None else x.index_select(-1, w.order)
+        return cuda.launch(plan, x, w, bias)
+    gate, up = linear(x, w, bias).chunk(2, -1)
+    return gated(gate, up, activation)
+
+
+def _check(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str | None) -> None:
+    packed.check_is_weight(w)
+    check_activation(activation)
+    if len(w.shape) != 2:
+        raise QuantkitError(f"linear takes one [N, K] matrix, not {list(w.shape)}; pick an expert")
+    k = w.shape[1]
+    if not x.ndim or x.size(-1) != k or x.dtype not in FLOAT_DTYPES:
+        raise QuantkitError(
+            f"x must be [..., {k}] in float16, bfloat16 or float32, not {list(x.shape)} {x.dtype}"
+        )
+    if x.device != w.device:
+        raise QuantkitError(f"x is on {x.device} and the weight on {w.device}; move one with .to()")
+    _check_bias(bias, x, w)
+
+
+def _check_bias(bias: Tensor | None, x: Tensor, w: QuantizedWeight) -> None:
+    if bias is not None:
+        check_beside("bias", bias, x, w.shape[:1])
+
+
+def _run(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str | None) -> Tensor:
+    on_gpu = x.is_cuda and isinstance(w, QuantizedWeight)
+    if on_gpu and (plan := cuda.find_plan(x, w, activation, False)):  # bad input has none
+        _check_bias(bias, x, w)
+        return cuda.launch(plan, x, w, bias)
+    _check(x, w, bias, activation)
+    if has_kernels(x):
+        return ACTIVATIONS[activation](F.linear(x, stored_columns(w, x.dtype), bias))
+    return ACTIVATIONS[activation](cpu.linear(x, w, bias))
+
+
+def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    if inputs[2].requires_grad or inputs[-1] is not None:
+        raise QuantkitError("quantkit::linear has no gradient for scales or through an activation")
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.sizes = inputs[4:7]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grads: list[Tensor | None] = [None] * 9
+    if ctx.needs_input_grad[0]:
+        grads[0] = grad @ torch.ops.quantkit.dequantize(*ctx.saved_tensors, *ctx.sizes, grad.dtype)
+    if ctx.needs_input_grad[7]:
+        grads[7] = grad.reshape(-1, grad.shape[-1]).sum(0)
+    return tuple(grads)
+
+
+_OP = register(
+    f"linear(Tensor x, {packed.SCHEMA}, Tensor? bias, str? activation) -> Tensor",
+    run=lambda x, *rest: _run(x, packed.from_operands(*rest[:-2]), *rest[-2:]),
+    fake=lambda x, qweight, scales, *rest: x.new_empty((*x.shape[:-1], scales.shape[0])),
+)
+torch.library.register_autograd(_OP, _backward, setup_context=_save_weight)

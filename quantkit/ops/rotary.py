@@ -1,0 +1,221 @@
+"""`ops.rotary`: rotary position embedding of Q and K, in place."""
+
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.errors import QuantkitError
+from quantkit.ops.dispatch import is_traced, records_gradients, register
+from quantkit.ops.operands import address, check_beside, check_floats, describe, vector_length
+from quantkit.runtime.gpu import has_kernels
+from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
+
+
+def rotary(
+    q: Tensor,
+    k: Tensor | None = None,
+    positions: int | Tensor = 0,
+    *,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+    base: float = 10000.0,
+    frequencies: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Turn q [B, H, S, D] and k [B, any H, S, D] in place, and return them. Any strides will do.
+
+    `positions` is the first token's, as an int or a 0-D tensor, or ids of shape [S] or [B, S]. Of
+    the first R = `rotary_dim` channels, pair i is (i, i + R/2), or (2i, 2i + 1) if `interleaved`.
+    It turns by position * base^(-2i/R), or by position * frequencies[i].
+    """
+    for name, x in (("q", q), ("k", q if k is None else k)):
+        check_floats(name, x)
+        if x.ndim != 4:
+            raise QuantkitError(
+                f"{name} must be [batch, heads, tokens, channels], not {describe(x)}"
+            )
+        if x.numel() and any(
+            n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True)
+        ):
+            raise QuantkitError(f"{name} is expanded, so it cannot change in place; clone it")
+    if k is q:
+        raise QuantkitError("q and k are one tensor, which would turn twice; leave k out")
+    batch, _, tokens, channels = q.shape
+    check_beside("k", k, q, (batch, 0 if k is None else k.shape[1], tokens, channels))
+    if rotary_dim is None:
+        rotary_dim = channels if frequencies is None else 2 * frequencies.numel()
+    if rotary_dim % 2 or not 0 <= rotary_dim <= channels:
+        raise QuantkitError(f"rotary_dim must be even and at most {channels}, not {rotary_dim}")
+    if not base > 0:
+        raise QuantkitError(f"the base must be positive, not {base}")
+    if frequencies is not None:
+        floats = (torch.float32, torch.float64)
+        _check_table("frequencies", frequencies, [(rotary_dim // 2,)], floats, q.device)
+    ids, offset = (positions, 0) if isinstance(positions, Tensor) else (None, positions)
+    if not isinstance(offset, int | torch.SymInt):
+        raise QuantkitError(f"positions must be an int or a tensor, not {describe(offset)}")
+    if ids is not None:
+        shapes = [(), (tokens,), (1, tokens), (batch, tokens)]
+        _check_table("positions", ids, shapes, (torch.int32, torch.int64), q.device)
+    if not rotary_dim:
+        return q, k
+    arguments = q, k, ids, offset, frequencies, base, rotary_dim // 2, interleaved
+    if records_gradients("rotary", (q, k)):
+        _reference(*arguments)
+    elif is_traced(q):
+        for x, turned in zip(_present(q, k), _OP(*arguments), strict=True):
+            x.copy_(turned)
+    else:
+        _run(*arguments)
+    return q, k
+
+
+def _present(q: Tensor, k: Tensor | None) -> list[Tensor]:
+    return [q] if k is None else [q, k]
+
+
+def _check_table(
+    name: str,
+    table: Tensor,
+    shapes: Sequence[tuple[int, ...]],
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+) -> None:
+    if tuple(table.shape) not in shapes or table.dtype not in dtypes or table.device != device:
+        raise QuantkitError(
+            f"{name} must be {' or '.join(str(list(shape)) for shape in dict.fromkeys(shapes))} "
+            f"{' or '.join(map(str, dtypes))} on {device}, not {describe(table)}"
+        )
+
+
+def turn_by_tables(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, into: tuple[Tensor, ...] | None = None
+) -> None:
+    """Turn whole heads by halves, with transformers' tables [B or 1, S, D]. It records no gradient.
+
+    On a GPU, `into` may be (v, keys, values, slot): then the turned k and a copy of v go to those
+    caches, from the token that the int64 `slot` names. The caller makes sure that they fit.
+    """
+    pairs = q.shape[-1] // 2
+    if not has_kernels(q):
+        for x in (q, k):
+            _turn(x, cos[:, None, :, :pairs].float(), sin[:, None, :, :pairs].float(), False)
+        return
+    cos, sin = cos.contiguous(), sin.contiguous()
+    strides = 0 if len(cos) == 1 else cos.stride(0), cos.stride(1)
+    angles = struct.pack("4Q", cos.data_ptr(), sin.data_ptr(), *strides)
+    _launch_kernel(q, k, into, instantiate("TabledAngles", cos.dtype), angles, pairs, False)
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
+    pairs = cos.shape[-1]
+    if interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    a, b = x[..., first].float(), x[..., second].float()
+    x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
+
+
+def _reference(
+    q: Tensor,
+    k: Tensor | None,
+    ids: Tensor | None,
+    offset: int,
+    frequencies: Tensor | None,
+    base: float,
+    pairs: int,
+    interleaved: bool,
+) -> None:
+    if ids is None or not ids.ndim:
+        ids = torch.arange(q.shape[2], device=q.device) + (offset if ids is None else ids)
+    if frequencies is None:
+        frequencies = base ** (-torch.arange(pairs, dtype=torch.float64, device=q.device) / pairs)
+    angles = ids.double()[..., None, :, None] * frequencies.detach()
+    for x in _present(q, k):
+        _turn(x, angles.cos().float(), angles.sin().float(), interleaved)
+
+
+def _launch(
+    q: Tensor,
+    k: Tensor | None,
+    ids: Tensor | None,
+    offset: int,
+    frequencies: Tensor | None,
+    base: float,
+    pairs: int,
+    interleaved: bool,
+) -> None:
+    frequencies = None if frequencies is None else frequencies.contiguous()
+    types = (
+        t.dtype if t is not None else d
+        for t, d in ((ids, torch.int64), (frequencies, torch.float32))
+    )
+    if ids is not None and ids.ndim:
+        positions = (ids.data_ptr(), *ids.expand(len(q), -1).stride(), 0, 0)
+    else:
+        positions = (0, 0, 0, address(ids), offset)
+    angles = struct.pack("4QqQd", *positions, address(frequencies), base ** (-1 / pairs))
+    heads = [q, q[:, :0] if k is None else k]
+    dense = [x if x.stride(-1) == 1 else x.contiguous() for x in heads]
+    angles_type = instantiate("ComputedAngles", *types)
+    _launch_kernel(dense[0], dense[1], None, angles_type, angles, pairs, interleaved)
+    for x, turned in zip(heads, dense, strict=True):
+        if turned is not x:
+            x.copy_(turned)
+
+
+@functools.cache
+def kernel_spec(dtype: torch.dtype, angles_type: str, *shape: int | bool) -> KernelSpec:
+    return KernelSpec("rotary.cuh", instantiate("rotary", dtype, angles_type, *shape), 128)
+
+
+def heads_per_thread(tokens: int) -> int:
+    """Few tokens wait for latency, so they take more threads."""
+    return 4 if tokens > 128 else 1
+
+
+def _launch_kernel(
+    q: Tensor,
+    k: Tensor,
+    into: tuple[Tensor, ...] | None,
+    angles_type: str,
+    angles: bytes,
+    pairs: int,
+    interleaved: bool,
+) -> None:
+    *others, slot = into or (k, k, k, None)
+    batch, q_heads, tokens, _ = q.shape
+    length = vector_length(pairs, q.itemsize, q, k, *others)
+    heads = heads_per_thread(batch * tokens)
+    shape = pairs, interleaved, length, q_heads, k.shape[1], heads, into is not None
+    groups = -(-q_heads // heads) + -(-k.shape[1] // heads) * (2 if into else 1)
+    threads = batch * tokens * groups * pairs // length
+    views = (number for x in (q, k, *others) for number in (x.data_ptr(), *x.stride()[:3]))
+    arguments = struct.pack("23Q", *views, address(slot), batch, tokens) + angles
+    kernel = load_kernel(kernel_spec(q.dtype, angles_type, *shape), q.get_device())
+    kernel.launch((-(-threads // 128), 1), arguments)
+    torch.autograd.graph.increment_version((q, k))
+
+
+def _run(q: Tensor, *rest: Any) -> None:
+    (_launch if q.numel() and has_kernels(q) else _reference)(q, *rest)
+
+
+def _turned_copies(q: Tensor, k: Tensor | None, *options: Any) -> list[Tensor]:
+    copies = [x.clone(memory_format=torch.contiguous_format) for x in _present(q, k)]
+    _run(copies[0], None if k is None else copies[1], *options)
+    return copies
+
+
+# The registered op changes nothing in place. With dynamic shapes, Inductor drops the offset of a
+# view that a custom op mutates, so for two slices of one tensor it would turn Q twice and K never.
+_OP = register(
+    "rotary(Tensor q, Tensor? k, Tensor? ids, SymInt offset, Tensor? frequencies, float base, "
+    "SymInt pairs, bool interleaved) -> Tensor[]",
+    _turned_copies,
+    fake=lambda q, k, *_: [x.new_empty(x.shape) for x in _present(q, k)],
+)

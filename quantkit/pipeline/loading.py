@@ -1,0 +1,101 @@
+"""Open a checkpoint as a transformers model whose weights stay packed."""
+
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+from transformers.utils import logging
+
+from quantkit.checkpoint.files import CONFIG
+from quantkit.checkpoint.manifest import FORMAT_NAME, Entry
+from quantkit.checkpoint.reader import load_weights
+from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.tensor_file import read_json
+from quantkit.devices import choose_device, choose_dtype
+from quantkit.errors import QuantkitError
+from quantkit.fusion.fusing import fuse_model
+from quantkit.hf.architecture import model_class
+from quantkit.hf.quantizer import register_with_transformers
+
+
+def load(
+    checkpoint: Location,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    *,
+    device_map: str | Mapping[str, torch.device | str | int] | None = None,
+    fuse: bool = True,
+    trust_remote_code: bool = False,
+) -> PreTrainedModel:
+    """The checkpoint's own transformers class, in eval mode, with every checksum checked.
+
+    `device` defaults to the GPU if there is one. `dtype` is that of the activations and the dense
+    weights, by default the source's; scales always keep their own. `device_map` is transformers':
+    "auto", or a device for each part of the model.
+    """
+    if device is not None and device_map is not None:
+        raise QuantkitError("pass a device or a device_map, not both")
+    for part in device_map.values() if isinstance(device_map, Mapping) else ():
+        if part != "disk":
+            choose_device(f"cuda:{part}" if isinstance(part, int) else part)
+    place, compute_dtype = choose_device(device), choose_dtype(dtype)
+    opened = load_weights(checkpoint)
+    folder = opened.folder
+    if not (folder / CONFIG).is_file():
+        opened.refuse([f"{CONFIG} is missing"])
+    config = read_json(folder / CONFIG)
+    match config:
+        case {"quantization_config": {"quant_method": method}} if method == FORMAT_NAME:
+            cls = model_class(config, folder if trust_remote_code else None)
+        case _:
+            opened.refuse([f"{CONFIG} has lost its quantization_config"])
+    if cls is None:
+        raise QuantkitError(
+            f"{folder / CONFIG} names no model class that transformers knows; "
+            "read the tensors with quantkit.load_weights, or pass trust_remote_code for its own"
+        )
+    if compute_dtype is None and not (config.get("dtype") or config.get("torch_dtype")):
+        # transformers would take the first float tensor's, which may be a scale.
+        compute_dtype = max(opened.entries.values(), key=_float_elements).source.dtype
+    register_with_transformers()
+    model: PreTrainedModel
+    report: dict[str, set[str]]
+    # Only made if the device_map sends something to disk.
+    spill = Path(tempfile.gettempdir(), f"quantkit-{uuid.uuid4().hex}")
+    with _no_progress_bars():
+        model, report = cls.from_pretrained(  # type: ignore[misc]
+            folder,
+            dtype=compute_dtype or "auto",
+            device_map=device_map or {"": place},
+            offload_folder=spill,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+    weakref.finalize(model, shutil.rmtree, spill, ignore_errors=True)
+    if missing := sorted(report["missing_keys"]):
+        raise QuantkitError(
+            f"{folder} lacks {len(missing)} tensors that {cls.__name__} needs, such as "
+            f"{missing[0]}; quantize a complete source"
+        )
+    if fuse:
+        fuse_model(model)
+    return model
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    previous = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)
+
+
+def _float_elements(entry: Entry) -> int:
+    return entry.source.numel * entry.source.dtype.is_floating_point

@@ -1,0 +1,128 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import quantkit
+from quantkit import QuantkitError
+from quantkit.calibration import text as texts
+from quantkit.calibration.block import BlockCalibration
+from quantkit.errors import warn_once
+from tests.language import KINDS, kl, language_model, write_text
+from tests.support import contents, saved_model
+
+
+@pytest.fixture
+def text(tmp_path):
+    write_text(path := tmp_path / "text.txt")
+    return path
+
+
+def gptq(source, name, text, device="cpu", **options):
+    output = source.with_name(name)
+    options = dict(group_size=32, calibration=text, device=device) | options
+    quantkit.quantize_checkpoint(source, output, method="gptq", **options)
+    return output
+
+
+def gain_over_rounding(source, output, **options):
+    plain = source.with_name("plain")
+    quantkit.quantize_checkpoint(source, plain, **dict(group_size=32, device="cpu") | options)
+    return kl(source, plain) / kl(source, output)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_model_beats_rounding_and_verifies(kind, tmp_path, text, device):
+    source = language_model(tmp_path / "source", kind)
+    output = gptq(source, "out", text, device)
+    rounded = [t.name for t in quantkit.inspect(output).tensors if t.method == "rtn"]
+    assert all("dt_proj" in name for name in rounded)  # Mamba never calls that layer
+    assert quantkit.verify(output, source, device="cpu").faults == []
+    assert gain_over_rounding(source, output) > 1.5
+
+
+def test_mixed_schemes_zero_points_and_embeddings(tmp_path, text, device):
+    source = language_model(tmp_path / "source", dtype=torch.bfloat16)
+    overrides = {"*.k_proj": "int8", "*.0.mlp.up_proj": "dense", "*.o_proj": "int4-pc"}
+    options = dict(zero_point=True, embeddings=8, overrides=overrides, dtype="float16")
+    output = gptq(source, "out", text, device, **options)
+    assert quantkit.verify(output, source, device="cpu").faults == []
+    assert gain_over_rounding(source, output, **options) > 1.5
+
+
+def test_without_a_file_the_model_writes_its_own_text(tmp_path, device):
+    source = language_model(tmp_path / "source")
+    before = torch.get_rng_state()
+    output = gptq(source, "out", None, device)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert gain_over_rounding(source, output) > 1.2
+
+
+def test_a_model_too_large_to_hold_writes_the_same_text(tmp_path, monkeypatch, device):
+    source = language_model(tmp_path / "source")
+    held = contents(gptq(source, "held", None, device))
+    monkeypatch.setattr(texts, "_blocks_that_fit", lambda *_: 1)
+    warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="only 1 of 2 blocks fit"):
+        assert contents(gptq(source, "streamed", None, device)) == held
+
+
+def test_only_one_block_is_in_memory(tmp_path, text, monkeypatch):
+    source, held, run = language_model(tmp_path / "source"), set(), BlockCalibration._run
+
+    def watched(self, *args):
+        real = (key for key, p in self.model.model.named_parameters() if not p.is_meta)
+        held.add(frozenset(key[: len("model.layers.0")] for key in real))
+        return run(self, *args)
+
+    monkeypatch.setattr(BlockCalibration, "_run", watched)
+    gptq(source, "out", text)
+    assert held == {frozenset(["model.layers.0"]), frozenset(["model.layers.1"])}
+
+
+@pytest.mark.parametrize("kind", ["GPT2", "Mixtral"])
+def test_a_stopped_run_resumes_at_its_block_with_the_same_bytes(
+    kind, tmp_path, text, monkeypatch, device
+):
+    source = language_model(tmp_path / "source", kind)
+    clean = contents(gptq(source, "clean", text, device))
+    started, quantize = [], BlockCalibration.quantize
+
+    def stop_once(self, *args):
+        started.append(self.index)
+        if started == [0, 1]:
+            raise KeyboardInterrupt
+        return quantize(self, *args)
+
+    monkeypatch.setattr(BlockCalibration, "quantize", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        gptq(source, "out", text, device)
+    assert contents(gptq(source, "out", text, device)) == clean
+    assert started == [0, 1, 1]
+
+
+def test_experts_that_see_no_token_are_still_rounded_well(tmp_path, text, device):
+    def shun_the_last_expert(model):
+        for layer in model.model.layers:
+            layer.mlp.router.bias[3] = -1e4
+
+    source = language_model(tmp_path / "source", "GptOss", change=shun_the_last_expert)
+    output = gptq(source, "out", text, device)
+    name = "model.layers.1.mlp.experts.down_proj"
+    ours = quantkit.load_weights(output)[name].dequantize()[3]
+    original = load_file(source / "model.safetensors")[name][3].T
+    assert (ours - original).norm() < 0.1 * original.norm()
+
+
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_other_models_are_told_that_it_does_not_apply(kind, tmp_path, text):
+    with pytest.raises(QuantkitError, match="gptq applies only to causal language models"):
+        gptq(saved_model(tmp_path / "source", kind), "out", text)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_nan_weight_is_named(tmp_path, text):
+    def spoil(model):
+        model.model.layers[1].mlp.up_proj.weight[3, 4] = torch.nan
+
+    with pytest.raises(QuantkitError, match=r"layers\.1\.mlp\.up_proj\.weight holds NaN"):
+        gptq(language_model(tmp_path / "source", change=spoil), "out", text)

@@ -1,0 +1,82 @@
+import json
+
+import pytest
+import torch
+
+from quantkit import QuantkitError
+from quantkit.calibration.blockwise import BlockModel
+from quantkit.calibration.text import calibration_windows, read_windows
+from quantkit.checkpoint.sources.source import open_source
+from tests.language import LENGTH, language_model
+
+CHAT = [{"role": "user", "content": "w1 café"}, {"role": "assistant", "content": "w2"}]
+LINES = json.dumps({"text": "w5 café", "id": 7}) + "\n" + json.dumps({"messages": CHAT}) + "\n"
+LINES_IDS = [9, 3, 0, 1, 5, 3, 2, 6]
+
+
+@pytest.fixture(scope="module")
+def opened(tmp_path_factory):
+    folder = language_model(tmp_path_factory.mktemp("model"))
+    return BlockModel.of(open_source(folder), torch.device("cpu"), "gptq"), folder
+
+
+def read(opened, path, data, count=4):
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read_windows(*opened, path, count).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "ids"),
+    [
+        ("a.txt", "w1\ncafé w2\n", [5, 3, 6]),
+        ("a.txt", "\ufeffw1\r\ncafé w2", [5, 3, 6]),
+        ("a.jsonl", LINES, LINES_IDS),
+        ("a.JSONL", "\ufeff\r\n" + LINES.replace("\n", "\r\n\r\n"), LINES_IDS),
+        ("a.txt", LINES.rstrip(), LINES_IDS),
+        ("a.jsonl", '{"text": "w1 \\ud83d w2"}\n{"text": ""}\n{"text": null}', [5, 4, 6, 0]),
+    ],
+)
+def test_files_as_people_save_them(opened, tmp_path, name, data, ids):
+    assert read(opened, tmp_path / name, data) == [ids]
+
+
+def test_windows_are_the_first_whole_ones(opened, tmp_path):
+    words, ids = [f"w{n % 90}" for n in range(9000)], torch.arange(9000) % 90 + 4
+    windows = ids[: 4 * LENGTH].view(4, LENGTH).tolist()
+    assert read(opened, tmp_path / "long.txt", " ".join(words)) == windows
+    assert read(opened, tmp_path / "short.txt", " ".join(words[:70])) == windows[:2]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", "", "holds no text"),
+        ("a.txt", "café w1".encode("cp1252"), "not UTF-8"),
+        ("a.txt", "w1 w2".encode("utf-16-le"), "not UTF-8"),
+        ("a.jsonl", '{"text": "w1"}\n{"text": ', "line 2 of .* is not JSON"),
+        ("a.json", '[\n{"text": "w1"}\n]', "line 1 of .* is not JSON"),
+        ("a.jsonl", '{"prompt": "w1"}', 'line 1 of .* string "text" or'),
+        ("a.jsonl", '{"messages": [{"from": "human", "value": "w1"}]}', 'needs a "role"'),
+    ],
+)
+def test_a_bad_file_is_explained(opened, tmp_path, name, data, message):
+    with pytest.raises(QuantkitError, match=message):
+        read(opened, tmp_path / name, data)
+
+
+def test_little_text_is_refused_or_remarked_on(opened, tmp_path):
+    (path := tmp_path / "a.txt").write_text("w1 " * 100)
+    with pytest.raises(QuantkitError, match="too few to calibrate"):
+        calibration_windows(*opened, path, 32)
+    path.write_text("w1 " * 520)
+    with pytest.warns(UserWarning, match="fills 16 of 32 windows"):
+        calibration_windows(*opened, path, 32)
+
+
+def test_a_missing_tokenizer_is_named(tmp_path):
+    folder = language_model(tmp_path / "model", "GPT2")
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    model = BlockModel.of(open_source(folder), torch.device("cpu"), "gptq")
+    with pytest.raises(QuantkitError, match="gptq needs the tokenizer"):
+        read((model, folder), tmp_path / "a.txt", "w1 w2 w3")
