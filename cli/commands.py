@@ -6,10 +6,11 @@ import typer
 from typer import Argument, Option
 
 import quantkit
-from quantkit.display import size
 
 from . import generate
 from . import output as show
+from .arguments import Checkpoint, Device, Json, Output, Overwrite
+from .convert import convert
 
 app = typer.Typer(
     help="Quantize model weights to int4 or int8, and check the result.",
@@ -18,14 +19,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Checkpoint = Annotated[
-    str, Argument(help="A folder that `quantize` wrote, or its Hugging Face id.")
-]
-Output = Annotated[str, Argument(help="The folder to write.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: the GPU, if any]")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier checkpoint in OUTPUT.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the table.")]
 
 
 @app.command()
@@ -146,24 +139,5 @@ def inspect(checkpoint: Checkpoint, as_json: Json = False) -> None:
     show.emit(summary, show.summary_lines(summary, each_tensor=True), as_json)
 
 
-@app.command()
-def convert(
-    source: Annotated[str, Argument(help="A quantized folder, or its Hugging Face id.")],
-    output: Output,
-    to: Annotated[
-        str,
-        Option(
-            help="From one of ours: dense, or compressed-tensors for vLLM. "
-            "From GPTQ, AWQ or compressed-tensors: quantkit."
-        ),
-    ],
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
-    """Write a checkpoint in another format."""
-    summary = quantkit.convert(source, output, to, overwrite=overwrite, progress=True)
-    written = f"{summary.path}: {len(summary.tensors)} tensors, {size(summary.stored_bytes)}"
-    show.emit(summary, [written, *summary.notes], as_json)
-
-
+app.command()(convert)
 generate.register(app)

@@ -1,0 +1,13 @@
+"""Arguments that several commands take."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Checkpoint = Annotated[
+    str, Argument(help="A folder that `quantize` wrote, or its Hugging Face id.")
+]
+Output = Annotated[str, Argument(help="The folder to write.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: the GPU, if any]")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier checkpoint in OUTPUT.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the table.")]
