@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from quantkit.checkpoint import compressed_tensors as theirs
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.blocks import blocks
 from quantkit.checkpoint.files import side_files
@@ -21,6 +20,7 @@ from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.tensor_file import StoredTensor, TensorFileWriter, TensorSpec
 from quantkit.checkpoint.writer import Shard, split_into_shards, write_index, write_side_files
 from quantkit.errors import QuantkitError
+from quantkit.formats import compressed_tensors as theirs
 from quantkit.formats.foreign import pack_words
 from quantkit.scheme import PER_CHANNEL, Scheme
 
