@@ -22,6 +22,9 @@ constexpr u32 kWholeWarp = 0xffffffff;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// The size of a kernel's one parameter, which the host's mirror of that struct must have too.
+template <class Args> constexpr int argument_bytes(void (*)(Args)) { return sizeof(Args); }
+
 template <class To, class From> __device__ To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;

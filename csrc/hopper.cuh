@@ -1,4 +1,4 @@
-// Hopper's barriers, copy engine (TMA) and block clusters, each behind a name.
+// Hopper's barriers, TMA and block clusters, each behind a name.
 // Barriers and copy targets are addresses in shared memory.
 #pragma once
 
@@ -12,7 +12,7 @@ struct alignas(64) TensorMap {
 };
 
 // True in one lane of a whole warp. Unlike a test of the lane's number, it lets ptxas know that the
-// code it guards runs once, which the barriers' and the copy engine's instructions require.
+// code it guards runs once, which the barriers' and TMA's instructions require.
 __device__ inline bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
@@ -28,7 +28,7 @@ __device__ inline void init_barrier(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Makes new barriers visible to the copy engine and, after `sync_cluster`, to the other blocks.
+// Makes new barriers visible to TMA and, after `sync_cluster`, to the other blocks.
 __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -1,4 +1,4 @@
-// The fused matmul for batches on any card from sm_80: mma.sync behind a cp.async pipeline.
+// The fused matmul for batches on any GPU from sm_80: mma.sync behind a cp.async pipeline.
 //
 // A block owns kChannels channels and kTokens tokens, and cuts K into kSplit slices so that a small
 // N still occupies many warps. A warp owns 32 channels of one slice. Each stage holds the next line

@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
   // own. That takes one load where there were kPieces.
   constexpr int kPieces = 8 / kTokens, kLoads = W::kChunkPairs / kPieces;
   constexpr int kRoundInputs = 4 * W::kChunkInputs, kRounds = ceil_div(W::kK, kRoundInputs);
-  constexpr int kTurns = ceil_div(kRounds, kWarps);
+  constexpr int kIterations = ceil_div(kRounds, kWarps);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int first_output = blockIdx.x * kBlockOutputs;
 
@@ -84,16 +84,16 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  const auto has_turn = [&](int turn) {
-    return turn < kRounds / kWarps || (turn < kTurns && warp < kRounds % kWarps);
+  const auto has_iteration = [&](int iteration) {
+    return iteration < kRounds / kWarps || (iteration < kIterations && warp < kRounds % kWarps);
   };
   DecodeChunks<T, W> chunks[kDepth][kTiles];
   Vec<u32, 4> inputs[kDepth][kLoads];
   // A token past the end repeats the last one, whose load the warp makes anyway.
   const T* const x = args.x + min(g / kPieces, args.tokens - 1) * args.x_stride;
-  const auto fetch = [&](int slot, int turn) {
-    if (!has_turn(turn)) return;
-    const int k = (turn * kWarps + warp) * kRoundInputs + t * W::kChunkInputs;
+  const auto fetch = [&](int slot, int iteration) {
+    if (!has_iteration(iteration)) return;
+    const int k = (iteration * kWarps + warp) * kRoundInputs + t * W::kChunkInputs;
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
       const int n = first_output + kBlockOutputs / kTiles * i + g;
@@ -113,12 +113,12 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
   const Epilogue<T, W, Activation::none> up_epilogue(args, kOutputs + first_output + output);
 
   float sums[kTiles][kPieces][4] = {};
-#pragma unroll(kTurns <= 8 ? 8 : 1)
-  for (int first_turn = 0; first_turn < kTurns; first_turn += kDepth) {
+#pragma unroll(kIterations <= 8 ? 8 : 1)
+  for (int first_iteration = 0; first_iteration < kIterations; first_iteration += kDepth) {
 #pragma unroll
     for (int slot = 0; slot < kDepth; ++slot) {
-      const int turn = first_turn + slot;
-      if (!has_turn(turn)) break;
+      const int iteration = first_iteration + slot;
+      if (!has_iteration(iteration)) break;
 #pragma unroll
       for (int i = 0; i < kTiles; ++i)
 #pragma unroll
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
           const Vec<u32, 4>& b = inputs[slot][j / kPieces];
           mma<T>(sums[i][j % kPieces], chunks[slot][i].fragment(word, j), b[word], b[word + 1]);
         }
-      fetch(slot, turn + kDepth);
+      fetch(slot, iteration + kDepth);
     }
   }
 

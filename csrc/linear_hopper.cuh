@@ -1,11 +1,11 @@
 // The fused matmul on Hopper (sm_90a), from small batches to prefill.
 //
-// One producer warp fills a ring of stages through the copy engine. Each consumer warpgroup owns
+// One producer warp fills a ring of stages through TMA. Each consumer warpgroup owns
 // 64 channels: it dequantizes a line in registers while wgmma multiplies the line before it by the
 // tokens in shared memory. Blocks walk over the output tiles, so the producer loads the next tile
 // while the consumers write the last.
 //
-// Where there are too few tiles for the card, K is cut into parts: kSlices within a block, times
+// Where there are too few tiles for the GPU, K is cut into parts: kSlices within a block, times
 // the kSplit blocks of a cluster. Their sums meet in each other's shared memory, so there is no
 // scratch memory, and the order of the additions is fixed.
 #pragma once
@@ -111,7 +111,7 @@ class HopperBlock {
   __device__ u32 inbox_full(u32 warp) const { return full(2 * kStages + warp); }
 
   // Tiles go band by band of 2048 tokens: a band stays in L2 while the weights stream past it.
-  // The copy engine is slow to fill rows past the end of x with zeros. So all tiles take the same
+  // TMA is slow to fill rows past the end of x with zeros. So all tiles take the same
   // number of tokens, the last may overlap its neighbour, and the columns left over hold garbage.
   __device__ Corner corner(u32 tile) const {
     constexpr u32 kBand = ceil_div(2048, kTokens);

@@ -1,7 +1,7 @@
 // One warp's 16 channels in the two matmul kernels that stage their operands in shared memory.
 //
 // There, weights and activations are both rows of 128 bytes (a line, or 64 inputs of a token) under
-// the copy engine's swizzle. Fragment rows g and g + 8 stand for channels 2g and 2g + 1: ldmatrix
+// TMA's swizzle. Fragment rows g and g + 8 stand for channels 2g and 2g + 1: ldmatrix
 // then meets no bank conflict, and a lane's outputs are neighbours in y.
 #pragma once
 

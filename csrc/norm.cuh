@@ -41,8 +41,8 @@ template <int kRowThreads> __device__ float sum_over_row(float value, float* scr
 template <class T, class P, int kWidth, int kCount, int kRowThreads, int kThreads, bool kCentered,
           bool kXBias, bool kResidual, bool kDropout, bool kWeight, bool kBias>
 __global__ void __launch_bounds__(kThreads) norm(const NormArgs<T, P> args) {
-  constexpr int kTurns = ceil_div(kWidth, kRowThreads * kCount);
-  constexpr bool kHeld = kTurns * kCount <= 32;
+  constexpr int kIterations = ceil_div(kWidth, kRowThreads * kCount);
+  constexpr bool kHeld = kIterations * kCount <= 32;
   using Values = Vec<f32, kCount>;
   __shared__ float scratch[2][kThreads / 32];
   let_next_kernel_start();
@@ -56,10 +56,11 @@ __global__ void __launch_bounds__(kThreads) norm(const NormArgs<T, P> args) {
   const int thread = threadIdx.x % kRowThreads;
   const u64 seed = kDropout ? *args.seed : 0;
   const auto for_each_vector = [&](auto visit) {
-#pragma unroll(kHeld ? kTurns : 4)
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const int column = (turn * kRowThreads + thread) * kCount;
-      if (kWidth % (kRowThreads * kCount) == 0 || column < kWidth) visit(kHeld ? turn : 0, column);
+#pragma unroll(kHeld ? kIterations : 4)
+    for (int iteration = 0; iteration < kIterations; ++iteration) {
+      const int column = (iteration * kRowThreads + thread) * kCount;
+      if (kWidth % (kRowThreads * kCount) == 0 || column < kWidth)
+        visit(kHeld ? iteration : 0, column);
     }
   };
 
@@ -84,17 +85,19 @@ __global__ void __launch_bounds__(kThreads) norm(const NormArgs<T, P> args) {
     }
     return input;
   };
-  Input held[kHeld ? kTurns : 1] = {};
+  Input held[kHeld ? kIterations : 1] = {};
   if constexpr (kHeld) {
-    for_each_vector([&](int turn, int column) { held[turn] = read(column); });
+    for_each_vector([&](int iteration, int column) { held[iteration] = read(column); });
   }
-  const auto input_at = [&](int turn, int column) { return kHeld ? held[turn] : read(column); };
+  const auto input_at = [&](int iteration, int column) {
+    return kHeld ? held[iteration] : read(column);
+  };
 
   const auto mean_of = [&](auto term, float* scratch) {
     float sum = 0.f;
-    for_each_vector([&](int turn, int column) {
+    for_each_vector([&](int iteration, int column) {
       float part = 0.f;
-      for (const float value : input_at(turn, column).values.values) part += term(value);
+      for (const float value : input_at(iteration, column).values.values) part += term(value);
       sum += part;
     });
     return sum_over_row<kRowThreads>(sum, scratch) / kWidth;
@@ -104,8 +107,8 @@ __global__ void __launch_bounds__(kThreads) norm(const NormArgs<T, P> args) {
   const float gain = rsqrtf(variance + args.eps);
   if (own_row != row) return;
 
-  for_each_vector([&](int turn, int column) {
-    const Input input = input_at(turn, column);
+  for_each_vector([&](int iteration, int column) {
+    const Input input = input_at(iteration, column);
     const auto weight = kWeight ? load<kCount>(args.weight + column) : Vec<P, kCount>();
     const auto bias = kBias ? load<kCount>(args.bias + column) : Vec<P, kCount>();
     Values y;

@@ -15,6 +15,10 @@ LINE_BYTES = 128
 LINE_INPUTS = 64
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def channels_per_line(bits: int) -> int:
     return 16 // bits
 
@@ -22,7 +26,7 @@ def channels_per_line(bits: int) -> int:
 def packed_shape(shape: Sequence[int], bits: int) -> tuple[int, ...]:
     """[..., N, K] is stored as [..., ceil(N / R), ceil(K / 64), 128] bytes."""
     *experts, n, k = shape
-    return (*experts, -(-n // channels_per_line(bits)), -(-k // LINE_INPUTS), LINE_BYTES)
+    return (*experts, ceil_div(n, channels_per_line(bits)), ceil_div(k, LINE_INPUTS), LINE_BYTES)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:

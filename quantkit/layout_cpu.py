@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantkit.compat import pack_int4_for_cpu
 from quantkit.scheme import Scheme
 
 RANK = 5
@@ -57,7 +58,7 @@ def int4_block() -> int:
     """B, found by asking torch's own packer; 0 if its layout is none of those above."""
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(16, (128, 64), dtype=torch.uint8, generator=generator, device="cpu")
-    theirs = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1).flatten()
+    theirs = pack_int4_for_cpu(codes.int(), 1).flatten()
     return next((b for b in (64, 32) if torch.equal(_pack_int4(codes, b).flatten(), theirs)), 0)
 
 

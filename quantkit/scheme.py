@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from quantkit.errors import QuantkitError
+from quantkit.layout import ceil_div
 
 PER_CHANNEL = -1
 GROUP_SIZES = (32, 64, 128, PER_CHANNEL)
@@ -60,4 +61,4 @@ class Scheme:
 
     def groups(self, k: int) -> int:
         """Scales in a row of `k`."""
-        return -(-k // self.group_width(k))
+        return ceil_div(k, self.group_width(k))

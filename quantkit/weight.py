@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quantkit import layout, layout_cpu
 from quantkit.errors import QuantkitError
+from quantkit.layout import ceil_div
 from quantkit.scheme import PER_CHANNEL, Scheme
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -192,7 +193,7 @@ class QuantizedWeight:
             raise QuantkitError(f"a range of rows must start at a multiple of {r}, not {start}")
         scales = self.scales[..., start:stop, :]
         zeros = None if self.zeros is None else self.zeros[..., start:stop, :]
-        qweight = self.qweight[..., start // r : -(-stop // r), :, :]
+        qweight = self.qweight[..., start // r : ceil_div(stop, r), :, :]
         shape = (*scales.shape[:-1], self.shape[-1])
         return QuantizedWeight(
             qweight, scales, zeros, shape, self.scheme, self.order, borrowed=True

@@ -1,17 +1,27 @@
 """Round a weight's inputs one after another, each making up for the errors of those before it."""
 
-import struct
+from ctypes import Structure, c_int64, c_void_p
 
 import torch
 from torch import Tensor
 
+from quantkit.layout import ceil_div
 from quantkit.methods.scale_search import reciprocal
 from quantkit.runtime.gpu import has_kernels
-from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
+from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
 from quantkit.scheme import Scheme
 
 _RUN = 64  # inputs rounded one by one before a matrix product updates all later ones
-KERNEL = KernelSpec("round_in_order.cuh", instantiate("round_in_order", _RUN), 128)
+
+
+class _Arguments(Structure):
+    _fields_ = (
+        *fields(c_void_p, "levels errors shares groups step per_step lowest highest"),
+        *fields(c_int64, "inputs channels"),
+    )
+
+
+KERNEL = KernelSpec("round_in_order.cuh", instantiate("round_in_order", _RUN), _Arguments, 128)
 
 
 def round_in_order(
@@ -19,7 +29,7 @@ def round_in_order(
 ) -> tuple[Tensor, Tensor]:
     """Codes, and each channel's loss. Groups keep their places, so the order leaves no trace.
 
-    `factor` is the upper triangular R of the inputs' moment R R', taken in `order`.
+    `factor` is the upper triangular R of the inputs' Hessian R R', taken in `order`.
     """
     k = target.shape[1]
     groups = order // scheme.group_width(k)
@@ -55,6 +65,6 @@ def _reference(
 def _launch(levels: Tensor, errors: Tensor, shares: Tensor, groups: Tensor, tables: Tensor) -> None:
     """One launch in place of five for each input, which would leave a GPU waiting for the host."""
     addresses = (tensor.data_ptr() for tensor in (levels, errors, shares, groups, *tables))
-    blocks = -(-levels.shape[1] // KERNEL.threads)
-    arguments = struct.pack("10Q", *addresses, *levels.shape)
+    blocks = ceil_div(levels.shape[1], KERNEL.threads)
+    arguments = _Arguments(*addresses, *levels.shape)
     load_kernel(KERNEL, levels.get_device()).launch((blocks, 1), arguments)

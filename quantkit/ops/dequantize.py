@@ -1,15 +1,16 @@
 """`ops.dequantize`: a packed weight as a dense tensor."""
 
-import struct
+from ctypes import Structure, c_void_p
 
 import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+from quantkit.layout import ceil_div
 from quantkit.ops import packed
 from quantkit.ops.dispatch import is_traced, register
 from quantkit.runtime.gpu import has_kernels
-from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
+from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight, decode
 
 _THREADS = 256
@@ -25,8 +26,14 @@ def dequantize(w: QuantizedWeight, dtype: torch.dtype | None = None) -> Tensor:
     return w.by_input(_OP(*packed.operands(w), dtype) if traced else stored_columns(w, dtype))
 
 
+class _Arguments(Structure):
+    _fields_ = (*packed.WEIGHT_FIELDS, *fields(c_void_p, "out"))
+
+
 def kernel_spec(dtype: torch.dtype, weight_type: str) -> KernelSpec:
-    return KernelSpec("dequantize.cuh", instantiate("dequantize", dtype, weight_type), _THREADS)
+    return KernelSpec(
+        "dequantize.cuh", instantiate("dequantize", dtype, weight_type), _Arguments, _THREADS
+    )
 
 
 def stored_columns(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
@@ -36,11 +43,11 @@ def stored_columns(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     n, k = w.shape[-2:]
     spec = kernel_spec(dtype, packed.weight_type(w.scheme, w.dtype, n, k))
     kernel = load_kernel(spec, out.get_device())
-    threads = w.qweight.shape[-3] * -(-k * dtype.itemsize // 16)
+    threads = w.qweight.shape[-3] * ceil_div(k * dtype.itemsize, 16)
     matrices = [w] if out.ndim == 2 else map(w.expert, range(len(out)))
     for matrix, target in zip(matrices, out.view(-1, n, k), strict=True):
         _owner, pointers = packed.addressable(matrix)
-        kernel.launch((-(-threads // _THREADS), 1), struct.pack("4Q", *pointers, target.data_ptr()))
+        kernel.launch((ceil_div(threads, _THREADS), 1), _Arguments(*pointers, target.data_ptr()))
     return out
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from quantkit.compat import is_tracer_active
 from quantkit.errors import warn_once
 from quantkit.runtime.gpu import has_kernels
 
@@ -24,12 +25,7 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> 
 
 def is_traced(x: Tensor) -> bool:
     """Whether a compiler, tracer or tensor subclass must see the call as a registered op."""
-    return (
-        torch.compiler.is_compiling()
-        or type(x) not in _PLAIN
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._get_tracing_state() is not None
-    )
+    return torch.compiler.is_compiling() or type(x) not in _PLAIN or is_tracer_active()
 
 
 def define(

@@ -2,15 +2,16 @@
 
 import functools
 import math
-import struct
+from ctypes import Structure, c_int64, c_void_p
 
 import torch
 from torch import Tensor
 
+from quantkit.layout import ceil_div
 from quantkit.ops.activation import ACTIVATIONS, activation_constant, check_activation
 from quantkit.ops.dispatch import define
 from quantkit.ops.operands import address, as_rows, check_beside, check_floats, vector_length
-from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
+from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
 
 
 def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -37,12 +38,16 @@ def _reference(x: Tensor, bias: Tensor | None, up: Tensor | None, activation: st
     return (y if up is None else y * up).to(x.dtype).contiguous()
 
 
+class _Arguments(Structure):
+    _fields_ = fields(c_void_p, "x bias up y") + fields(c_int64, "x_stride up_stride rows")
+
+
 @functools.cache
 def kernel_spec(
     dtype: torch.dtype, activation: str, width: int, length: int, has_bias: bool, has_up: bool
 ) -> KernelSpec:
     arguments = dtype, activation_constant(activation), width, length, has_bias, has_up
-    return KernelSpec("elementwise.cuh", instantiate("elementwise", *arguments), 256)
+    return KernelSpec("elementwise.cuh", instantiate("elementwise", *arguments), _Arguments, 256)
 
 
 def _launch(x: Tensor, bias: Tensor | None, up: Tensor | None, activation: str) -> Tensor:
@@ -54,8 +59,8 @@ def _launch(x: Tensor, bias: Tensor | None, up: Tensor | None, activation: str) 
     length = vector_length(width, x.itemsize, x, bias, up)
     spec = kernel_spec(x.dtype, activation, width, length, bias is not None, up is not None)
     strides = x.stride(0), 0 if up is None else up.stride(0)
-    arguments = struct.pack("7Q", *map(address, (x, bias, up, y)), *strides, len(x))
-    load_kernel(spec, x.get_device()).launch((-(-x.numel() // (512 * length)), 1), arguments)
+    arguments = _Arguments(*map(address, (x, bias, up, y)), *strides, len(x))
+    load_kernel(spec, x.get_device()).launch((ceil_div(x.numel(), 512 * length), 1), arguments)
     return y
 
 

@@ -2,17 +2,18 @@
 
 import functools
 import math
-import struct
+from ctypes import Structure, c_float, c_int64, c_uint32, c_void_p
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+from quantkit.layout import ceil_div
 from quantkit.ops import philox
 from quantkit.ops.dispatch import define
 from quantkit.ops.operands import address, as_rows, check_beside, check_floats, vector_length
-from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
+from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
 
 _MODES = ("upscale_in_train", "downscale_in_infer")
 
@@ -163,8 +164,17 @@ def _allocate(call: _Call) -> list[Tensor | None]:
 def row_threads(width: int, length: int, few_rows: bool) -> int:
     """Few rows wait for latency, so each is spread as thinly as it can be."""
     vectors = width // length
-    wanted = vectors if few_rows else max(min(vectors, 16), -(-width // 16))
+    wanted = vectors if few_rows else max(min(vectors, 16), ceil_div(width, 16))
     return min(1 << (wanted - 1).bit_length(), 1024)
+
+
+class _Arguments(Structure):
+    _fields_ = (
+        *fields(c_void_p, "x x_bias residual weight bias seed y new_residual mask mean variance"),
+        *fields(c_int64, "x_stride residual_stride rows"),
+        *fields(c_float, "eps factor"),
+        ("threshold", c_uint32),
+    )
 
 
 @functools.cache
@@ -173,7 +183,7 @@ def kernel_spec(
 ) -> KernelSpec:
     block = max(threads, 128)
     instance = instantiate("norm", dtype, parameters, width, length, threads, block, *flags)
-    return KernelSpec("norm.cuh", instance, block)
+    return KernelSpec("norm.cuh", instance, _Arguments, block)
 
 
 def _launch(*arguments: Any) -> list[Tensor]:
@@ -195,8 +205,7 @@ def _launch(*arguments: Any) -> list[Tensor]:
     sizes = x.stride(0), 0 if residual is None else residual.stride(0), len(x)
     numbers = call.eps, call.factor, philox.threshold(call.p)
     load_kernel(spec, x.get_device()).launch(
-        (-(-len(x) * threads // spec.threads), 1),
-        struct.pack("14Q2fI4x", *pointers, *sizes, *numbers),
+        (ceil_div(len(x) * threads, spec.threads), 1), _Arguments(*pointers, *sizes, *numbers)
     )
     return [output for output in outputs if output is not None]
 

@@ -1,14 +1,17 @@
 """How a QuantizedWeight is handed to a registered op and to a kernel."""
 
+from ctypes import c_void_p
+
 import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.runtime.launch import instantiate
+from quantkit.runtime.launch import fields, instantiate
 from quantkit.scheme import Scheme
 from quantkit.weight import QuantizedWeight
 
 SCHEMA = "Tensor qweight, Tensor scales, Tensor? zeros, SymInt k, SymInt bits, SymInt group_size"
+WEIGHT_FIELDS = fields(c_void_p, "bytes scales zeros")  # the `Weight` of csrc/weight.cuh
 Operands = tuple[Tensor, Tensor, Tensor | None, int, int, int]
 
 

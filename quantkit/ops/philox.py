@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from quantkit.layout import ceil_div
+
 _WORD = 0xFFFFFFFF
 
 
@@ -27,7 +29,7 @@ def philox(counter: list[Tensor], key: Tensor) -> list[Tensor]:
 def keep_mask(seed: Tensor, rows: int, width: int, p: float) -> Tensor:
     """bool [rows, width]"""
     row = torch.arange(rows, device=seed.device)[:, None]
-    eighth = torch.arange(-(-width // 8), device=seed.device)
+    eighth = torch.arange(ceil_div(width, 8), device=seed.device)
     words = philox([eighth, torch.zeros_like(eighth), row & _WORD, row >> 32], seed)
     kept = [(word >> shift & 0xFFFF) >= threshold(p) for word in words for shift in (0, 16)]
     return torch.stack(kept, -1).flatten(1)[:, :width].contiguous()

@@ -1,7 +1,7 @@
 """`ops.ragged_embed`: token and position embeddings of sequences laid end to end."""
 
 import functools
-import struct
+from ctypes import Structure, c_int64, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+from quantkit.layout import ceil_div
 from quantkit.ops import packed
 from quantkit.ops.dispatch import define
 from quantkit.ops.operands import address, as_rows, describe, vector_length
-from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
+from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 Table = Tensor | QuantizedWeight
@@ -164,28 +165,36 @@ def _addressable(table: Table | None) -> tuple[Table | None, str, tuple[int, int
     )
 
 
+class _Arguments(Structure):
+    _fields_ = (
+        *fields(c_uint64 * 3, "table positions"),  # each a Weight or a DenseTable
+        *fields(c_void_p, "ids sequences starts seen live out"),
+        *fields(c_int64, "tokens sequence_count offset"),
+    )
+
+
 @functools.cache
 def kernel_spec(*types_width_and_length: object) -> KernelSpec:
     instance = instantiate("ragged_embed", *types_width_and_length, _VECTORS)
-    return KernelSpec("ragged_embed.cuh", instance, 256)
+    return KernelSpec("ragged_embed.cuh", instance, _Arguments, 256)
 
 
 def _launch(*arguments: Any) -> Tensor:
     call = _Call.of(*arguments)
     ids, width = call.ids.contiguous(), call.table.shape[1]
     out = ids.new_empty((*ids.shape, width), dtype=call.dtype)
-    tables, types, fields = zip(*map(_addressable, (call.table, call.position_table)), strict=True)
+    tables, types, words = zip(*map(_addressable, (call.table, call.position_table)), strict=True)
     given = call.sequences, call.starts, call.seen, call.live_tokens
     wide = any(t is not None and t.dtype == torch.int64 for t in given)
     index_dtype = torch.int64 if wide else torch.int32
     indices = [None if t is None else t.to(index_dtype).contiguous() for t in given]
     length = vector_length(width, out.itemsize, *(t for t in tables if isinstance(t, Tensor)))
     spec = kernel_spec(call.dtype, *types, ids.dtype, index_dtype, width, length)
-    pointers = *fields[0], *fields[1], *map(address, (ids, *indices, out))
+    pointers = *words, *map(address, (ids, *indices, out))
     count = 1 if call.starts is None else call.starts.numel()
-    threads = ids.numel() * -(-width // (length * _VECTORS))
+    threads = ids.numel() * ceil_div(width, length * _VECTORS)
     load_kernel(spec, ids.get_device()).launch(
-        (-(-threads // 256), 1), struct.pack("14Qq", *pointers, ids.numel(), count, call.offset)
+        (ceil_div(threads, 256), 1), _Arguments(*pointers, ids.numel(), count, call.offset)
     )
     return out
 

@@ -1,18 +1,19 @@
 """`ops.rotary`: rotary position embedding of Q and K, in place."""
 
 import functools
-import struct
 from collections.abc import Sequence
+from ctypes import Structure, c_double, c_int64, c_uint64, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+from quantkit.layout import ceil_div
 from quantkit.ops.dispatch import is_traced, records_gradients, register
 from quantkit.ops.operands import address, check_beside, check_floats, describe, vector_length
 from quantkit.runtime.gpu import has_kernels
-from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
+from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
 
 
 def rotary(
@@ -106,7 +107,7 @@ def turn_by_tables(
         return
     cos, sin = cos.contiguous(), sin.contiguous()
     strides = 0 if len(cos) == 1 else cos.stride(0), cos.stride(1)
-    angles = struct.pack("4Q", cos.data_ptr(), sin.data_ptr(), *strides)
+    angles = cos.data_ptr(), sin.data_ptr(), *strides
     _launch_kernel(q, k, into, instantiate("TabledAngles", cos.dtype), angles, pairs, False)
 
 
@@ -158,7 +159,7 @@ def _launch(
         positions = (ids.data_ptr(), *ids.expand(len(q), -1).stride(), 0, 0)
     else:
         positions = (0, 0, 0, address(ids), offset)
-    angles = struct.pack("4QqQd", *positions, address(frequencies), base ** (-1 / pairs))
+    angles = *positions, address(frequencies), base ** (-1 / pairs)
     heads = [q, q[:, :0] if k is None else k]
     dense = [x if x.stride(-1) == 1 else x.contiguous() for x in heads]
     angles_type = instantiate("ComputedAngles", *types)
@@ -168,9 +169,31 @@ def _launch(
             x.copy_(turned)
 
 
+_HEADS = (
+    *fields(c_uint64 * 4, "q k v keys values"),  # each an address and three strides
+    ("slot", c_void_p),
+    *fields(c_int64, "batch tokens"),
+)
+
+
+class _TabledArguments(Structure):
+    _fields_ = (*_HEADS, *fields(c_uint64, "cos sin batch_stride token_stride"))
+
+
+class _ComputedArguments(Structure):
+    _fields_ = (
+        *_HEADS,
+        *fields(c_int64, "ids batch_stride token_stride device_offset offset frequencies"),
+        ("ratio", c_double),
+    )
+
+
 @functools.cache
 def kernel_spec(dtype: torch.dtype, angles_type: str, *shape: int | bool) -> KernelSpec:
-    return KernelSpec("rotary.cuh", instantiate("rotary", dtype, angles_type, *shape), 128)
+    arguments = _TabledArguments if "Tabled" in angles_type else _ComputedArguments
+    return KernelSpec(
+        "rotary.cuh", instantiate("rotary", dtype, angles_type, *shape), arguments, 128
+    )
 
 
 def heads_per_thread(tokens: int) -> int:
@@ -183,7 +206,7 @@ def _launch_kernel(
     k: Tensor,
     into: tuple[Tensor, ...] | None,
     angles_type: str,
-    angles: bytes,
+    angles: tuple[float, ...],
     pairs: int,
     interleaved: bool,
 ) -> None:
@@ -192,12 +215,12 @@ def _launch_kernel(
     length = vector_length(pairs, q.itemsize, q, k, *others)
     heads = heads_per_thread(batch * tokens)
     shape = pairs, interleaved, length, q_heads, k.shape[1], heads, into is not None
-    groups = -(-q_heads // heads) + -(-k.shape[1] // heads) * (2 if into else 1)
+    groups = ceil_div(q_heads, heads) + ceil_div(k.shape[1], heads) * (2 if into else 1)
     threads = batch * tokens * groups * pairs // length
-    views = (number for x in (q, k, *others) for number in (x.data_ptr(), *x.stride()[:3]))
-    arguments = struct.pack("23Q", *views, address(slot), batch, tokens) + angles
-    kernel = load_kernel(kernel_spec(q.dtype, angles_type, *shape), q.get_device())
-    kernel.launch((-(-threads // 128), 1), arguments)
+    views = ((x.data_ptr(), *x.stride()[:3]) for x in (q, k, *others))
+    spec = kernel_spec(q.dtype, angles_type, *shape)
+    arguments = spec.arguments(*views, address(slot), batch, tokens, *angles)
+    load_kernel(spec, q.get_device()).launch((ceil_div(threads, 128), 1), arguments)
     torch.autograd.graph.increment_version((q, k))
 
 

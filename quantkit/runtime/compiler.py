@@ -24,18 +24,18 @@ def cache_folder() -> Path:
     return Path(os.environ.get("QUANTKIT_CACHE") or home / "quantkit")
 
 
-def cached_binary(header: str, instance: str, arch: str) -> Binary:
-    """The machine code of `instance`, such as `dequantize<f16, ...>`, which `header` defines."""
+def cached_binary(source: str, instance: str, arch: str) -> Binary:
+    """The machine code of `instance`, such as `dequantize<f16, ...>`, which `source` defines."""
     from cuda.bindings import nvrtc
 
-    identity = (_headers(), header, instance, arch, _FLAGS, nvrtc.nvrtcVersion()[1:])
+    identity = (_headers(), source, instance, arch, _FLAGS, nvrtc.nvrtcVersion()[1:])
     path = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:40]}.kernel"
     # An entry is a SHA-256 digest of the rest, then the symbol, a line break and the cubin.
     entry = path.read_bytes() if os.access(path, os.R_OK) else b""
     if entry[:32] == hashlib.sha256(entry[32:]).digest():
         symbol, _, cubin = entry[32:].partition(b"\n")
         return Binary(symbol.decode(), cubin)
-    binary, _ = compile_kernel(header, instance, arch)
+    binary, _ = compile_kernel(source, instance, arch)
     body = binary.symbol.encode() + b"\n" + binary.cubin
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,13 +50,14 @@ def cached_binary(header: str, instance: str, arch: str) -> Binary:
     return binary
 
 
-def compile_kernel(header: str, instance: str, arch: str) -> tuple[Binary, str]:
+def compile_kernel(source: str, instance: str, arch: str) -> tuple[Binary, str]:
     """Compile without the cache, and without a GPU. Also returns the compiler's report."""
     from cuda.bindings import nvrtc
 
     names, texts = zip(*_headers(), strict=True)
-    source = f'#include "{header}"\nusing namespace quantkit;\n'.encode()
-    program = _checked(nvrtc.nvrtcCreateProgram(source, b"kernel.cu", len(names), texts, names))
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
+    )
     try:
         _checked(nvrtc.nvrtcAddNameExpression(program, instance.encode()))
         flags = [flag.encode() for flag in (*_FLAGS, f"-arch={arch}", f"-I{cuda_headers()}")]

@@ -9,7 +9,7 @@ from quantkit.errors import warn_once
 from quantkit.runtime.compiler import why_cannot_compile
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     capability: int  # 90 for compute capability 9.0
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
@@ -23,7 +23,7 @@ class Card(NamedTuple):
 def why_no_kernels(index: int) -> str | None:
     """The reason why CUDA device `index` cannot run our kernels, if there is one."""
     if torch.version.hip:
-        return "they are written for NVIDIA cards"
+        return "they are written for NVIDIA GPUs"
     major, minor = torch.cuda.get_device_capability(index)
     if major < 8:
         return f"they need compute capability 8.0 or later, and it has {major}.{minor}"
@@ -40,7 +40,7 @@ def has_kernels(tensor: torch.Tensor) -> bool:
 
 
 @functools.cache
-def describe(index: int) -> Card:
-    card: Any = torch.cuda.get_device_properties(index)  # its stubs lack the opt-in size
-    capability = 10 * card.major + card.minor
-    return Card(capability, card.multi_processor_count, card.shared_memory_per_block_optin)
+def describe(index: int) -> Gpu:
+    gpu: Any = torch.cuda.get_device_properties(index)  # its stubs lack the opt-in size
+    capability = 10 * gpu.major + gpu.minor
+    return Gpu(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)

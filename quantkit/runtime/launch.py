@@ -1,7 +1,7 @@
 """Load a compiled kernel onto a device, and launch it on torch's current stream.
 
-Every kernel takes one struct, which callers give as bytes. Launches overlap with the kernel before
-them from sm_90 on, so every kernel must call `wait_for_previous_kernel` (csrc/ptx.cuh).
+Every kernel takes one struct, which a ctypes.Structure mirrors. Launches overlap with the kernel
+before them from sm_90 on, so every kernel must call `wait_for_previous_kernel` (csrc/ptx.cuh).
 """
 
 import ctypes
@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from quantkit.compat import raw_stream_getter
 from quantkit.runtime.compiler import cached_binary
 from quantkit.runtime.gpu import describe
 
+TensorMap = ctypes.c_uint8 * 128
 C_TYPES = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
@@ -26,13 +28,26 @@ C_TYPES = {
 
 
 class KernelSpec(NamedTuple):
-    """An instance of a kernel template, and the shape of its blocks."""
+    """An instance of a kernel template, the type of its argument, and the shape of its blocks."""
 
     header: str
     instance: str
+    arguments: type[ctypes.Structure]
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
+
+    @property
+    def source(self) -> str:
+        """It compiles only if both sides give the argument the same size."""
+        size = ctypes.sizeof(self.arguments)
+        check = f"static_assert(argument_bytes({self.instance}) == {size});"
+        return f'#include "{self.header}"\nusing namespace quantkit;\n{check}\n'
+
+
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    """Fields of one type, for a Structure."""
+    return [(name, kind) for name in names.split()]
 
 
 def instantiate(template: str, *arguments: object) -> str:
@@ -48,24 +63,25 @@ def instantiate(template: str, *arguments: object) -> str:
 
 class Kernel:
     def __init__(self, spec: KernelSpec, device: int) -> None:
-        cuda, card = _driver(), describe(device)
-        binary = cached_binary(spec.header, spec.instance, card.arch)
+        cuda, gpu = _driver(), describe(device)
+        binary = cached_binary(spec.source, spec.instance, gpu.arch)
         with _in_context(device):
             module = _checked(cuda.cuModuleLoadData(binary.cubin))
             self._function = _checked(cuda.cuModuleGetFunction(module, binary.symbol.encode()))
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(cuda.cuFuncSetAttribute(self._function, limit, spec.shared_bytes))
-        self._spec, self.device, self._overlaps = spec, device, card.capability >= 90
+        self._spec, self.device, self._overlaps = spec, device, gpu.capability >= 90
         self._cuda, self._context = cuda, int(_context(device))
+        self._stream = raw_stream_getter()
         self._config = functools.lru_cache(256)(self._make_config)
 
-    def launch(self, grid: tuple[int, int], arguments: bytes) -> None:
+    def launch(self, grid: tuple[int, int], arguments: ctypes.Structure) -> None:
         cuda = self._cuda
         if int(cuda.cuCtxGetCurrent()[1]) != self._context:  # another device, or a new thread
             with _in_context(self.device):
                 return self.launch(grid, arguments)
-        config = self._config(grid, torch._C._cuda_getCurrentRawStream(self.device))
-        pointer = ctypes.c_char_p(arguments)  # its own address is an array of one parameter
+        config = self._config(grid, self._stream(self.device))
+        pointer = ctypes.c_void_p(ctypes.addressof(arguments))  # an array of one parameter
         result = cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)
         if result[0]:
             raise RuntimeError(f"launching {self._spec.instance} failed with {result[0].name}")
@@ -102,8 +118,8 @@ def load_kernel(spec: KernelSpec, device: int) -> Kernel:
 @functools.lru_cache(4096)
 def tensor_map(
     device: int, address: int, item_bytes: int, rows: int, columns: int, stride: int, box_rows: int
-) -> bytes:
-    """Describe a matrix to Hopper's copy engine, in swizzled boxes of `box_rows` x 128 bytes.
+) -> Any:
+    """Describe a matrix to Hopper's TMA, in swizzled boxes of `box_rows` x 128 bytes.
 
     The result depends on these numbers alone, so it stays right when the memory is reused.
     """
@@ -125,7 +141,7 @@ def tensor_map(
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-    return ctypes.string_at(_checked(result).getPtr(), 128)
+    return TensorMap.from_buffer_copy(ctypes.string_at(_checked(result).getPtr(), 128))
 
 
 @functools.cache

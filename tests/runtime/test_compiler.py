@@ -12,17 +12,17 @@ from quantkit.ops.packed import weight_type
 from quantkit.ops.ragged_embed import kernel_spec as ragged_embed_spec
 from quantkit.ops.rotary import kernel_spec as rotary_spec
 from quantkit.runtime import compiler
-from quantkit.runtime.gpu import Card
+from quantkit.runtime.gpu import Gpu
 from quantkit.scheme import Scheme
 
 pytest.importorskip("cuda.bindings", reason="NVRTC comes with the `test` extra on Linux")
 
-CARDS = [
-    Card(80, 108, 163 << 10),
-    Card(89, 128, 99 << 10),
-    Card(90, 132, 227 << 10),
-    Card(100, 148, 227 << 10),
-    Card(120, 170, 99 << 10),
+GPUS = [
+    Gpu(80, 108, 163 << 10),
+    Gpu(89, 128, 99 << 10),
+    Gpu(90, 132, 227 << 10),
+    Gpu(100, 148, 227 << 10),
+    Gpu(120, 170, 99 << 10),
 ]
 LAYERS = [
     Layer(4096, 4096, Scheme(4, 128), torch.bfloat16, torch.bfloat16),
@@ -31,15 +31,15 @@ LAYERS = [
 SMALL = dequantize_spec(torch.float16, weight_type(Scheme(4, 64), torch.float16, 8, 64))
 
 
-def kernel_specs(card):
+def kernel_specs(gpu):
     for layer in LAYERS:
         weight = weight_type(layer.scheme, layer.scale_dtype, layer.n, layer.k)
         yield dequantize_spec(layer.scale_dtype, weight)
         for m in (1, 8, 16, 64, 4096):
-            if tile := choose_tile(m, layer, card):
+            if tile := choose_tile(m, layer, gpu):
                 yield tile.spec(layer)
     half, index = torch.bfloat16, torch.int64
-    yield choose_tile(1, layer, card)._replace(gated=True).spec(layer)
+    yield choose_tile(1, layer, gpu)._replace(gated=True).spec(layer)
     yield in_order.KERNEL
     yield elementwise.kernel_spec(half, "gelu_tanh", 3072, 8, True, True)
     yield ragged_embed_spec(half, weight, "DenseTable<f16, 9>", index, index, layer.k, 1)
@@ -48,12 +48,12 @@ def kernel_specs(card):
     yield rotary_spec(half, "TabledAngles<bf16>", 32, False, 8, 4, 2, 1, True)
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.arch)
-def test_every_kernel_family_compiles_without_a_gpu(card):
-    for spec in set(kernel_specs(card)):
-        binary, report = compiler.compile_kernel(spec.header, spec.instance, card.arch)
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
+def test_every_kernel_family_compiles_without_a_gpu(gpu):
+    for spec in set(kernel_specs(gpu)):
+        binary, report = compiler.compile_kernel(spec.source, spec.instance, gpu.arch)
         assert binary.cubin.startswith(b"\x7fELF")
-        assert spec.shared_bytes <= card.shared_bytes
+        assert spec.shared_bytes <= gpu.shared_bytes
         assert "warning" not in report
         assert "Performance Loss" not in report
 
@@ -61,20 +61,20 @@ def test_every_kernel_family_compiles_without_a_gpu(card):
 @pytest.mark.parametrize("tokens", TOKEN_WIDTHS)
 def test_every_width_of_a_hopper_tile_compiles(tokens):
     spec = HopperTile(tokens, 128, 1, 2, 1, 4, 1).spec(LAYERS[0])
-    _, report = compiler.compile_kernel(spec.header, spec.instance, "sm_90a")
+    _, report = compiler.compile_kernel(spec.source, spec.instance, "sm_90a")
     assert " 0 bytes spill stores" in report
     assert "Performance Loss" not in report
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.arch)
-def test_any_shape_gets_a_tile_that_fits_the_card(card):
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
+def test_any_shape_gets_a_tile_that_fits_the_gpu(gpu):
     draw = random.Random(0)
     for _ in range(500):
         m, n, k = (round(2 ** draw.uniform(0, top)) for top in (13, 17, 15))
         layer = Layer(n, k, Scheme.of(draw.choice([4, 8])), torch.float16, torch.float16)
-        if tile := choose_tile(m, layer, card):
-            spec, (columns, _) = tile.spec(layer), tile.grid(m, layer, card)
-            assert spec.shared_bytes <= card.shared_bytes
+        if tile := choose_tile(m, layer, gpu):
+            spec, (columns, _) = tile.spec(layer), tile.grid(m, layer, gpu)
+            assert spec.shared_bytes <= gpu.shared_bytes
             assert spec.threads <= 1024
             assert columns > 0
             assert columns % spec.cluster == 0
@@ -91,7 +91,7 @@ def compiles(monkeypatch, tmp_path):
 
 def test_the_cache_serves_only_an_intact_entry_of_the_same_source(compiles, tmp_path, monkeypatch):
     def fetch(arch="sm_80"):
-        return compiler.cached_binary(SMALL.header, SMALL.instance, arch)
+        return compiler.cached_binary(SMALL.source, SMALL.instance, arch)
 
     first = fetch()
     assert (fetch(), len(compiles)) == (first, 1)
@@ -108,9 +108,9 @@ def test_the_cache_serves_only_an_intact_entry_of_the_same_source(compiles, tmp_
 def test_a_cache_that_cannot_be_written_is_reported(compiles, tmp_path):
     (tmp_path / "cache").write_text("a file in the folder's place")
     with pytest.warns(UserWarning, match="set QUANTKIT_CACHE"):
-        assert compiler.cached_binary(SMALL.header, SMALL.instance, "sm_80").cubin
+        assert compiler.cached_binary(SMALL.source, SMALL.instance, "sm_80").cubin
 
 
 def test_a_failed_compile_shows_the_compilers_message():
     with pytest.raises(RuntimeError, match='"no_such_kernel" is undefined'):
-        compiler.compile_kernel(SMALL.header, "no_such_kernel", "sm_80")
+        compiler.compile_kernel(SMALL.source, "no_such_kernel", "sm_80")

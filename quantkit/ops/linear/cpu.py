@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantkit import layout_cpu
+from quantkit import compat, layout_cpu
 from quantkit.errors import warn_once
 from quantkit.scheme import PER_CHANNEL
 from quantkit.weight import QuantizedWeight, decode
@@ -53,14 +53,14 @@ def _packed_product(x: Tensor, w: QuantizedWeight, data: Tensor) -> Tensor:
         x = F.pad(x.contiguous(), (0, k - x.shape[1]))
     # Scales that were replaced or edited in place need a new table.
     parts = [part for part in (w.scales, w.zeros) if part is not None]
-    state = (x.dtype, [(t.data_ptr(), t.is_inference() or t._version) for t in parts])
+    state = (x.dtype, [(t.data_ptr(), compat.version_of(t)) for t in parts])
     known_state, table = _TABLES.get(w, (None, x))
     if known_state != state:
         table = _scale_table(w, len(data), k).to(x.dtype).contiguous()
         _TABLES[w] = state, table
     if w.scheme.bits == 8:
-        return torch._weight_int8pack_mm(x, data, table)
-    return torch._weight_int4pack_mm_for_cpu(x, data.view(torch.uint8), k // len(table), table)
+        return compat.int8_matmul(x, data, table)
+    return compat.int4_matmul_on_cpu(x, data.view(torch.uint8), k // len(table), table)
 
 
 def _scale_table(w: QuantizedWeight, n: int, k: int) -> Tensor:

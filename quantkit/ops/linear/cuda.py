@@ -1,7 +1,7 @@
 """Launch the fused matmul kernels."""
 
 import functools
-import struct
+from ctypes import Structure
 from typing import NamedTuple
 
 import torch
@@ -12,14 +12,12 @@ from quantkit import layout
 from quantkit.errors import warn_once
 from quantkit.ops import packed
 from quantkit.ops.activation import ACTIVATIONS
-from quantkit.ops.linear.kernels import DecodeTile, HopperTile, Layer
+from quantkit.ops.linear.kernels import DecodeTile, HopperArgs, HopperTile, Layer, LinearArgs
 from quantkit.ops.linear.tiles import choose_tile
 from quantkit.runtime.gpu import describe, why_no_kernels
 from quantkit.runtime.launch import Kernel, load_kernel, tensor_map
 from quantkit.scheme import Scheme
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
-
-_LINEAR_ARGS = struct.Struct("8Q")  # LinearArgs of csrc/linear.cuh
 
 
 class Plan(NamedTuple):
@@ -30,7 +28,7 @@ class Plan(NamedTuple):
     m: int
     k: int
     y_shape: tuple[int, ...]
-    box_tokens: int  # the rest is for the copy engine, and this is 0 for kernels without it
+    box_tokens: int  # the rest is for TMA, and this is 0 for kernels without it
     weight_matrix: tuple[int, int, int, int]
 
 
@@ -42,12 +40,14 @@ def launch(plan: Plan, x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Te
         address, stride = x.data_ptr(), x.stride(0)
     bias = None if bias is None else bias.contiguous()
     _owner, pointers = packed.addressable(w)
-    arguments = _LINEAR_ARGS.pack(
+    arguments: Structure = LinearArgs(
         *pointers, address, 0 if bias is None else bias.data_ptr(), y.data_ptr(), stride, m
     )
     if box_tokens:
         x_map = tensor_map(kernel.device, address, 2, m, k, stride, box_tokens)
-        arguments = x_map + tensor_map(kernel.device, pointers[0], 1, *weight_matrix) + arguments
+        arguments = HopperArgs(
+            x_map, tensor_map(kernel.device, pointers[0], 1, *weight_matrix), arguments
+        )
     kernel.launch(grid, arguments)
     return y
 
@@ -95,8 +95,8 @@ def _plan(
             "use float16 or bfloat16 for the fused kernels"
         )
         return None
-    card, layer = describe(device), Layer(n, k, Scheme(*scheme), dtype, scale_dtype, activation)
-    tile = choose_tile(m, layer, card)
+    gpu, layer = describe(device), Layer(n, k, Scheme(*scheme), dtype, scale_dtype, activation)
+    tile = choose_tile(m, layer, gpu)
     if gated:
         tile = tile._replace(gated=True) if isinstance(tile, DecodeTile) else None
     if tile is None:
@@ -105,7 +105,7 @@ def _plan(
     box_rows = tile.channels // layout.channels_per_line(layer.scheme.bits)
     return Plan(
         load_kernel(tile.spec(layer), device),
-        tile.grid(m, layer, card),
+        tile.grid(m, layer, gpu),
         m,
         k,
         (*x_shape[:-1], n // 2 if gated else n),

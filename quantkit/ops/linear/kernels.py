@@ -1,18 +1,29 @@
 """The three fused matmul kernels as plain data: template arguments, shared memory and grid."""
 
+from ctypes import Structure, c_int, c_int64, c_void_p
 from typing import NamedTuple
 
 import torch
 
+from quantkit.layout import ceil_div
 from quantkit.ops.activation import activation_constant
-from quantkit.ops.packed import weight_type
-from quantkit.runtime.gpu import Card
-from quantkit.runtime.launch import KernelSpec, instantiate
+from quantkit.ops.packed import WEIGHT_FIELDS, weight_type
+from quantkit.runtime.gpu import Gpu
+from quantkit.runtime.launch import KernelSpec, TensorMap, fields, instantiate
 from quantkit.scheme import Scheme
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+class LinearArgs(Structure):
+    _fields_ = (
+        *WEIGHT_FIELDS,
+        *fields(c_void_p, "x bias y"),
+        ("x_stride", c_int64),
+        ("tokens", c_int),
+    )
+
+
+class HopperArgs(Structure):
+    _fields_ = (*fields(TensorMap, "x_map weight_map"), ("linear", LinearArgs))
 
 
 class Layer(NamedTuple):
@@ -53,9 +64,9 @@ class DecodeTile(NamedTuple):
 
     def spec(self, layer: Layer) -> KernelSpec:
         instance = layer.instantiate("linear_decode", *self)
-        return KernelSpec("linear_decode.cuh", instance, 32 * self.warps)
+        return KernelSpec("linear_decode.cuh", instance, LinearArgs, 32 * self.warps)
 
-    def grid(self, m: int, layer: Layer, card: Card) -> tuple[int, int]:
+    def grid(self, m: int, layer: Layer, gpu: Gpu) -> tuple[int, int]:
         return ceil_div(layer.n, self.channels), 1
 
 
@@ -72,10 +83,10 @@ class BatchTile(NamedTuple):
         sums = 4 * self.split * self.tokens * self.channels
         instance = layer.instantiate("linear_batch", *self)
         return KernelSpec(
-            "linear_batch.cuh", instance, self.channels * self.split, max(stages, sums)
+            "linear_batch.cuh", instance, LinearArgs, self.channels * self.split, max(stages, sums)
         )
 
-    def grid(self, m: int, layer: Layer, card: Card) -> tuple[int, int]:
+    def grid(self, m: int, layer: Layer, gpu: Gpu) -> tuple[int, int]:
         return ceil_div(layer.n, self.channels), ceil_div(m, self.tokens)
 
 
@@ -114,16 +125,16 @@ class HopperTile(NamedTuple):
         threads = 128 * self.consumers + (128 if moves_registers else 32)
         instance = instantiate("linear_hopper", layer.instantiate("HopperBlock", *self))
         return KernelSpec(
-            "linear_hopper.cuh", instance, threads, self.shared_bytes(layer), self.split
+            "linear_hopper.cuh", instance, HopperArgs, threads, self.shared_bytes(layer), self.split
         )
 
-    def grid(self, m: int, layer: Layer, card: Card) -> tuple[int, int]:
+    def grid(self, m: int, layer: Layer, gpu: Gpu) -> tuple[int, int]:
         tiles = ceil_div(m, self.tokens) * ceil_div(layer.n, self.channels)
         if self.split * self.slices > 1:
             return tiles * self.split, 1
-        # Equal shares: the few blocks of a short last turn could not keep the memory busy.
-        turns = ceil_div(tiles, card.multiprocessors * self.blocks)
-        return ceil_div(tiles, turns), 1
+        # Equal shares: the few blocks of a short last wave could not keep the memory busy.
+        waves = ceil_div(tiles, gpu.multiprocessors * self.blocks)
+        return ceil_div(tiles, waves), 1
 
 
 Tile = DecodeTile | BatchTile | HopperTile

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantkit.compat import is_any_autocast_enabled
 from quantkit.errors import QuantkitError
 from quantkit.ops import packed
 from quantkit.ops.activation import ACTIVATIONS, check_activation
@@ -25,7 +26,7 @@ def linear(
 
     `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". Gradients reach x and the bias.
     """
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+    if is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
         bias = None if bias is None else bias.to(x.dtype)
     if isinstance(w, QuantizedWeight) and w.order is not None:

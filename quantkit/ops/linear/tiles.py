@@ -1,31 +1,32 @@
-"""Which kernel and tile serve a product: a pure function of its shape and the card."""
+"""Which kernel and tile serve a product: a pure function of its shape and the GPU."""
 
 import itertools
 from collections.abc import Iterator
 
-from quantkit.ops.linear.kernels import BatchTile, DecodeTile, HopperTile, Layer, Tile, ceil_div
-from quantkit.runtime.gpu import Card
+from quantkit.layout import ceil_div
+from quantkit.ops.linear.kernels import BatchTile, DecodeTile, HopperTile, Layer, Tile
+from quantkit.runtime.gpu import Gpu
 
 # Those of csrc/wgmma.cuh. Each costs a compile, and the ones left out gained next to nothing.
 TOKEN_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 176, 256)
 
 
-def choose_tile(m: int, layer: Layer, card: Card) -> Tile | None:
+def choose_tile(m: int, layer: Layer, gpu: Gpu) -> Tile | None:
     """None means that dequantizing for cuBLAS is faster."""
     if m <= 8:
-        return _decode_tile(m, layer, card)
-    if card.capability == 90:
-        tile = min(_hopper_tiles(m, layer, card), key=lambda t: _nanoseconds(t, m, layer, card))
+        return _decode_tile(m, layer, gpu)
+    if gpu.capability == 90:
+        tile = min(_hopper_tiles(m, layer, gpu), key=lambda t: _nanoseconds(t, m, layer, gpu))
         roomy = tile._replace(own_inbox=tile.tokens == 16 and tile.split > 1)
-        return roomy if roomy.shared_bytes(layer) <= _shared_limit(tile, card) else tile
-    return _batch_tile(m, layer, card) if m <= 192 else None
+        return roomy if roomy.shared_bytes(layer) <= _shared_limit(tile, gpu) else tile
+    return _batch_tile(m, layer, gpu) if m <= 192 else None
 
 
-def _decode_tile(m: int, layer: Layer, card: Card) -> DecodeTile:
+def _decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
     """Keep as many loads in flight as registers hold, and all blocks in one wave if possible."""
     int4 = layer.scheme.bits == 4
     tokens = 2 if int4 and m <= 2 else 4 if m <= 4 else 8
-    crowding = ceil_div(ceil_div(layer.n, 16), card.multiprocessors)
+    crowding = ceil_div(ceil_div(layer.n, 16), gpu.multiprocessors)
     long_rows = layer.k >= 8192
     if not int4:
         tiles, warps, depth, blocks = (1, 16, 2, 2) if crowding <= 4 or long_rows else (1, 8, 2, 4)
@@ -42,16 +43,16 @@ def _decode_tile(m: int, layer: Layer, card: Card) -> DecodeTile:
     return DecodeTile(tokens, tiles, warps, depth, 16 if blocks < 4 else 8, blocks)
 
 
-def _batch_tile(m: int, layer: Layer, card: Card) -> BatchTile:
+def _batch_tile(m: int, layer: Layer, gpu: Gpu) -> BatchTile:
     """The largest tile that leaves no multiprocessor idle. Each fits in 99 KiB of shared memory."""
     for tile in (BatchTile(64, 128, 2, 3), BatchTile(64, 64, 2, 4)):
-        columns, rows = tile.grid(m, layer, card)
-        if m > 32 and columns * rows >= card.multiprocessors:
+        columns, rows = tile.grid(m, layer, gpu)
+        if m > 32 and columns * rows >= gpu.multiprocessors:
             return tile
     return BatchTile(16 if m <= 16 else 32, 32, 4, 4)
 
 
-def _hopper_tiles(m: int, layer: Layer, card: Card) -> Iterator[HopperTile]:
+def _hopper_tiles(m: int, layer: Layer, gpu: Gpu) -> Iterator[HopperTile]:
     # Of the widths that cut x into as many tiles, only the narrowest is of use.
     narrowest = {ceil_div(m, tokens): tokens for tokens in reversed(TOKEN_WIDTHS)}
     widths = narrowest.values(), (64, 128, 192, 256)
@@ -62,38 +63,38 @@ def _hopper_tiles(m: int, layer: Layer, card: Card) -> Iterator[HopperTile]:
         # Where two blocks fit, the next kernel's can also get ready while this one's runs.
         for blocks in (2, 1) if tokens <= 64 and consumers <= 2 else (1,):
             tile = HopperTile(tokens, channels, slices, split, 2 if tokens <= 64 else 1, 1, blocks)
-            room = _shared_limit(tile, card) // tile.stage_bytes(layer)
+            room = _shared_limit(tile, gpu) // tile.stage_bytes(layer)
             if room >= 3:
-                yield tile._replace(stages=min(room, _useful_stages(tile, m, layer, card)))
+                yield tile._replace(stages=min(room, _useful_stages(tile, m, layer, gpu)))
                 break
 
 
-def _shared_limit(tile: HopperTile, card: Card) -> int:
-    return card.shared_bytes // tile.blocks - 1024  # the driver keeps that much for each block
+def _shared_limit(tile: HopperTile, gpu: Gpu) -> int:
+    return gpu.shared_bytes // tile.blocks - 1024  # the driver keeps that much for each block
 
 
-def _useful_stages(tile: HopperTile, m: int, layer: Layer, card: Card) -> int:
+def _useful_stages(tile: HopperTile, m: int, layer: Layer, gpu: Gpu) -> int:
     """48 KiB of weights in flight on each multiprocessor cover the latency. More only queue."""
-    resident = ceil_div(tile.grid(m, layer, card)[0], card.multiprocessors)
+    resident = ceil_div(tile.grid(m, layer, gpu)[0], gpu.multiprocessors)
     lines = min(resident, tile.blocks) * tile.slices * tile.stage_lines
     return min(max(49152 // (lines * layer.line_bytes(0, tile.channels)), 8 // tile.stage_lines), 8)
 
 
-def _nanoseconds(tile: HopperTile, m: int, layer: Layer, card: Card) -> float:
+def _nanoseconds(tile: HopperTile, m: int, layer: Layer, gpu: Gpu) -> float:
     """The time of the busiest multiprocessor. The constants are a fit to timings on an H100."""
     blocks = ceil_div(m, tile.tokens) * ceil_div(layer.n, tile.channels) * tile.split
     # Clusters of four leave some multiprocessors over.
-    turns = ceil_div(blocks, card.multiprocessors * 10 // (11 if tile.split > 2 else 10))
+    waves = ceil_div(blocks, gpu.multiprocessors * 10 // (11 if tile.split > 2 else 10))
     parts = tile.slices * tile.split
-    lines, warpgroups = 2 * ceil_div(layer.k, 128 * parts), turns * tile.consumers
+    lines, warpgroups = 2 * ceil_div(layer.k, 128 * parts), waves * tile.consumers
     limits = (
         # Dequantizing and multiplying, which the power limit slows on wide tiles.
         warpgroups * lines * max(37 + 1.11 * tile.tokens, 1.4 * tile.tokens),
-        ceil_div(turns, tile.blocks) * lines * 132,  # the latency of one line after another
-        turns * tile.slices * lines * layer.line_bytes(tile.tokens, tile.channels) / 128,  # L2
+        ceil_div(waves, tile.blocks) * lines * 132,  # the latency of one line after another
+        waves * tile.slices * lines * layer.line_bytes(tile.tokens, tile.channels) / 128,  # L2
         layer.n * layer.k * layer.scheme.bits / 8 / 2540,  # device memory
     )
     epilogue = warpgroups * tile.tokens * (11.9 if parts > 1 else 0.6)
-    start = 187 * turns * (tile.split > 1) + 150 * (tile.split > 2) + 423 * (tile.blocks == 1)
+    start = 187 * waves * (tile.split > 1) + 150 * (tile.split > 2) + 423 * (tile.blocks == 1)
     stalls = 1.1 if tile.stages == 3 else 1  # so short a ring runs dry
     return float(sum(limit**3 for limit in limits) ** (1 / 3) + epilogue + start) * stalls

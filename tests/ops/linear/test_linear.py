@@ -9,7 +9,7 @@ from quantkit import QuantizedWeight, ops, quantize
 from quantkit.errors import QuantkitError
 from quantkit.ops.linear import cuda, tiles
 from quantkit.ops.linear.op import gated_linear
-from quantkit.runtime.gpu import Card, describe
+from quantkit.runtime.gpu import Gpu, describe
 from quantkit.scheme import GROUP_SIZES
 
 SCHEMES = list(itertools.product((4, 8), GROUP_SIZES, (False, True)))
@@ -46,11 +46,11 @@ def assert_matches_float64(y, x, w, bias=None, activation=None):
 @pytest.fixture(
     params=["cpu", *(pytest.param(c, marks=pytest.mark.gpu) for c in ("cuda", "sm_89"))]
 )
-def any_card(request, monkeypatch):
-    """A device. For `sm_89`, tiles are chosen as if the GPU were such a card."""
+def any_gpu(request, monkeypatch):
+    """A device. For `sm_89`, tiles are chosen as if the GPU were such a GPU."""
     if request.param == "sm_89":
-        card = Card(89, describe(0).multiprocessors, 99 << 10)
-        monkeypatch.setattr(cuda, "describe", lambda index: card)
+        gpu = Gpu(89, describe(0).multiprocessors, 99 << 10)
+        monkeypatch.setattr(cuda, "describe", lambda index: gpu)
     cuda._plan.cache_clear()
     yield "cpu" if request.param == "cpu" else "cuda"
     cuda._plan.cache_clear()
@@ -58,10 +58,10 @@ def any_card(request, monkeypatch):
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_every_scheme(scheme, dtype, any_card):
-    w = make_weight(200, 1088, any_card, dtype, *scheme)
+def test_every_scheme(scheme, dtype, any_gpu):
+    w = make_weight(200, 1088, any_gpu, dtype, *scheme)
     for m in (1, 7, 15, 50):
-        x = torch.randn(m, 1088, device=any_card, dtype=dtype)
+        x = torch.randn(m, 1088, device=any_gpu, dtype=dtype)
         assert_matches_float64(ops.linear(x, w), x, w)
 
 
@@ -74,11 +74,11 @@ def test_every_remainder_of_k_on_the_cpu(group_size):
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 40), (131, 203), (1536, 576), (130, 4104)], ids=str)
 @pytest.mark.parametrize("scheme", [(4, 128, True), (8, -1, False)], ids=str)
-def test_odd_shapes_at_every_batch_size(shape, scheme, any_card):
-    w = make_weight(*shape, any_card, torch.bfloat16, *scheme)
-    bias = torch.randn(shape[0], device=any_card, dtype=torch.bfloat16)
+def test_odd_shapes_at_every_batch_size(shape, scheme, any_gpu):
+    w = make_weight(*shape, any_gpu, torch.bfloat16, *scheme)
+    bias = torch.randn(shape[0], device=any_gpu, dtype=torch.bfloat16)
     for m in (1, 2, 3, 8, 9, 16, 17, 33, 100, 257, 1100):
-        x = torch.randn(m, shape[1], device=any_card, dtype=torch.bfloat16)
+        x = torch.randn(m, shape[1], device=any_gpu, dtype=torch.bfloat16)
         assert_matches_float64(ops.linear(x, w, bias), x, w, bias)
 
 
@@ -98,12 +98,12 @@ def test_large_layers_give_the_same_bits_every_time(shape, bits):
 @pytest.mark.parametrize("tokens", tiles.TOKEN_WIDTHS)
 @pytest.mark.parametrize("parts", [(1, 1), (2, 1), (1, 2), (2, 4)], ids=str)
 def test_every_width_of_a_hopper_tile_and_every_way_to_share_k(tokens, parts, monkeypatch):
-    """The card seems to have four multiprocessors, so that a block walks over several tiles."""
+    """The GPU seems to have four multiprocessors, so that a block walks over several tiles."""
     if describe(0).capability != 90:
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper gpu")
 
-    def choose(m, layer, card):
-        offered = tiles._hopper_tiles(tokens, layer, card)
+    def choose(m, layer, gpu):
+        offered = tiles._hopper_tiles(tokens, layer, gpu)
         fitting = (t for t in offered if (t.tokens, t.slices, t.split) == (tokens, *parts))
         return max(fitting, key=lambda t: t.channels)
 
@@ -159,9 +159,9 @@ def test_scales_of_another_dtype_than_x(dtypes, device):
 
 
 @pytest.mark.parametrize("m", BATCHES)
-def test_strided_misaligned_and_empty_input(m, any_card):
-    w = make_weight(64, 200, any_card)
-    pool = torch.randn(2 * m + 200, 400, device=any_card, dtype=torch.bfloat16)
+def test_strided_misaligned_and_empty_input(m, any_gpu):
+    w = make_weight(64, 200, any_gpu)
+    pool = torch.randn(2 * m + 200, 400, device=any_gpu, dtype=torch.bfloat16)
     views = [
         pool[:m, :200],
         pool[:m, 1:201],
@@ -178,9 +178,9 @@ def test_strided_misaligned_and_empty_input(m, any_card):
 
 
 @pytest.mark.parametrize("m", BATCHES)
-def test_a_nan_stays_in_its_row_and_none_is_read_past_a_row(m, any_card):
-    w = make_weight(64, 200, any_card)
-    x = torch.full((m + 1, 400), torch.nan, device=any_card, dtype=torch.bfloat16)[:m, :200]
+def test_a_nan_stays_in_its_row_and_none_is_read_past_a_row(m, any_gpu):
+    w = make_weight(64, 200, any_gpu)
+    x = torch.full((m + 1, 400), torch.nan, device=any_gpu, dtype=torch.bfloat16)[:m, :200]
     x.normal_()[-1, 199] = torch.nan
     y = ops.linear(x, w, activation="relu")
     assert y[-1].isnan().all()
