@@ -7,10 +7,10 @@ from typer import Argument, Option
 
 import quantkit
 
-from . import generate
 from . import output as show
 from .arguments import Checkpoint, Device, Json, Output, Overwrite
 from .convert import convert
+from .generate import generate
 
 app = typer.Typer(
     help="Quantize model weights to int4 or int8, and check the result.",
@@ -140,4 +140,4 @@ def inspect(checkpoint: Checkpoint, as_json: Json = False) -> None:
 
 
 app.command()(convert)
-generate.register(app)
+app.command()(generate)

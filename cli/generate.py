@@ -5,15 +5,12 @@ import sys
 from dataclasses import asdict
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 import quantkit
 from quantkit.display import printable
 
-
-def register(app: typer.Typer) -> None:
-    app.command()(generate)
+from .arguments import Device
 
 
 def generate(
@@ -27,9 +24,7 @@ def generate(
     top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     chat: Annotated[bool, Option(help="--no-chat continues the prompt as it is.")] = True,
-    device: Annotated[
-        str | None, Option(help="cpu, cuda or cuda:N. [default: the GPU, if any]")
-    ] = None,
+    device: Device = None,
     dtype: Annotated[
         str | None, Option(help="float16, bfloat16 or float32. [default: the source's]")
     ] = None,

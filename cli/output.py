@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from quantkit.display import ERROR_COLUMNS, error_cells, printable, size
+from quantkit.display import printable, size
 
 if TYPE_CHECKING:
     from quantkit.checkpoint.summary import Summary, TensorSummary
@@ -48,7 +48,7 @@ def summary_lines(summary: "Summary", each_tensor: bool) -> Iterator[str]:
 def report_lines(report: "Report") -> Iterator[str]:
     if worst := report.tensors[:_WORST_SHOWN]:
         title = f"worst {len(worst)} of {len(report.tensors)} packed tensors"
-        yield from _table([title, *ERROR_COLUMNS], map(error_cells, worst))
+        yield from _table([title, *worst[0].COLUMNS], (tensor.cells() for tensor in worst))
     if quality := report.quality:
         yield from _table([f"on {quality.tokens} tokens of text", ""], quality.figures())
     yield from (f"fault: {fault}" for fault in report.faults[:_FAULTS_SHOWN])

@@ -7,51 +7,46 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from quantkit import ops
-    from quantkit.checkpoint.reader import load_weights
-    from quantkit.checkpoint.summary import inspect
-    from quantkit.errors import QuantkitError
-    from quantkit.generation.generate import generate
-    from quantkit.hf.quantizer import register_with_transformers
-    from quantkit.methods.quantize import quantize
-    from quantkit.pipeline.conversion import convert
-    from quantkit.pipeline.in_memory import quantize_model
-    from quantkit.pipeline.loading import load
-    from quantkit.pipeline.streaming import quantize_checkpoint
-    from quantkit.verification.report import verify
-    from quantkit.weight import QuantizedWeight
+    from quantkit import ops as ops
+    from quantkit.checkpoint.reader import load_weights as load_weights
+    from quantkit.checkpoint.summary import Summary as Summary
+    from quantkit.checkpoint.summary import TensorSummary as TensorSummary
+    from quantkit.checkpoint.summary import inspect as inspect
+    from quantkit.errors import QuantkitError as QuantkitError
+    from quantkit.generation.generate import Generation as Generation
+    from quantkit.generation.generate import generate as generate
+    from quantkit.methods.quantize import quantize as quantize
+    from quantkit.pipeline.conversion import convert as convert
+    from quantkit.pipeline.in_memory import quantize_model as quantize_model
+    from quantkit.pipeline.loading import load as load
+    from quantkit.pipeline.loading import register_with_transformers as register_with_transformers
+    from quantkit.pipeline.streaming import quantize_checkpoint as quantize_checkpoint
+    from quantkit.verification.comparison import TensorError as TensorError
+    from quantkit.verification.quality import Quality as Quality
+    from quantkit.verification.report import Report as Report
+    from quantkit.verification.report import verify as verify
+    from quantkit.weight import QuantizedWeight as QuantizedWeight
 
 __version__ = "0.1.0"
-__all__ = [
-    "QuantizedWeight",
-    "QuantkitError",
-    "convert",
-    "generate",
-    "inspect",
-    "load",
-    "load_weights",
-    "ops",
-    "quantize",
-    "quantize_checkpoint",
-    "quantize_model",
-    "register_with_transformers",
-    "verify",
-]
 
-_HOMES = {
-    "QuantizedWeight": "weight",
-    "QuantkitError": "errors",
-    "convert": "pipeline.conversion",
-    "generate": "generation.generate",
-    "inspect": "checkpoint.summary",
-    "load": "pipeline.loading",
-    "load_weights": "checkpoint.reader",
-    "quantize": "methods.quantize",
-    "quantize_checkpoint": "pipeline.streaming",
-    "quantize_model": "pipeline.in_memory",
-    "register_with_transformers": "hf.quantizer",
-    "verify": "verification.report",
+_NAMES = {
+    "checkpoint.reader": ["load_weights"],
+    "checkpoint.summary": ["Summary", "TensorSummary", "inspect"],
+    "errors": ["QuantkitError"],
+    "generation.generate": ["Generation", "generate"],
+    "methods.quantize": ["quantize"],
+    "pipeline.conversion": ["convert"],
+    "pipeline.in_memory": ["quantize_model"],
+    "pipeline.loading": ["load", "register_with_transformers"],
+    "pipeline.streaming": ["quantize_checkpoint"],
+    "verification.comparison": ["TensorError"],
+    "verification.quality": ["Quality"],
+    "verification.report": ["Report", "verify"],
+    "weight": ["QuantizedWeight"],
 }
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
+if not TYPE_CHECKING:  # a type checker takes the imports above, and cannot evaluate this
+    __all__ = sorted([*_HOMES, "ops"])
 
 
 def __getattr__(name: str) -> object:
@@ -63,4 +58,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted([*_HOMES, "ops"])

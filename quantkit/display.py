@@ -1,12 +1,5 @@
 """Names and numbers as the terminal and the report page show them."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from quantkit.verification.comparison import TensorError
-
-ERROR_COLUMNS = "scheme", "max error", "relative", "SQNR dB", "bound"
-
 
 def printable(text: str) -> str:
     """Names come from other people's files: spell out whatever a terminal would act on."""
@@ -22,15 +15,3 @@ def size(nbytes: int) -> str:
 
 def number(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
-
-
-def error_cells(tensor: "TensorError") -> list[str]:
-    """Its name, and then the `ERROR_COLUMNS`."""
-    return [
-        tensor.name,
-        tensor.scheme,
-        number(tensor.max_error, ".3g"),
-        number(tensor.relative_error, ".4f"),
-        number(tensor.sqnr_db, ".1f"),
-        "within" if tensor.within_bound else "EXCEEDED",
-    ]

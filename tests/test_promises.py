@@ -79,7 +79,9 @@ RESULTS = {
 def test_every_public_name_is_pinned():
     public = {*quantkit.__all__, *(f"ops.{name}" for name in quantkit.ops.__all__)}
     pinned = {name.partition(".")[0] if name[0].isupper() else name for name in SIGNATURES}
-    assert public == pinned | {"ops", "QuantkitError"}
+    assert public == pinned | {"ops", "QuantkitError"} | {
+        name.partition(":")[2] for name in RESULTS
+    }
     assert issubclass(quantkit.QuantkitError, ValueError)
     w = quantkit.quantize(torch.ones(4, 64))
     assert all(hasattr(w, name) for name in ("qweight", "scales", "zeros", "order", "shape"))
@@ -110,6 +112,7 @@ def test_commands_keep_their_arguments(name):
 @pytest.mark.parametrize("name", RESULTS)
 def test_results_keep_their_fields(name):
     fields = dataclasses.fields(pkgutil.resolve_name(f"quantkit.{name}"))
+    assert dataclasses.fields(getattr(quantkit, name.partition(":")[2])) == fields
     assert set(RESULTS[name].split()) <= {field.name for field in fields}
 
 

@@ -4,19 +4,14 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import xxhash
 from torch import Tensor
 
-from quantkit.checkpoint.tensor_file import (
-    DTYPE_NAMES,
-    TensorSpec,
-    as_bytes,
-    parse_json,
-    parse_spec,
-)
+from quantkit.checkpoint import tensor_file
+from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorSpec, as_bytes, parse_spec
 from quantkit.errors import QuantkitError
 from quantkit.layout import packed_shape
 from quantkit.scheme import Scheme
@@ -98,6 +93,16 @@ class Entry:
         return sum(spec.nbytes for spec in self.parts.values())
 
 
+class PackedEntry(Entry):
+    """What `is_packed` narrows an entry to."""
+
+    packing: Packing
+
+
+def is_packed(entry: Entry) -> TypeGuard[PackedEntry]:
+    return entry.packing is not None
+
+
 def can_pack(spec: TensorSpec) -> bool:
     return spec.dtype in FLOAT_DTYPES and len(spec.shape) in (2, 3) and spec.numel > 0
 
@@ -149,7 +154,7 @@ def check_version(version: object, path: Path) -> None:
 
 
 def decode_manifest(text: str, path: Path) -> list[Entry]:
-    manifest = parse_json(text, f"the manifest of {path}")
+    manifest = tensor_file.parse_json(text, f"the manifest of {path}")
     check_version(manifest.get("version"), path)
     entries = []
     for name, fields in _typed(manifest, "tensors", dict, path).items():

@@ -2,26 +2,19 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from quantkit import layout
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.blocks import Block
-from quantkit.checkpoint.files import INDEX, TEMPLATES, is_file_name, read_weight_map
-from quantkit.checkpoint.manifest import (
-    CODES,
-    FORMAT_NAME,
-    ORDER,
-    SCALE,
-    ZERO,
-    Entry,
-    NewerFormatError,
-)
+from quantkit.checkpoint.files import CONFIG, INDEX, TEMPLATES, is_file_name, read_weight_map
+from quantkit.checkpoint.manifest import CODES, ORDER, SCALE, ZERO, Entry
 from quantkit.checkpoint.sources.hub import Location, locate
+from quantkit.checkpoint.sources.quantized import import_advice, quantization_settings
 from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
 from quantkit.errors import QuantkitError
-from quantkit.formats.foreign import import_advice, quantization_settings
 from quantkit.weight import QuantizedWeight
 
 
@@ -61,8 +54,13 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
     def files(self) -> set[Path]:
         return {self.folder, *(tensor.path for tensor in self.stored.values())}
 
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / CONFIG).is_file():
+            self.refuse([f"{CONFIG} is missing"])
+        return read_json(self.folder / CONFIG)
+
     def _add_fault(self, error: QuantkitError) -> None:
-        if isinstance(error, NewerFormatError):
+        if isinstance(error, manifest.NewerFormatError):
             raise error
         self.faults.append(str(error))
 
@@ -99,7 +97,7 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
         self.faults += [
             f"{name} in {file} is not in {INDEX}" for name in sorted(stored.keys() - listed)
         ]
-        text = metadata.get(FORMAT_NAME)
+        text = metadata.get(manifest.FORMAT_NAME)
         if not isinstance(text, str):
             raise QuantkitError(f"{path} has no quantkit manifest")
         entries = manifest.decode_manifest(text, path)

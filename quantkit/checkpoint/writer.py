@@ -1,7 +1,7 @@
 """Write a checkpoint: shards whose offsets the plan fixes, then side files, config and index."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,7 @@ from torch import Tensor
 
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.files import CONFIG, INDEX, side_name
-from quantkit.checkpoint.manifest import (
-    CODES,
-    FORMAT_NAME,
-    FORMAT_VERSION,
-    ORDER,
-    SCALE,
-    ZERO,
-    Entry,
-)
+from quantkit.checkpoint.manifest import CODES, FORMAT_NAME, ORDER, SCALE, ZERO, Entry
 from quantkit.checkpoint.tensor_file import TensorFileWriter, as_bytes, read_header, write_json
 from quantkit.weight import QuantizedWeight
 
@@ -116,16 +108,33 @@ def _split_parts(piece: QuantizedWeight | Tensor) -> dict[str, Tensor]:
     return {suffix: part.detach() for suffix, part in parts.items() if part is not None}
 
 
+def write_checkpoint(
+    folder: Path,
+    entries: Iterable[Entry],
+    pieces: Callable[[Entry], Iterable[QuantizedWeight | Tensor]],
+    config: Mapping[str, Any],
+    side_files: Sequence[Path],
+) -> None:
+    """A whole checkpoint, in one process and with no journal."""
+    shards = split_into_shards(entries)
+    for shard in shards:
+        writer = ShardWriter(folder, shard)
+        for entry in shard.entries:
+            writer.write(entry, pieces(entry), entry.record)
+        writer.finish()
+    finish_checkpoint(folder, shards, config, side_files)
+
+
 def finish_checkpoint(
     folder: Path, shards: Sequence[Shard], config: Mapping[str, Any], side_files: Sequence[Path]
 ) -> None:
     """Turn a folder of finished shards into a checkpoint. It needs only what is on disk."""
-    marker = {"quant_method": FORMAT_NAME, "format_version": FORMAT_VERSION}
+    marker = {"quant_method": FORMAT_NAME, "format_version": manifest.FORMAT_VERSION}
     write_side_files(folder, {**config, "quantization_config": marker}, side_files)
     manifests = {shard.file: read_header(folder / shard.file)[1][FORMAT_NAME] for shard in shards}
     others = [CONFIG, *map(side_name, side_files)]
     contents = {
-        "version": FORMAT_VERSION,
+        "version": manifest.FORMAT_VERSION,
         "shards": {file: manifest.text_checksum(text) for file, text in manifests.items()},
         "files": {file: manifest.file_checksum(folder / file) for file in others},
     }

@@ -1,6 +1,5 @@
 """From a config to its transformers class, and from that class to the roles of a checkpoint."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,10 +9,9 @@ from typing import Any
 import torch
 import transformers
 from transformers import PreTrainedModel
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.models.auto import modeling_auto
 
 from quantkit.errors import QuantkitError
+from quantkit.hf.compat import get_class_from_dynamic_module, modeling_auto, read_config
 from quantkit.hf.key_mapping import Route, Shapes, find_routes, match_keys
 from quantkit.hf.roles import Role, guess_role, roles_in
 
@@ -133,11 +131,9 @@ def _absent_weights(known: Mapping[str, Role], routes: list[Route]) -> list[str]
 
 def build_on_meta(cls: type[PreTrainedModel], config: Mapping[str, Any]) -> PreTrainedModel:
     try:
-        assert cls.config_class is not None
-        # transformers spells infinity as {"__float__": "Infinity"} in its JSON.
-        settings = cls.config_class._decode_special_floats(copy.deepcopy(dict(config)))
+        settings = read_config(cls, config)
         with torch.device("meta"):
-            return cls(cls.config_class.from_dict(settings))
+            return cls(settings)
     except Exception as error:  # each model rejects a bad config in its own way
         raise QuantkitError(
             f"config.json does not describe a {cls.__name__} ({error}); repair it"

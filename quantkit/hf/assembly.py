@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import Concatenate, WeightConverter
 
 from quantkit import layout
-from quantkit.checkpoint.manifest import Entry
+from quantkit.checkpoint.manifest import PackedEntry
+from quantkit.hf.compat import Concatenate, WeightConverter
 
 Build = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
@@ -50,9 +50,10 @@ def gather_groups(parts: Sequence[Tensor], channels: Tensor) -> Tensor:
     return torch.cat([part.flatten(0, -2) for part in parts])[channels.to(parts[0].device)]
 
 
-def gather_codes(parts: Sequence[Tensor], entries: Sequence[Entry], channels: Tensor) -> Tensor:
+def gather_codes(
+    parts: Sequence[Tensor], entries: Sequence[PackedEntry], channels: Tensor
+) -> Tensor:
     """The same for packed codes. Lines move whole where they can, as experts' nearly always do."""
-    assert entries[0].packing is not None
     bits = entries[0].packing.scheme.bits
     r = layout.channels_per_line(bits)
     lines = channels[..., ::r] // r

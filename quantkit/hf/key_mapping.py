@@ -7,7 +7,7 @@ can go the same way.
 
 import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,16 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    Transpose,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 
 from quantkit.errors import QuantkitError
+from quantkit.hf import compat
+from quantkit.hf.compat import WeightConverter, rename_source_key
 from quantkit.hf.roles import Role
 
 Shapes = Mapping[str, Sequence[int]]
@@ -51,18 +45,23 @@ class Route:
     obstacle: str = ""
     converter: WeightConverter | None = field(default=None, repr=False)
 
+    def convert(self, model: PreTrainedModel, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """Run the converter on what `read` gives for each source."""
+        converter: Any = copy.deepcopy(self.converter)
+        for key, match in self.sources.items():
+            converter.add_tensor(match.target, key, match.pattern, partial(read, key))
+        made = converter.convert(self.targets[0], model=model, config=model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
     def channels(self, model: PreTrainedModel, shapes: Shapes) -> dict[str, Tensor]:
         """Each target's [..., N] channels, numbered through the sources' channels in order."""
-        converter: Any = copy.deepcopy(self.converter)
-        axis, count = -2 if self.transposed else -1, 0
-        for key, match in self.sources.items():
+        axis, count, numbered = -2 if self.transposed else -1, 0, {}
+        for key in self.sources:
             shape = list(shapes[key])
             shape[axis] = 1
-            numbers = torch.arange(count, count + math.prod(shape), device="cpu")
-            converter.add_tensor(match.target, key, match.pattern, partial(numbers.view, shape))
-            count += len(numbers)
-        made = converter.convert(self.targets[0], model=model, config=model.config)
-        found = {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+            numbered[key] = count + torch.arange(math.prod(shape), device="cpu").view(shape)
+            count += math.prod(shape)
+        found = self.convert(model, numbered.__getitem__)
         if any(t.dtype != torch.int64 or t.shape[axis] != 1 for t in found.values()):
             raise ValueError("channels were mixed")
         return {key: numbers.squeeze(axis) for key, numbers in found.items()}
@@ -70,18 +69,26 @@ class Route:
 
 def match_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, Match]:
     """This follows transformers' own loader step for step, and in its order."""
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    rules = compat.get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, compat.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     state, prefix = model.state_dict(), model.base_model_prefix
     matches = {}
-    for key in sorted(keys, key=dot_natural_key):
+    for key in sorted(keys, key=compat.dot_natural_key):
         target, pattern = rename_source_key(key, renamings, converters, prefix, state)
         if target not in state and key in state:
             target, pattern = rename_source_key(key, [], [], prefix, state)
         matches[key] = Match(target, by_pattern[pattern] if pattern else None, pattern or "")
     return matches
+
+
+def renamed_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
+    """Each key as a converter sees it, which is after every renaming."""
+    rules = compat.get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, compat.WeightRenaming)]
+    ordered = sorted(keys, key=compat.dot_natural_key)
+    return {key: rename_source_key(key, renamings, [])[0] for key in ordered}
 
 
 def find_routes(model: PreTrainedModel, roles: Mapping[str, Role], shapes: Shapes) -> list[Route]:
@@ -104,7 +111,7 @@ def _take_transposition(route: Route, shapes: Shapes, wanted: Shapes) -> bool:
     """A weight is packed by channel whichever way round it lies, so this rule needs no running."""
     shape = tuple(shapes[next(iter(route.sources))])
     match route.converter and route.converter.operations:
-        case [Transpose() as rule] if len(shape) > 1 and not route.obstacle:
+        case [compat.Transpose() as rule] if len(shape) > 1 and not route.obstacle:
             if {rule.dim0 % len(shape), rule.dim1 % len(shape)} == {len(shape) - 2, len(shape) - 1}:
                 route.transposed ^= not rule.check_dims or shape != wanted[route.targets[0]]
                 route.converter = None
@@ -140,16 +147,11 @@ def _trace(
     if route.obstacle:
         return
     for key, numbers in channels.items():
-        if (made := numbers.unsqueeze(axis).shape) != (
-            *wanted[key][:axis],
-            1,
-            *wanted[key][axis:][1:],
-        ):
-            shape = list(made)
-            shape[axis] = widths.pop()
-            raise _mismatch(
-                f"{key}, from {next(iter(route.sources))} and the like,", shape, wanted[key]
-            )
+        shape = list(numbers.unsqueeze(axis).shape)
+        shape[axis] = min(widths)
+        if shape != list(wanted[key]):
+            name = f"{key}, from {next(iter(route.sources))} and the like,"
+            raise _mismatch(name, shape, wanted[key])
 
 
 def _mismatch(name: str, found: Sequence[int], wanted: Sequence[int]) -> QuantkitError:

@@ -1,25 +1,29 @@
 """The plug-in through which transformers' `from_pretrained` opens our checkpoints."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from quantkit import layout
-from quantkit.checkpoint.manifest import CODES, FORMAT_NAME, FORMAT_VERSION, Entry
+from quantkit.checkpoint.manifest import (
+    CODES,
+    FORMAT_NAME,
+    FORMAT_VERSION,
+    Entry,
+    PackedEntry,
+    is_packed,
+)
 from quantkit.checkpoint.reader import load_weights
 from quantkit.errors import QuantkitError
 from quantkit.hf.assembly import Assembler, Build, gather_codes, gather_groups
-from quantkit.hf.key_mapping import Route, find_routes
+from quantkit.hf.key_mapping import Route, find_routes, renamed_keys
 from quantkit.hf.packing import (
     adapt_to_packed_layers,
     pack_parameter,
@@ -50,16 +54,15 @@ class QuantkitQuantizer(HfQuantizer):
         checkpoint.refuse([f for e in entries.values() for f in checkpoint.checksum_faults(e)])
         roles, dense = roles_in(model), model.state_dict()
         shapes = {name: entry.source.shape for name, entry in entries.items()}
-        renamed = _renamed(model, list(checkpoint.stored))
+        renamed = renamed_keys(model, checkpoint.stored)
         self._claims: dict[str, str] = {}
         self._builds: dict[str, Build] = {}
-        stored_as: dict[str, list[Entry]] = {}
+        stored_as: dict[str, list[PackedEntry]] = {}
         for route in find_routes(model, roles, shapes):
-            sources = [entries[key] for key in route.sources]
+            sources = _packed_sources(model, route, entries)
             stored_as |= dict.fromkeys(route.targets, sources)
-            if not any(entry.packing for entry in sources):
+            if not sources:
                 continue
-            _check_loadable(model, route, sources)
             names = {target: packed_key(target, roles[target]) for target in route.targets}
             # Traced now, since some rules look at the dense model.
             channels = route.channels(model, shapes) if route.converter else None
@@ -67,11 +70,10 @@ class QuantkitQuantizer(HfQuantizer):
                 first = names[route.targets[0]] + suffix
                 self._claims |= {renamed[entry.name + suffix]: first for entry in sources}
                 self._builds[first] = partial(_build, sources, suffix, names, channels)
-        by_tie = {roles[key].tie: found for key, found in stored_as.items() if found[0].packing}
+        by_tie = {roles[key].tie: found for key, found in stored_as.items() if found}
         self._last_steps: list[Callable[[], None] | None] = []
         for key, role in roles.items():
-            sources = stored_as.get(key) or by_tie.get(role.tie, [])
-            if sources and sources[0].packing:
+            if sources := stored_as.get(key, by_tie.get(role.tie, [])):
                 weight = _placeholder(sources, role, dense[key].shape)
                 self._last_steps.append(pack_parameter(model, key, role, weight, sources[0]))
         adapt_to_packed_layers(model)
@@ -108,32 +110,31 @@ class QuantkitQuantizer(HfQuantizer):
         return True
 
 
-def _renamed(model: PreTrainedModel, keys: list[str]) -> dict[str, str]:
-    """Each key as a converter sees it, which is after every renaming."""
-    rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
-    return {key: rename_source_key(key, rules, [])[0] for key in sorted(keys, key=dot_natural_key)}
-
-
-def _check_loadable(model: PreTrainedModel, route: Route, sources: Sequence[Entry]) -> None:
-    packings = {e.packing and (e.packing.scheme, e.packing.transposed) for e in sources}
-    packing = sources[0].packing
+def _packed_sources(
+    model: PreTrainedModel, route: Route, entries: Mapping[str, Entry]
+) -> list[PackedEntry]:
+    """All of the route's sources if they are packed, or none if they are dense."""
+    packed = list(filter(is_packed, (entries[key] for key in route.sources)))
+    if not packed:
+        return []
     obstacle = route.obstacle
-    if not packing or len(packings) > 1:
+    kinds = {(entry.packing.scheme, entry.packing.transposed) for entry in packed}
+    if len(packed) < len(route.sources) or len(kinds) > 1:
         obstacle = "it is joined to a tensor of another scheme"
-    elif packing.transposed != route.transposed:
+    elif packed[0].packing.transposed != route.transposed:
         obstacle = "it is grouped along its outputs"
-    elif route.converter and any(e.packing and e.packing.ordered for e in sources):
+    elif route.converter and any(entry.packing.ordered for entry in packed):
         obstacle = "it has an activation order, and is rearranged on loading"
     if obstacle:
-        name = next(entry.name for entry in sources if entry.packing)
         raise QuantkitError(
-            f"{name} is packed, but {type(model).__name__} cannot run it so ({obstacle}); "
-            "quantize again, with this config beside the weights or with it kept dense"
+            f"{packed[0].name} is packed, but {type(model).__name__} cannot run it so "
+            f"({obstacle}); quantize again, with this config beside the weights or it kept dense"
         )
+    return packed
 
 
 def _build(
-    sources: Sequence[Entry],
+    sources: Sequence[PackedEntry],
     suffix: str,
     names: Mapping[str, str],
     channels: Mapping[str, Tensor] | None,
@@ -147,19 +148,18 @@ def _build(
     return {name + suffix: gather_groups(parts, channels[key]) for key, name in names.items()}
 
 
-def _placeholder(sources: Sequence[Entry], role: Role, dense: Sequence[int]) -> QuantizedWeight:
-    packings = [entry.packing for entry in sources if entry.packing]
-    scheme, dtype = (
-        packings[0].scheme,
-        reduce(torch.promote_types, (p.scale_dtype for p in packings)),
-    )
+def _placeholder(
+    sources: Sequence[PackedEntry], role: Role, dense: Sequence[int]
+) -> QuantizedWeight:
+    scheme, is_ordered = sources[0].packing.scheme, sources[0].packing.ordered
+    dtype = reduce(torch.promote_types, (entry.packing.scale_dtype for entry in sources))
     shape = (*dense[:-2], dense[-1], dense[-2]) if role.transposed else dense
     groups = (*shape[:-1], scheme.groups(shape[-1]))
     with torch.device("meta"):
         codes = torch.empty(layout.packed_shape(shape, scheme.bits), dtype=torch.int8)
         zeros = torch.empty(groups, dtype=torch.uint8) if scheme.zero_point else None
         scales = torch.empty(groups, dtype=dtype)
-        order = torch.empty(shape[-1], dtype=torch.int32) if packings[0].ordered else None
+        order = torch.empty(shape[-1], dtype=torch.int32) if is_ordered else None
     return as_parameters(QuantizedWeight(codes, scales, zeros, shape, scheme, order))
 
 
@@ -172,10 +172,3 @@ def _settle(name: str, layer: PackedLayer) -> None:
     if isinstance(layer, PackedEmbedding):
         layer.like.data = layer.like.to(layer.weight.device)
     layer.packed()  # checks the loaded tensors now, not in the first forward pass
-
-
-@cache
-def register_with_transformers() -> None:
-    """Let `from_pretrained` open quantkit checkpoints. Calling it again does nothing."""
-    register_quantization_config(FORMAT_NAME)(QuantkitConfig)
-    register_quantizer(FORMAT_NAME)(QuantkitQuantizer)

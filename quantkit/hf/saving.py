@@ -14,10 +14,11 @@ from quantkit.checkpoint.files import INDEX, SINGLE
 from quantkit.checkpoint.manifest import Entry, Packing
 from quantkit.checkpoint.sources.hub import Location
 from quantkit.checkpoint.tensor_file import TensorSpec
-from quantkit.checkpoint.writer import ShardWriter, finish_checkpoint, split_into_shards
+from quantkit.checkpoint.writer import write_checkpoint
 from quantkit.devices import dtype_name
 from quantkit.errors import QuantkitError
 from quantkit.hf.architecture import build_on_meta
+from quantkit.hf.compat import has_adapter
 from quantkit.hf.key_mapping import find_routes
 from quantkit.hf.roles import roles_in
 from quantkit.nn.layers import PackedLayer
@@ -26,7 +27,7 @@ from quantkit.weight import QuantizedWeight
 
 def save_pretrained(model: PreTrainedModel, save_directory: Location, **options: Any) -> None:
     """As in transformers, the folder may hold other files, and the tokenizer is saved apart."""
-    if getattr(model, "_hf_peft_config_loaded", False):  # then transformers saves the adapter alone
+    if has_adapter(model):  # then transformers saves the adapter alone
         type(model).save_pretrained(model, save_directory, **options)
         return
     if options.get("push_to_hub") or options.get("variant"):
@@ -42,18 +43,14 @@ def save_pretrained(model: PreTrainedModel, save_directory: Location, **options:
             "a quantized model saves its own weights; pass this state_dict to load_state_dict first"
         )
     values = {entry.name: value for entry, value in contents}
-    shards, folder = split_into_shards(entry for entry, _ in contents), Path(save_directory)
+    entries, folder = [entry for entry, _ in contents], Path(save_directory)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as name:
         draft = Path(name)
-        for shard in shards:
-            writer = ShardWriter(draft, shard)
-            for entry in shard.entries:
-                writer.write(entry, [values[entry.name]], entry.record)
-            writer.finish()
         if model.can_generate():
             model.generation_config.save_pretrained(draft)
-        finish_checkpoint(draft, shards, config, list(draft.glob("generation_config.json")))
+        side_files = list(draft.iterdir())
+        write_checkpoint(draft, entries, lambda entry: [values[entry.name]], config, side_files)
         stale = {folder / SINGLE, *folder.glob("model-*-of-*.safetensors")}
         # The index goes last, and names each shard's checksum: a mixed folder does not load.
         for path in sorted(draft.iterdir(), key=lambda path: path.name == INDEX):

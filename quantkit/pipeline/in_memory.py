@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from quantkit.checkpoint.manifest import Entry
+from quantkit.checkpoint.manifest import PackedEntry, is_packed
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.errors import QuantkitError
 from quantkit.hf.packing import adapt_to_packed_layers, pack_parameter
@@ -43,10 +43,8 @@ def quantize_model(
     specs = {key: TensorSpec(tensor.dtype, tuple(tensor.shape)) for key, tensor in state.items()}
     roles = roles_in(module)
     by_tie: dict[str, QuantizedWeight] = {}
-    packed: list[tuple[Entry, QuantizedWeight]] = []
-    for entry in plan(specs, roles, recipe):
-        if entry.packing is None:
-            continue
+    packed: list[tuple[PackedEntry, QuantizedWeight]] = []
+    for entry in filter(is_packed, plan(specs, roles, recipe)):
         dense, tie = state[entry.name], roles[entry.name].tie
         if dense.is_meta:
             raise QuantkitError(f"{entry.name} is on the meta device; load its weights first")

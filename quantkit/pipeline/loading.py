@@ -6,22 +6,41 @@ import uuid
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils import logging
 
 from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.manifest import FORMAT_NAME, Entry
 from quantkit.checkpoint.reader import load_weights
 from quantkit.checkpoint.sources.hub import Location
-from quantkit.checkpoint.tensor_file import read_json
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError
 from quantkit.fusion.fusing import fuse_model
 from quantkit.hf.architecture import model_class
-from quantkit.hf.quantizer import register_with_transformers
+from quantkit.hf.quantizer import QuantkitConfig, QuantkitQuantizer
+
+_FUSE = ContextVar("fuse", default=True)  # from_pretrained passes a quantizer no options
+
+
+class _FusingQuantizer(QuantkitQuantizer):
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        super()._process_model_after_weight_loading(model, **kwargs)
+        if _FUSE.get():
+            fuse_model(model)
+
+
+@cache
+def register_with_transformers() -> None:
+    """Let `from_pretrained` open quantkit checkpoints. Calling it again does nothing."""
+    register_quantization_config(FORMAT_NAME)(QuantkitConfig)
+    register_quantizer(FORMAT_NAME)(_FusingQuantizer)
 
 
 def load(
@@ -47,9 +66,7 @@ def load(
     place, compute_dtype = choose_device(device), choose_dtype(dtype)
     opened = load_weights(checkpoint)
     folder = opened.folder
-    if not (folder / CONFIG).is_file():
-        opened.refuse([f"{CONFIG} is missing"])
-    config = read_json(folder / CONFIG)
+    config = opened.config()
     match config:
         case {"quantization_config": {"quant_method": method}} if method == FORMAT_NAME:
             cls = model_class(config, folder if trust_remote_code else None)
@@ -68,7 +85,7 @@ def load(
     report: dict[str, set[str]]
     # Only made if the device_map sends something to disk.
     spill = Path(tempfile.gettempdir(), f"quantkit-{uuid.uuid4().hex}")
-    with _no_progress_bars():
+    with _loading(fuse):
         model, report = cls.from_pretrained(  # type: ignore[misc]
             folder,
             dtype=compute_dtype or "auto",
@@ -83,17 +100,18 @@ def load(
             f"{folder} lacks {len(missing)} tensors that {cls.__name__} needs, such as "
             f"{missing[0]}; quantize a complete source"
         )
-    if fuse:
-        fuse_model(model)
     return model
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def _loading(fuse: bool) -> Iterator[None]:
+    """Hide transformers' progress bars, and tell the quantizer whether to fuse."""
     previous = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+    token = _FUSE.set(fuse)
     try:
         yield
     finally:
+        _FUSE.reset(token)
         logging.set_tqdm_hook(previous)
 
 

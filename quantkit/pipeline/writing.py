@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantkit.checkpoint.blocks import Block, blocks, read_block
 from quantkit.checkpoint.journal import Journal
-from quantkit.checkpoint.manifest import Entry
+from quantkit.checkpoint.manifest import Entry, PackedEntry, is_packed
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.sources.source import Source
 from quantkit.checkpoint.tensor_file import StoredTensor
@@ -38,7 +38,7 @@ def write_entries(
 
     def jobs(entry: Entry) -> Iterator[Callable[[], QuantizedWeight | Tensor]]:
         tensor = source.tensors[entry.name]
-        if entry.packing is None:
+        if not is_packed(entry):
             for start, count in tensor.spans():
                 yield partial(_copy, entry, tensor, start, count)
         elif entry.packing.method != CALIBRATED:
@@ -61,9 +61,8 @@ def write_entries(
 
 
 def _round(
-    entry: Entry, tensor: StoredTensor, block: Block, device: torch.device
+    entry: PackedEntry, tensor: StoredTensor, block: Block, device: torch.device
 ) -> QuantizedWeight:
-    assert entry.packing is not None
     weight = round_weight(entry, read_block(tensor, entry.packing.transposed, block, device))
     return weight if device.type == "cpu" else weight.to("cpu")
 

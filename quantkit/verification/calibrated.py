@@ -5,7 +5,7 @@ import math
 import torch
 
 from quantkit.checkpoint.blocks import blocks, read_block
-from quantkit.checkpoint.manifest import Entry
+from quantkit.checkpoint.manifest import PackedEntry
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.errors import QuantkitError
@@ -16,7 +16,7 @@ _TOLERANCE = 1e-4  # devices sum in different orders
 
 def calibrated_faults(
     checkpoint: Checkpoint,
-    entry: Entry,
+    entry: PackedEntry,
     source: StoredTensor,
     device: torch.device,
     relative_error: float,
@@ -42,10 +42,9 @@ def calibrated_faults(
 
 
 def _first_stray(
-    checkpoint: Checkpoint, entry: Entry, source: StoredTensor, device: torch.device
+    checkpoint: Checkpoint, entry: PackedEntry, source: StoredTensor, device: torch.device
 ) -> str | None:
     packing = entry.packing
-    assert packing is not None
     for block in blocks(entry.shape, packing.transposed, device):
         original = read_block(source, packing.transposed, block, device).float()
         ours = checkpoint.read_block(entry, block).to(device).dequantize(torch.float32)

@@ -3,15 +3,17 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from itertools import starmap
+from typing import ClassVar, NamedTuple
 
 import torch
 
 from quantkit.checkpoint.blocks import Block, blocks, read_block
-from quantkit.checkpoint.manifest import Entry
+from quantkit.checkpoint.manifest import PackedEntry
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.tensor_file import StoredTensor, as_bytes
 from quantkit.checkpoint.workers import in_order
+from quantkit.display import number
 from quantkit.methods.rounding import CALIBRATED, METHODS, error_bound
 from quantkit.verification.calibrated import calibrated_faults
 
@@ -30,6 +32,14 @@ class TensorError:
     sqnr_db: float | None
     within_bound: bool
 
+    COLUMNS: ClassVar = "scheme", "max error", "relative", "SQNR dB", "bound"
+
+    def cells(self) -> list[str]:
+        """Its name and then its `COLUMNS`, for people."""
+        styles = (self.max_error, ".3g"), (self.relative_error, ".4f"), (self.sqnr_db, ".1f")
+        bound = "within" if self.within_bound else "EXCEEDED"
+        return [self.name, self.scheme, *starmap(number, styles), bound]
+
 
 def compare_dense(stored: StoredTensor, source: StoredTensor) -> bool:
     """Whether the bytes are the same, so that NaN equals NaN."""
@@ -38,11 +48,10 @@ def compare_dense(stored: StoredTensor, source: StoredTensor) -> bool:
 
 
 def compare_packed(
-    checkpoint: Checkpoint, entry: Entry, source: StoredTensor, device: torch.device
+    checkpoint: Checkpoint, entry: PackedEntry, source: StoredTensor, device: torch.device
 ) -> tuple[TensorError, list[str]]:
     """Hold each element to a bound that is worked out from the source, never from our scales."""
     packing = entry.packing
-    assert packing is not None
     faults = []
     if packing.method not in (*METHODS, CALIBRATED):
         faults.append(f"{entry.name} was made by {packing.method!r}, whose bound is unknown")
@@ -73,10 +82,13 @@ class _BlockError(NamedTuple):
 
 
 def _compare_block(
-    checkpoint: Checkpoint, entry: Entry, source: StoredTensor, device: torch.device, block: Block
+    checkpoint: Checkpoint,
+    entry: PackedEntry,
+    source: StoredTensor,
+    device: torch.device,
+    block: Block,
 ) -> _BlockError:
     packing = entry.packing
-    assert packing is not None
     original = read_block(source, packing.transposed, block, device).to(torch.float32, copy=True)
     error = checkpoint.read_block(entry, block).to(device).dequantize(torch.float32)
     error.sub_(original).abs_()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from quantkit.checkpoint.summary import Summary
-from quantkit.display import ERROR_COLUMNS, error_cells, number, printable, size
+from quantkit.display import number, printable, size
 from quantkit.verification.comparison import TensorError
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def _errors(tensors: Sequence[TensorError]) -> Iterator[str]:
     )
     yield from _maps(tensors)
     yield f"<h2>Worst {min(len(tensors), _WORST_SHOWN)} of {len(tensors)} packed tensors</h2>"
-    yield _table(["tensor", *ERROR_COLUMNS], map(error_cells, tensors[:_WORST_SHOWN]))
+    yield _table(["tensor", *TensorError.COLUMNS], map(TensorError.cells, tensors[:_WORST_SHOWN]))
 
 
 def _maps(tensors: Sequence[TensorError]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from quantkit.checkpoint.manifest import IMPORTED
+from quantkit.checkpoint.manifest import IMPORTED, is_packed
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.sources.hub import Location
@@ -81,7 +81,7 @@ def verify(
             scoring = None if damage else scoring
             original = originals.tensors.get(name) if originals else None
             if original and original.spec == entry.source:
-                if entry.packing:
+                if is_packed(entry):
                     error, beyond_bound = compare_packed(opened, entry, original, place)
                     errors.append(error)
                     faults += beyond_bound
@@ -137,9 +137,7 @@ def _unmatched_tensors(checkpoint: Checkpoint, source: Source) -> list[str]:
             faults.append(f"{name} is not in the source")
         elif (spec := source.tensors[name].spec) != entry.source:
             faults.append(f"{name} was made from {entry.source}, but the source has {spec}")
-    if (
-        not checkpoint.faults
-    ):  # else these would only repeat, tensor by tensor, that a shard is lost
+    if not checkpoint.faults:  # else these would only repeat that a shard is lost
         absent = [name for name in source.tensors if name not in checkpoint]
         faults += [f"{name} of the source is not in the checkpoint" for name in absent]
     return faults

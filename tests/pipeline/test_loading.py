@@ -120,7 +120,7 @@ def test_from_pretrained_works_once_registered(tmp_path):
     checkpoint = quantized(tmp_path, source_dtype=torch.bfloat16)
     quantkit.register_with_transformers()
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
-    assert torch.equal(logits(model), logits(quantkit.load(checkpoint, "cpu", fuse=False)))
+    assert torch.equal(logits(model), logits(quantkit.load(checkpoint, "cpu")))
 
 
 def test_from_pretrained_fails_loudly_without_quantkit(tmp_path):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantkit.checkpoint.sources.quantized import import_advice
 from quantkit.checkpoint.tensor_file import DerivedTensor, StoredTensor, TensorSpec
 from quantkit.errors import QuantkitError
-from quantkit.formats.foreign import import_advice
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -1,0 +1,85 @@
+"""Every name of transformers and PEFT that they do not promise to keep.
+
+No other module uses one, so a release that moves a name is mended here alone.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.models.auto import modeling_auto
+
+__all__ = [
+    "ALL_EXPERTS_FUNCTIONS",
+    "Concatenate",
+    "Transpose",
+    "WeightConverter",
+    "WeightRenaming",
+    "dot_natural_key",
+    "get_class_from_dynamic_module",
+    "get_model_conversion_mapping",
+    "modeling_auto",
+    "rename_source_key",
+]
+
+IS_QUANTIZED = "_is_quantized"  # model code that tests this attribute expects packed weights
+
+
+def read_config(cls: Any, config: Mapping[str, Any]) -> Any:
+    """The config object of a model class. Its JSON spells infinity as {"__float__": ...}."""
+    settings = cls.config_class._decode_special_floats(copy.deepcopy(dict(config)))
+    return cls.config_class.from_dict(settings)
+
+
+def set_experts_implementation(config: Any, name: str) -> None:
+    config._experts_implementation = name
+
+
+def apply_gate(experts: Any, gate_up: Any) -> Any:
+    return experts._apply_gate(gate_up)
+
+
+def apply_post_expert_norm(experts: Any, rows: Any, expert_ids: Any) -> Any:
+    return experts._apply_post_expert_norm(rows, expert_ids)
+
+
+def mark_initialized(module: nn.Module) -> None:
+    """Keep `from_pretrained` from filling the module's parameters with random numbers."""
+    vars(module)["_is_hf_initialized"] = True
+
+
+def keep_bias_when_tying(model: PreTrainedModel) -> None:
+    """Tying would cut the head's bias to the first dimension of the packed bytes."""
+    vars(model)["_adjust_bias"] = _leave_bias
+
+
+def _leave_bias(*_: object) -> None:
+    """A function with a name, so that the model can be pickled."""
+
+
+def always_float32(model: nn.Module) -> list[str]:
+    """Patterns of the parameters that the model keeps in float32 whatever its dtype."""
+    return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def float32_patterns(model: Any) -> list[str]:
+    """Globs of the parameters that the model keeps in float32 at its present dtype."""
+    return list(model._get_dtype_plan(model.config.dtype))
+
+
+def has_adapter(model: nn.Module) -> bool:
+    """Whether transformers itself put a PEFT adapter into the model."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))

@@ -1,0 +1,38 @@
+"""Imports point down the table of docs/extending.md."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import quantkit
+
+PACKAGE = Path(quantkit.__file__).parent
+TOP_DOWN = [
+    *("verification", "pipeline", "calibration", "generation", "fusion", "hf", "vllm", "nn"),
+    *("formats", "checkpoint", "methods", "ops", "runtime"),
+]
+NOT_YET_TURNED = {("generation", "pipeline")}
+
+
+def imports(paths):
+    """The folders and top-level modules of quantkit that these files import."""
+    text = "".join(path.read_text(encoding="utf-8") for path in paths)
+    found = re.findall(r"from quantkit(?:\.(\w+)[\w.]* import| import ([\w, ]+))", text)
+    return {name for module, names in found for name in re.findall(r"\w+", module or names)}
+
+
+def test_every_folder_has_a_place():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= set(TOP_DOWN)
+
+
+@pytest.mark.parametrize("folder", TOP_DOWN)
+def test_a_folder_imports_only_those_below_it(folder):
+    barred = {*TOP_DOWN[: TOP_DOWN.index(folder)], "cli", "vllm"} - {folder}
+    upward = imports((PACKAGE / folder).rglob("*.py")) & barred
+    assert {(folder, other) for other in upward} <= NOT_YET_TURNED
+
+
+def test_plain_data_imports_no_folder():
+    modules = [path for path in PACKAGE.glob("*.py") if not path.name.startswith("_")]
+    assert not imports(modules) & set(TOP_DOWN)
