@@ -16,12 +16,18 @@ __all__ = ["WeightsOnlyUnpickler", "tree_map_only"]
 
 MODULE_CALL = nn.Module._call_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
-make_wrapper_subclass = Tensor._make_wrapper_subclass
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 cpu_multiplies_bfloat16 = torch.cpu._is_avx512_bf16_supported
 pack_int4_for_cpu = torch._convert_weight_to_int4pack_for_cpu
 int4_matmul_on_cpu = torch._weight_int4pack_mm_for_cpu
 int8_matmul = torch._weight_int8pack_mm
+
+
+def parameter_without_data(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass, which passes for a frozen nn.Parameter."""
+    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    tensor._is_param = True
+    return tensor
 
 
 def raw_stream_getter() -> Callable[[int], int]:

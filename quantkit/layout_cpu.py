@@ -1,9 +1,9 @@
-"""The layouts that torch's own CPU kernels read. They exist only in memory, never in a file.
+"""The layouts that torch's own CPU kernels read. They exist only in memory, never in a checkpoint.
 
 int8 is signed and row-major. int4 goes by blocks of B channels, K-major, with channel i in a low
 nibble and channel i + B / 2 in the high one; B follows the CPU's vector width. Both are held as
-[padded N, bytes in a row, 1, 1, 1], a rank that no stored weight has, so that a tensor always says
-which layout it is in.
+[blocks, B, bytes in a row, 1, 1], a rank that no stored weight has, so that a tensor always says
+which layout it is in, also to another CPU.
 """
 
 import functools
@@ -13,48 +13,66 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantkit.compat import pack_int4_for_cpu
-from quantkit.scheme import Scheme
+from quantkit.scheme import PER_CHANNEL, Scheme
 
 RANK = 5
 ROW_MULTIPLE = 64
+
+
+def why_no_kernel(scheme: Scheme) -> str | None:
+    if scheme.bits == 8 and (scheme.group_size != PER_CHANNEL or scheme.zero_point):
+        return f"none takes {scheme.name}"
+    return None if block_rows(scheme) else "the int4 one needs AVX2 or AVX-512"
+
+
+def block_rows(scheme: Scheme) -> int:
+    return ROW_MULTIPLE if scheme.bits == 8 else _int4_block()
 
 
 def padded_k(k: int, scheme: Scheme) -> int:
     return k + -k % max(64, scheme.group_size)
 
 
-def packed_shape(n: int, k: int, scheme: Scheme) -> tuple[int, ...]:
-    return (n + -n % ROW_MULTIPLE, padded_k(k, scheme) * scheme.bits // 8, 1, 1, 1)
+def packed_shape(n: int, k: int, scheme: Scheme, block: int) -> tuple[int, ...]:
+    return ((n + -n % ROW_MULTIPLE) // block, block, padded_k(k, scheme) * scheme.bits // 8, 1, 1)
 
 
 def pack(codes: Tensor, scheme: Scheme) -> Tensor:
-    n, k = codes.shape
+    (n, k), block = codes.shape, block_rows(scheme)
     codes = F.pad(codes, (0, padded_k(k, scheme) - k, 0, -n % ROW_MULTIPLE), value=scheme.midpoint)
-    data = codes ^ 128 if scheme.bits == 8 else _pack_int4(codes, int4_block())
-    return data.contiguous().view(torch.int8).view(packed_shape(n, k, scheme))
+    data = codes ^ 128 if scheme.bits == 8 else _pack_int4(codes, block)
+    return data.contiguous().view(torch.int8).view(packed_shape(n, k, scheme, block))
+
+
+def as_rows(data: Tensor) -> Tensor:
+    """As the kernels take it: [padded N, bytes in a row]."""
+    return data.view(-1, data.shape[2])
 
 
 def unpack(data: Tensor, scheme: Scheme) -> Tensor:
     """The codes of whole blocks of rows, padding included."""
-    flat = data.view(torch.uint8).flatten(1)
     if scheme.bits == 8:
-        return flat ^ 128
-    blocks = flat.view(-1, 2 * flat.shape[1], int4_block() // 2).mT.contiguous()
+        return as_rows(data).view(torch.uint8) ^ 128
+    blocks = _nibble_pairs(data).mT.contiguous()
     return torch.cat([blocks & 15, blocks >> 4], 1).flatten(0, 1)
 
 
 def gather(data: Tensor, rows: Tensor, scheme: Scheme) -> Tensor:
     """The codes of any rows, with K still padded."""
-    flat = data.view(torch.uint8).flatten(1)
     if scheme.bits == 8:
-        return flat[rows] ^ 128
-    half = int4_block() // 2
-    pairs = flat.view(-1, 2 * flat.shape[1], half)[rows // (2 * half), :, rows % half]
+        return as_rows(data).view(torch.uint8)[rows] ^ 128
+    half = data.shape[1] // 2
+    pairs = _nibble_pairs(data)[rows // (2 * half), :, rows % half]
     return pairs >> (rows // half % 2 * 4).to(torch.uint8)[:, None] & 15
 
 
+def _nibble_pairs(data: Tensor) -> Tensor:
+    """[blocks, K, B / 2]"""
+    return data.view(torch.uint8).view(len(data), -1, data.shape[1] // 2)
+
+
 @functools.cache
-def int4_block() -> int:
+def _int4_block() -> int:
     """B, found by asking torch's own packer; 0 if its layout is none of those above."""
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(16, (128, 64), dtype=torch.uint8, generator=generator, device="cpu")

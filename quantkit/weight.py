@@ -1,7 +1,7 @@
 """A quantized weight: packed codes, scales and zero points, as plain tensors."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,9 +25,10 @@ class QuantizedWeight:
     `order` is None, except in weights imported with an activation order. There, stored column j is
     input order[j], and only `codes` and `code_pieces` show the columns as they are stored.
 
-    The codes live in `storage`, which a product on the CPU may turn into the layout of
-    `quantkit.layout_cpu` rather than keep a second copy. Reading `qweight` turns it back. A weight
-    that is `borrowed`, such as a view of a larger one, never changes its layout.
+    The codes live in `storage`, on a CPU perhaps in the layout of `quantkit.layout_cpu`, so that
+    there is no second copy. A product replaces a plain tensor by one in that layout. A Parameter,
+    which others can see, changes only when its layer asks. A weight that is `borrowed`, such as a
+    view of a larger one, never changes its layout.
     """
 
     def __init__(
@@ -50,9 +51,10 @@ class QuantizedWeight:
         self.storage, self.scales, self.zeros, self.order = qweight, scales, zeros, order
         self.shape, self.scheme, self._borrowed = torch.Size(shape), scheme, borrowed
         groups = (*shape[:-1], scheme.groups(shape[-1]))
-        packed_shape = layout.packed_shape(shape, scheme.bits)
-        if qweight.ndim == layout_cpu.RANK and borrowed:
-            packed_shape = layout_cpu.packed_shape(shape[0], shape[1], scheme)
+        packed_shape = self.stored_shape = layout.packed_shape(shape, scheme.bits)
+        if qweight.ndim == layout_cpu.RANK:
+            blocks, *rest = layout_cpu.packed_shape(shape[-2], shape[-1], scheme, qweight.shape[1])
+            packed_shape = (blocks * math.prod(shape[:-2]), *rest)
         self._check("qweight", qweight, packed_shape, (torch.int8,))
         self._check("scales", scales, groups, FLOAT_DTYPES)
         if zeros is not None:
@@ -75,37 +77,50 @@ class QuantizedWeight:
             f"QuantizedWeight({list(self.shape)}, {self.scheme.name}, {self.dtype}, {self.device})"
         )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "storage": self.qweight}  # the CPU layout is not portable
-
     @property
     def qweight(self) -> Tensor:
-        if self.storage.ndim == layout_cpu.RANK:
+        if self.storage.ndim != layout_cpu.RANK:
+            return self.storage
+        stored = self._repacked(lambda codes: layout.pack(codes, self.scheme.bits))
+        stored = stored.view(self.stored_shape)
+        if self._is_private:
+            self.storage = stored
+        return stored
+
+    @property
+    def _is_private(self) -> bool:
+        return not (self._borrowed or isinstance(self.storage, torch.nn.Parameter))
+
+    def for_cpu_kernels(self) -> Tensor | None:
+        """The codes as torch's CPU kernels read them, if they are so or may be made so."""
+        if self._is_private:
+            self.lay_out_for_device()
+        data = self.storage  # a snapshot, since another thread may turn it back
+        return data if self._suits_this_cpu(data) else None
+
+    def lay_out_for_device(self) -> None:
+        if not self.storage.is_cpu or layout_cpu.why_no_kernel(self.scheme):
             self.restore_layout()
-        return self.storage
+        elif not self._suits_this_cpu(self.storage):
+            self._replace_storage(self._repacked(lambda codes: layout_cpu.pack(codes, self.scheme)))
 
     def restore_layout(self) -> None:
-        """Undo `lay_out_for_cpu`."""
         if self.storage.ndim == layout_cpu.RANK:
-            self._repack(lambda codes: layout.pack(codes, self.scheme.bits))
+            self._replace_storage(self.qweight)
 
-    def lay_out_for_cpu(self) -> Tensor | None:
-        """The codes as torch's CPU kernels read them, unless this weight may not change."""
-        if self.storage.ndim != layout_cpu.RANK and not self._borrowed:
-            self._repack(lambda codes: layout_cpu.pack(codes, self.scheme))
-        data = self.storage.detach()  # a snapshot, since another thread may turn it back
-        return data if data.ndim == layout_cpu.RANK else None
+    def _suits_this_cpu(self, data: Tensor) -> bool:
+        return data.ndim == layout_cpu.RANK and data.shape[1] == layout_cpu.block_rows(self.scheme)
 
-    def _repack(self, pack: Callable[[Tensor], Tensor]) -> None:
+    def _repacked(self, pack: Callable[[Tensor], Tensor]) -> Tensor:
         matrices = map(self.expert, range(self.shape[0])) if len(self.shape) == 3 else [self]
         with torch.inference_mode(self.storage.is_inference()):
-            data = torch.cat([pack(codes) for w in matrices for _, codes in w.code_pieces()])
-            if data.ndim != layout_cpu.RANK:
-                data = data.view(layout.packed_shape(self.shape, self.scheme.bits))
-            if isinstance(self.storage, torch.nn.Parameter) and not self._borrowed:
-                self.storage.data = data  # so that the layers that own it let the old bytes go
-            else:
-                self.storage = data
+            return torch.cat([pack(codes) for w in matrices for _, codes in w.code_pieces()])
+
+    def _replace_storage(self, data: Tensor) -> None:
+        if isinstance(self.storage, torch.nn.Parameter):
+            self.storage.data = data  # tied layers share the Parameter, and must go on sharing it
+        else:
+            self.storage = data
 
     @property
     def device(self) -> torch.device:
@@ -139,7 +154,11 @@ class QuantizedWeight:
         """The rows of an [N, K] weight and their codes, a cache's worth at a time."""
         (n, k), data = self.shape, self.storage.detach()
         step = rows_per_piece(k, self.device)
-        r = 1 if data.ndim == layout_cpu.RANK else layout.channels_per_line(self.scheme.bits)
+        r = (
+            data.shape[1]
+            if data.ndim == layout_cpu.RANK
+            else layout.channels_per_line(self.scheme.bits)
+        )
         for start, piece in zip(range(0, n, step), torch.split(data, step // r), strict=True):
             yield slice(start, start + step), _unpack(piece, (min(step, n - start), k), self.scheme)
 

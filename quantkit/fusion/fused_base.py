@@ -77,7 +77,7 @@ class Projecting(Fused):
     def joint(self) -> JointWeight | None:
         """None on a CPU, where each weight takes a layout of its own and launches cost nothing."""
         layers = self.projections()
-        if not layers[0].weight.is_cuda:
+        if not isinstance(layers[0], PackedLinear) or not layers[0].weight_scale.is_cuda:
             return None
         state = addresses(layers)  # it changes once a parameter is moved, cast or replaced
         if state != self._joined_at:

@@ -1,6 +1,6 @@
 """The plug-in through which transformers' `from_pretrained` opens our checkpoints."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,7 @@ from quantkit.hf.packing import (
     runs_in_float32,
 )
 from quantkit.hf.roles import Role, roles_in
-from quantkit.nn.layers import PackedEmbedding, PackedLayer, as_parameters
-from quantkit.nn.views import ExposedLinear
+from quantkit.nn.layers import ExposedLinear, PackedEmbedding, PackedLayer, as_parameters
 from quantkit.weight import QuantizedWeight
 
 
@@ -71,11 +70,10 @@ class QuantkitQuantizer(HfQuantizer):
                 self._claims |= {renamed[entry.name + suffix]: first for entry in sources}
                 self._builds[first] = partial(_build, sources, suffix, names, channels)
         by_tie = {roles[key].tie: found for key, found in stored_as.items() if found}
-        self._last_steps: list[Callable[[], None] | None] = []
         for key, role in roles.items():
             if sources := stored_as.get(key, by_tie.get(role.tie, [])):
                 weight = _placeholder(sources, role, dense[key].shape)
-                self._last_steps.append(pack_parameter(model, key, role, weight, sources[0]))
+                pack_parameter(model, key, role, weight, sources[0])
         adapt_to_packed_layers(model)
         self._expected = {name: (p.shape, p.dtype) for name, p in model.named_parameters()}
 
@@ -88,16 +86,13 @@ class QuantkitQuantizer(HfQuantizer):
         for name, parameter in model.named_parameters():
             # For a quantized model, transformers 5.17 checks no shape and casts no renamed tensor.
             shape, dtype = self._expected.get(name, (parameter.shape, parameter.dtype))
-            if parameter.shape != shape:
+            if parameter.shape != shape and parameter.dtype != torch.int8:  # `settle` checks codes
                 raise QuantkitError(
                     f"{name} is {list(parameter.shape)}, but config.json makes it {list(shape)}; "
                     "restore the checkpoint's config"
                 )
             if parameter.dtype != dtype and not runs_in_float32(model, name):
                 parameter.data = parameter.data.to(dtype)
-        for step in filter(None, self._last_steps):
-            step()
-        self._last_steps = []
         for name, module in model.named_modules():
             if isinstance(module, PackedLayer):
                 _settle(name, module)
@@ -168,7 +163,7 @@ def _settle(name: str, layer: PackedLayer) -> None:
     if layer.weight_scale.is_meta:  # accelerate brings the weight in for each call
         if isinstance(layer, PackedEmbedding | ExposedLinear):
             raise QuantkitError(f"{name} cannot be offloaded; give it a device in the device_map")
-        layer.mark_offloaded()
+        layer.offloaded = True
     if isinstance(layer, PackedEmbedding):
         layer.like.data = layer.like.to(layer.weight.device)
-    layer.packed()  # checks the loaded tensors now, not in the first forward pass
+    layer.settle()  # it also checks the loaded tensors now, not in the first forward pass

@@ -11,11 +11,13 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from quantkit.hf import compat
+from quantkit.nn.readers import is_setup
+
 _ROUTER = re.compile(r"(^|\.)((router|gate)(\.\w+)?|shared_expert_gate)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|output|embed_out|classifier|score|qa_outputs)\.weight$")
 _POSITIONS = re.compile(r"(pos|wpe|relative|rel_|token_type)\w*\.weight$")
 _EMBEDDING = re.compile(r"(emb\w*|wte|shared)\.weight$")
-_SETUP_METHOD = re.compile(r"(^|_)(init|tie|resize|reset|prune)(_|$)")
 
 EMBEDDING_ROLES = ("embedding", "head")
 
@@ -40,9 +42,14 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
     modules = dict(model.named_modules(remove_duplicate=False))
     transformers = [m for m in modules.values() if isinstance(m, PreTrainedModel)]
     heads = [m.get_output_embeddings() for m in transformers]  # type: ignore[no-untyped-call]
-    keep_in_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    keep_in_fp32 = compat.always_float32(model)
     declared_ties = getattr(model, "all_tied_weights_keys", {})
     state = model.state_dict(keep_vars=True)
+    adapters = tuple(
+        f"{path}.{name}.".lstrip(".")
+        for path, module in modules.items()
+        for name in getattr(module, "adapter_layer_names", ())  # PEFT's wrappers list them
+    )
     first_key: dict[int, str] = {}
     ties: dict[str, dict[str, Role]] = {}
     for key, tensor in state.items():
@@ -55,6 +62,8 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
         else:
             is_head = module in heads or (key.count(".") == 1 and bool(_HEAD.search(key)))
             role = _role_of_layer(key, module, is_head, _uses_by_ancestors(path, modules))
+        if key.startswith(adapters):
+            role = Role("adapter", "it belongs to an adapter, which stays trainable")
         if not role.obstacle and any(re.search(name, key) for name in keep_in_fp32):
             role = replace(role, obstacle="the model keeps it in float32")
         # On the meta device nothing is shared yet. Elsewhere, what is shared is what counts.
@@ -151,13 +160,13 @@ def _direct_uses(cls: type) -> set[tuple[str, str]]:
         if base is PreTrainedModel or not issubclass(base, nn.Module):
             continue
         for name, method in vars(base).items():
-            if not inspect.isfunction(method) or _SETUP_METHOD.search(name):
+            if not inspect.isfunction(method) or is_setup(name):
                 continue
             reads = [
                 step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
                 for step in dis.get_instructions(inspect.unwrap(method))
             ]
-            if "int8" in reads or "_is_quantized" in reads:  # it expects packed weights, as T5 does
+            if "int8" in reads or compat.IS_QUANTIZED in reads:  # it expects packed weights
                 continue
             for child, attribute, then in zip(reads, reads[1:], reads[2:], strict=False):
                 if child and attribute == "weight" and then != "device":

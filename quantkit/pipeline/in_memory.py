@@ -52,8 +52,7 @@ def quantize_model(
             weight = round_weight(entry, dense.mT if entry.packing.transposed else dense)
             by_tie[tie] = as_parameters(weight)
         packed.append((entry, by_tie[tie]))
-    last_steps = [pack_parameter(module, e.name, roles[e.name], w, e) for e, w in packed]
+    for entry, weight in packed:
+        pack_parameter(module, entry.name, roles[entry.name], weight, entry)
     adapt_to_packed_layers(module)
-    for step in filter(None, last_steps):
-        step()
     return module

@@ -27,7 +27,7 @@ DOCUMENTED_MODULES = {
     "transformers.utils",
     "transformers.utils.quantization_config",
 }
-NOT_YET_MOVED = "fusion/", "generation/", "calibration/", "nn/experts", "hf/packing", "hf/roles"
+NOT_YET_MOVED = "fusion/", "generation/", "calibration/"
 OTHERS = [
     path
     for path in sorted(PACKAGE.rglob("*.py"))

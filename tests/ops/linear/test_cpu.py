@@ -1,4 +1,4 @@
-"""On the CPU a weight changes its layout in place. No user may be able to tell."""
+"""On the CPU a weight has the layout of torch's kernels, and still means the same."""
 
 import copy
 import gc
@@ -10,8 +10,11 @@ import torch
 from torch import nn
 
 from quantkit import errors, layout_cpu, ops, quantize, quantize_model
+from quantkit.scheme import Scheme
 
-pytestmark = pytest.mark.skipif(not layout_cpu.int4_block(), reason="needs AVX2 or AVX-512")
+pytestmark = pytest.mark.skipif(
+    not layout_cpu.block_rows(Scheme.of(4)), reason="needs AVX2 or AVX-512"
+)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -27,7 +30,7 @@ def test_the_weight_keeps_one_copy_and_its_meaning(bits):
     assert torch.equal(w.lookup(torch.arange(130)), dense)
     assert torch.equal(ops.linear(x.expand(100, -1), w), many)
     assert torch.equal(ops.linear(x.clone().requires_grad_(), w), y)
-    assert torch.equal(pickle.loads(pickle.dumps(w)).storage, stored)
+    assert torch.equal(pickle.loads(pickle.dumps(w)).qweight, stored)
     assert torch.equal(w.qweight, stored)
 
 

@@ -1,0 +1,138 @@
+"""Whatever code a packed layer is handed to, it gets what the dense layer would give."""
+
+import copy
+import gc
+import io
+import weakref
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import quantkit
+from quantkit import QuantkitError, layout_cpu
+from tests.support import logits, read_all, saved_model, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
+
+
+def size_of(layer):
+    return layer.weight.abs().mean()
+
+
+READERS = {
+    "loop": lambda self, x: sum(part(x) * part.weight.abs().mean() for part in self.parts),
+    "index": lambda self, x: x @ self.parts[1].weight.T,
+    "helper": lambda self, x: x * size_of(self.parts[0]),
+    "by name": lambda self, x: x * self.get_parameter("parts.0.weight").detach()[3],
+    "dtype": lambda self, x: x.to(next(self.parameters()).dtype),
+    "every parameter": lambda self, x: x * sum(p.abs().sum() for p in self.parameters()),
+}
+
+
+@pytest.mark.parametrize("method", ["forward", "encode"])
+@pytest.mark.parametrize("reader", READERS)
+def test_a_models_code_finds_the_dense_weight(reader, method, device):
+    class Reader(nn.Module):
+        def forward(self, x):
+            return READERS[reader](self, x)
+
+        def encode(self, x):
+            return READERS[reader](self, x)
+
+    module = Reader()
+    module.parts = nn.ModuleList(nn.Linear(128, 128) for _ in range(2))
+    module, x = module.to(device), torch.randn(4, 128, device=device)
+    expected = getattr(module, method)(x).detach()
+    quantkit.quantize_model(module, bits=8).half()
+    found = getattr(module, method)(x.half())
+    assert found.dtype == torch.float16
+    assert (found - expected).norm() < 0.02 * expected.norm()
+    assert module.parts[0].weight.dtype == next(module.parameters()).dtype == torch.int8
+
+
+def test_a_hook_finds_the_dense_weight_and_cannot_change_it():
+    layer, x = quantkit.quantize_model(nn.Linear(64, 8, bias=False), bits=8), torch.randn(2, 64)
+    with layer.register_forward_hook(lambda m, inputs, y: y - inputs[0] @ m.weight.T):
+        assert layer(x).abs().max() < 1e-6
+    layer.register_forward_hook(lambda m, inputs, y: m.weight.data.mul_(2))
+    with pytest.raises(QuantkitError, match="would change a packed weight"):
+        layer(x)
+
+
+def test_a_module_may_quantize_move_and_save_its_own_parts():
+    class Owner(nn.Sequential):
+        def shrink(self):
+            return quantkit.quantize_model(self).half().state_dict()
+
+    assert Owner(nn.Linear(64, 64)).shrink()["0.weight"].dtype == torch.int8
+
+
+def test_a_table_that_loading_casts_to_the_first_parameters_dtype(tmp_path):
+    config = transformers.Swinv2Config(
+        image_size=16, embed_dim=32, window_size=4, patch_size=2, depths=[1], num_heads=[2]
+    )
+    dense = transformers.Swinv2Model(config)
+    dense.save_pretrained(tmp_path / "source")
+    quantkit.quantize_checkpoint(tmp_path / "source", tmp_path / "out", bits=8, device="cpu")
+    loaded = quantkit.load(tmp_path / "out", "cpu")
+    torch.testing.assert_close(dict(loaded.named_buffers()), dict(dense.named_buffers()))
+
+
+def test_an_adapter_that_came_first_stays_dense_and_trains():
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model("llama"), lora).eval()
+    expected, trainable = logits(model), model.get_nb_trainable_parameters()[0]
+    quantkit.quantize_model(model, bits=8)
+    assert (logits(model) - expected).norm() < 0.05 * expected.norm()
+    model(torch.tensor([[3, 4]])).logits.sum().backward()
+    assert sum(p.numel() for p in model.parameters() if p.grad is not None) == trainable
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    source = saved_model(tmp_path / "source", dtype=torch.bfloat16)
+    quantkit.quantize_checkpoint(source, tmp_path / "out", embeddings=4, device="cpu")
+    return tmp_path / "out"
+
+
+def test_running_exporting_and_saving_leave_the_parameters_as_they_were(checkpoint, device):
+    model = quantkit.load(checkpoint, device)
+    before = {key: p.clone() for key, p in model.named_parameters()}
+    model.generate(torch.tensor([[3, 4]], device=device), max_new_tokens=5, min_new_tokens=5)
+    mlp, x = model.model.layers[0].mlp, torch.randn(1, 2, 96, device=device).bfloat16()
+    torch.testing.assert_close(torch.export.export(mlp, (x,)).module()(x), mlp(x))
+    state = model.state_dict()
+    torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)
+    assert all(torch.equal(state[key].cpu(), value) for key, value in read_all(checkpoint).items())
+
+
+def test_a_model_from_a_cpu_of_another_vector_width(checkpoint, monkeypatch):
+    expected, saved = logits(quantkit.load(checkpoint, "cpu")), io.BytesIO()
+    with monkeypatch.context() as patch:
+        other = 32 if layout_cpu._int4_block() == 64 else 64
+        patch.setattr(layout_cpu, "_int4_block", lambda: other)
+        torch.save(quantkit.load(checkpoint, "cpu"), saved)
+    saved.seek(0)
+    assert torch.equal(logits(torch.load(saved, weights_only=False)), expected)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_del_frees_the_weights_with_no_garbage_collector(checkpoint, device, copied):
+    gc.disable()
+    try:
+        model = quantkit.load(checkpoint, device)
+        model = copy.deepcopy(model) if copied else model
+        model.generate(torch.tensor([[3, 4]], device=device), max_new_tokens=5, min_new_tokens=5)
+        parameters = [weakref.ref(p) for p in model.parameters()]
+        del model
+        assert not any(p() is not None for p in parameters)
+    finally:
+        gc.enable()
+
+
+def test_a_model_that_has_no_name_can_still_be_saved(checkpoint, tmp_path):
+    copy.deepcopy(quantkit.load(checkpoint, "cpu")).save_pretrained(tmp_path / "again")
+    torch.testing.assert_close(read_all(tmp_path / "again"), read_all(checkpoint), rtol=0, atol=0)
