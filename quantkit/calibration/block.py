@@ -5,65 +5,59 @@ model's. Before a layer is rounded, it is refitted to turn the second into the f
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quantkit.calibration.blockwise import (
-    Batch,
-    BlockModel,
-    Enough,
-    fast_dtype,
-    fast_products,
-    first_tensor,
-    replaced,
-)
-from quantkit.calibration.dataflow import Anatomy, ExpertInputs, matrix_of, owner_of
-from quantkit.calibration.gradients import moment, second_moment
+from quantkit.calibration import patching
+from quantkit.calibration.blockwise import Batch, BlockModel, autocast, fast_dtype
+from quantkit.calibration.dataflow import Dataflow, ExpertInputs, matrix_of, owner_of
+from quantkit.calibration.gradients import cross_gram, gram
+from quantkit.calibration.patching import Form, StopForward, entered, first_tensor, replaced
 from quantkit.checkpoint.manifest import Packing
-from quantkit.methods.gptq import Metric, Rounded, round_calibrated
+from quantkit.methods import gptq
+from quantkit.methods.gptq import FactoredHessian, Rounded, round_calibrated
 
-_LOUDEST = 3.0  # times the median token. Attention sinks are hundreds of times louder.
+_MAX_TOKEN_NORM = 3.0  # times the median. Attention sinks are hundreds of times larger.
 
 
 class BlockCalibration:
-    """Works on a block that is held. It moves both lists of hidden states past the block."""
+    """Rounds a block that is in memory, and moves both lists of hidden states past it."""
 
     def __init__(
         self,
         model: BlockModel,
         index: int,
-        anatomy: Anatomy,
+        dataflow: Dataflow,
         batches: Sequence[Batch],
         original: list[Tensor],
         quantized: list[Tensor],
     ) -> None:
-        self.model, self.index, self.anatomy, self.batches = model, index, anatomy, batches
+        self.model, self.index, self.dataflow, self.batches = model, index, dataflow, batches
         self.original, self.quantized = original, quantized
         self.dtype = fast_dtype(model.device)
         # By batch: the original's inputs to each stage, and its residual stream there.
         self.inputs: dict[str, list[Tensor]] = {}
         self.streams: dict[str, list[Tensor]] = {}
-        self.outputs: dict[nn.Module, Tensor] = {}  # of the branches, in the pass that is running
-        self.forms: dict[nn.Module, tuple[bool, int | None]] = {}
+        self.outputs: dict[nn.Module, Tensor] = {}  # each branch's, in the current forward pass
+        self.forms: dict[nn.Module, tuple[bool, Form]] = {}
 
     def quantize(
         self, packings: Mapping[str, Packing], bands: Mapping[str, list[Tensor]], samples: int
     ) -> Iterator[tuple[str, Rounded]]:
-        """Each weight's channels. `bands` are moments of output gradients over `samples` tokens."""
-        with ExitStack() as stack:
-            for branch in self.anatomy.branches:
-                stack.enter_context(branch.register_forward_hook(self._note_branch))
+        """Each weight's channels. `bands` are output-side Hessians, from `samples` tokens."""
+        hooks = (b.register_forward_hook(self._note_branch) for b in self.dataflow.branches)
+        with entered(hooks) as stack:
             self._run_original()
-            for stage in self.anatomy.stages:
+            for stage in self.dataflow.stages:
                 if matrix_of(self.model, stage[0]).ndim == 3:
                     yield stage[0], self._round_experts(stage[0], packings[stage[0]])
                     continue
                 yield from self._round_stage(stage, packings, bands, samples)
-                if stage[0] in self.anatomy.writers:
+                if stage[0] in self.dataflow.writers:
                     stack.enter_context(self._settled(stage[0]))
                 del self.inputs[stage[0]]
             self._advance(self.quantized)
@@ -79,7 +73,7 @@ class BlockCalibration:
     def _run(self, states: list[Tensor], number: int) -> Tensor:
         self.number, self.hidden = number, states[number]
         self.outputs.clear()
-        with fast_products(self.model.device):
+        with autocast(self.model.device):
             return self.model.run(self.index, self.hidden, self.batches[number])
 
     def _advance(self, states: list[Tensor]) -> None:
@@ -88,78 +82,78 @@ class BlockCalibration:
             self.model.check_finite(self.model.keys(self.index), states[number])
 
     def _note_branch(self, branch: nn.Module, args: Any, output: Any) -> None:
-        extra = None if isinstance(output, Tensor) else len(output) - 1
-        self.forms[branch] = first_tensor(output).ndim > 2, extra
+        self.forms[branch] = first_tensor(output).ndim > 2, patching.form_of(output)
         self.outputs[branch] = first_tensor(output).reshape(self.hidden.shape).clone()
 
     def _stream(self) -> Tensor:
         """The residual stream so far, as [tokens, width]."""
         stream = self.hidden
         for branch, output in self.outputs.items():
-            stream = stream.add(output, alpha=self.anatomy.branches[branch])
+            stream = stream.add(output, alpha=self.dataflow.branches[branch])
         return stream.flatten(0, -2)
 
     def _run_original(self) -> None:
-        def keep(stage: list[str], module: nn.Module, args: Any) -> None:
+        def keep(key: str, module: nn.Module, args: Any) -> None:
             x = args[0].flatten(0, -2).to(self.dtype, copy=True)
-            self.inputs.setdefault(stage[0], []).append(x)
-            if stage[0] in self.anatomy.writers:
-                self.streams.setdefault(stage[0], []).append(self._stream())
+            self.inputs.setdefault(key, []).append(x)
+            if key in self.dataflow.writers:
+                self.streams.setdefault(key, []).append(self._stream())
 
-        with ExitStack() as stack:
-            for stage in self.anatomy.stages:
-                if matrix_of(self.model, stage[0]).ndim == 2:
-                    layer = owner_of(self.model, stage[0])
-                    stack.enter_context(layer.register_forward_pre_hook(partial(keep, stage)))
+        with entered(
+            owner_of(self.model, stage[0]).register_forward_pre_hook(partial(keep, stage[0]))
+            for stage in self.dataflow.stages
+            if matrix_of(self.model, stage[0]).ndim == 2
+        ):
             self._advance(self.original)
 
     def _settled(self, key: str) -> AbstractContextManager[None]:
         """A branch whose last layer is rounded, such as attention, need never run again."""
-        branch, layer = self.anatomy.writers[key], owner_of(self.model, key)
-        with fast_products(self.model.device):
+        branch, layer = self.dataflow.writers[key], owner_of(self.model, key)
+        with autocast(self.model.device):
             results = [layer.forward(x) for x in self.inputs[key]]
-        is_batched, extra = self.forms[branch]
+        is_batched, form = self.forms[branch]
 
         def recall(*args: Any, **kwargs: Any) -> Any:
             result = results[self.number].clone()
-            result = result.view(self.hidden.shape) if is_batched else result
-            return result if extra is None else (result, *[None] * extra)
+            return patching.in_form_of(
+                form, result.view(self.hidden.shape) if is_batched else result
+            )
 
         return replaced(branch, recall)
 
     def _measure(self, stage: list[str]) -> tuple[Tensor, dict[str, Tensor]]:
-        """The moment of a stage's inputs, and its weights refitted to make up their shortfall.
+        """The Hessian of a stage's inputs, and its weights refitted to make up their shortfall.
 
         A layer falls short by what its input lacks, and by what the stream that it adds to lacks.
         """
         key, weights = stage[0], {key: matrix_of(self.model, key) for key in stage}
         inputs, streams = self.inputs[key], self.streams.pop(key, None)
         n, k = weights[key].shape
-        own = weights[key].new_zeros(k, k)
+        hessian = weights[key].new_zeros(k, k)
         cross = weights[key].new_zeros(n if streams else k, k)
 
         def add(module: nn.Module, args: Any) -> None:
             x = args[0].flatten(0, -2).to(self.dtype, copy=True)
             missing, inputs[self.number] = inputs[self.number] - x, x
             if streams:
-                factor = self.anatomy.branches[self.anatomy.writers[key]]
+                factor = self.dataflow.branches[self.dataflow.writers[key]]
                 lag = (streams[self.number] - self._stream()) / factor
                 missing = lag + missing @ weights[key].mT
                 # The next norm divides each token by its size, and its error with it.
                 sizes = torch.linalg.vector_norm(self.original[self.number], dim=-1).view(-1, 1)
-                quiet = (_LOUDEST * sizes.median() / sizes).nan_to_num_(1).clamp_(max=1)
-                x, missing = x * quiet.to(x.dtype), missing.mul_(quiet)
-            own.add_(second_moment(x))
-            cross.add_(moment(missing, x))
-            raise Enough
+                shrink = (_MAX_TOKEN_NORM * sizes.median() / sizes).nan_to_num_(1).clamp_(max=1)
+                x, missing = x * shrink.to(x.dtype), missing.mul_(shrink)
+            hessian.add_(gram(x))
+            cross.add_(cross_gram(missing, x))
+            raise StopForward
 
         with owner_of(self.model, key).register_forward_pre_hook(add):
             for number in range(len(self.batches)):
-                with suppress(Enough):
+                with suppress(StopForward):
                     self._run(self.quantized, number)
-        self.model.check_finite(self.model.keys(self.index), own)
-        refit = Metric.of_refit(own, sum(map(len, inputs)))
-        return own, {
+        self.model.check_finite(self.model.keys(self.index), hessian)
+        refit = FactoredHessian(hessian, sum(map(len, inputs)), gptq.REFIT_DAMPING)
+        return hessian, {
             key: weight + refit.solve(cross if streams else weight @ cross)
             for key, weight in weights.items()
         }
@@ -171,9 +165,11 @@ class BlockCalibration:
         bands: Mapping[str, list[Tensor]],
         samples: int,
     ) -> Iterator[tuple[str, Rounded]]:
-        own, targets = self._measure(stage)
-        metric = Metric.of_inputs(own, sum(map(len, self.inputs[stage[0]])))
-        del own
+        hessian, targets = self._measure(stage)
+        factored = FactoredHessian(
+            hessian, sum(map(len, self.inputs[stage[0]])), gptq.INPUT_DAMPING
+        )
+        del hessian
         # Layers that are rounded alike go together: the loop over inputs is the slow part.
         kinds: dict[tuple[Any, ...], list[str]] = {}
         for key in stage:
@@ -181,12 +177,12 @@ class BlockCalibration:
             kinds.setdefault(kind, []).append(key)
         for (scheme, dtype, _), keys in kinds.items():
             weights = [matrix_of(self.model, key) for key in keys]
-            moments = [band.to(self.model.device) for key in keys for band in bands.get(key, [])]
+            outputs = [band.to(self.model.device) for key in keys for band in bands.get(key, [])]
             rounded = round_calibrated(
                 torch.cat(weights),
                 torch.cat([targets.pop(key) for key in keys]),
-                metric,
-                [Metric.of_channels(band, samples) for band in moments],
+                factored,
+                [FactoredHessian(band, samples, gptq.OUTPUT_DAMPING) for band in outputs],
                 scheme,
                 dtype,
             )
@@ -207,12 +203,11 @@ class BlockCalibration:
         with ExpertInputs(stack, keep):
             for number in range(len(self.batches)):
                 self._run(self.quantized, number)
-        parts = []
+        parts, scheme, dtype = [], packing.scheme, packing.scale_dtype
         for weight, pieces in zip(stack, seen, strict=True):
             x = torch.cat(pieces)
-            self.model.check_finite([key], own := second_moment(x))
-            metric = Metric.of_inputs(own, len(x))
-            scheme, dtype = packing.scheme, packing.scale_dtype
-            parts.append(round_calibrated(weight, weight, metric, [], scheme, dtype))
+            self.model.check_finite([key], hessian := gram(x))
+            factored = FactoredHessian(hessian, len(x), gptq.INPUT_DAMPING)
+            parts.append(round_calibrated(weight, weight, factored, [], scheme, dtype))
             weight.copy_(parts[-1].values(scheme))
         return Rounded.cat(parts)

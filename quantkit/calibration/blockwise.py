@@ -1,8 +1,7 @@
 """Run a causal language model with one block's weights in memory at a time."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,9 +10,13 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from quantkit.calibration import patching
+from quantkit.calibration.patching import Form, StopForward, entered, first_tensor, replaced
 from quantkit.checkpoint.sources.source import Source
+from quantkit.compat import cpu_multiplies_bfloat16
 from quantkit.errors import QuantkitError
 from quantkit.hf.architecture import model_class
+from quantkit.hf.compat import read_config, set_experts_implementation
 from quantkit.hf.key_mapping import Route, Shapes, find_routes
 from quantkit.hf.roles import roles_in
 
@@ -51,7 +54,7 @@ class BlockModel:
         inside = {m for m in self.model.get_decoder().modules() if isinstance(m, nn.ModuleList)}
         lists = {name: m for name, m in self.model.named_modules() if m in inside}
         if not any(map(len, lists.values())):
-            raise self.unfit("has no list of blocks")
+            raise self.refusal("has no list of blocks")
         path = max(lists, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
         self.blocks = list(lists[path])
         self.prefixes = [f"{path}.{index}." for index in range(len(self.blocks))]
@@ -59,14 +62,14 @@ class BlockModel:
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self._extra_outputs: list[int | None] = []
+        self._forms: list[Form] = []
 
     @classmethod
     def of(cls, source: Source, device: torch.device, purpose: str) -> "BlockModel":
         shapes = {name: tensor.spec.shape for name, tensor in source.tensors.items()}
         return cls(source.config, shapes, lambda n: source.tensors[n].whole(), device, purpose)
 
-    def unfit(self, reason: str) -> QuantkitError:
+    def refusal(self, reason: str) -> QuantkitError:
         return QuantkitError(
             f"{self.purpose} does not apply to {type(self.model).__name__}, which {reason}"
         )
@@ -85,7 +88,7 @@ class BlockModel:
             for key in keys:
                 path, _, leaf = key.rpartition(".")
                 owner = self.model.get_submodule(path)
-                is_parameter = leaf in owner._parameters
+                is_parameter = isinstance(absent := getattr(owner, leaf, None), nn.Parameter)
                 tied = key if key in self.routes else self._filled_by.get(self.roles[key].tie)
                 if tied is None:
                     if is_parameter:
@@ -93,9 +96,9 @@ class BlockModel:
                     continue
                 if tied not in loaded:
                     loaded |= self._load(self.routes[tied], dtype)
-                slots: Any = owner._parameters if is_parameter else owner._buffers
-                stack.callback(slots.__setitem__, leaf, slots[leaf])
-                slots[leaf] = nn.Parameter(loaded[tied], False) if is_parameter else loaded[tied]
+                value = nn.Parameter(loaded[tied], False) if is_parameter else loaded[tied]
+                stack.callback(setattr, owner, leaf, absent)
+                setattr(owner, leaf, value)
             yield
 
     def _load(self, route: Route, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -108,27 +111,21 @@ class BlockModel:
             tensor = read(next(iter(route.sources)))
             turned = route.transposed != self.roles[target].transposed
             return {target: tensor.mT.contiguous() if turned else tensor}
-        converter: Any = copy.deepcopy(route.converter)
-        for name, match in route.sources.items():
-            converter.add_tensor(match.target, name, match.pattern, partial(read, name))
-        made = converter.convert(target, model=self.model, config=self.model.config)
+        made = route.convert(self.model, read)
         for key in made:  # a rule that mixes channels does not declare all that it fills
             self.routes.setdefault(key, route)
-        return {k: (v[0] if isinstance(v, list) else v).contiguous() for k, v in made.items()}
+        return {key: tensor.contiguous() for key, tensor in made.items()}
 
-    @contextmanager
-    def streaming(self, blocks: Iterable[int], dtype: torch.dtype) -> Iterator[None]:
+    def streaming(self, blocks: Iterable[int], dtype: torch.dtype) -> AbstractContextManager[Any]:
         """Let the whole model run, with these blocks read anew for each call."""
 
         def forward(index: int, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with self.holding(self.keys(index), dtype):
                 return run(*args, **kwargs)
 
-        with ExitStack() as stack:
-            for index in blocks:
-                block = self.blocks[index]
-                stack.enter_context(replaced(block, partial(forward, index, block.forward)))
-            yield
+        return entered(
+            replaced(self.blocks[i], partial(forward, i, self.blocks[i].forward)) for i in blocks
+        )
 
     @torch.no_grad()
     def probe(self, visit: Callable[[int, Tensor, Batch], Tensor] | None = None) -> None:
@@ -137,23 +134,22 @@ class BlockModel:
         This comes before any other run. `visit` may stand in for `run`, to look at each block.
         """
         ids = torch.arange(_PROBE_TOKENS, device=self.device)[None] * 7 % self.vocabulary
-        extra = self._extra_outputs = []
+        self._forms.clear()
 
         def note(module: nn.Module, args: Any, output: Any) -> None:
-            extra.append(None if isinstance(output, Tensor) else len(output) - 1)
+            self._forms.append(patching.form_of(output))
 
-        with self.holding(self.outer_keys), ExitStack() as stack:
-            stack.enter_context(self.streaming(range(len(self.blocks)), torch.float32))
-            for block in self.blocks:
-                stack.enter_context(block.register_forward_hook(note))
+        hooks = entered(block.register_forward_hook(note) for block in self.blocks)
+        streaming = self.streaming(range(len(self.blocks)), torch.float32)
+        with self.holding(self.outer_keys), streaming, hooks:
             try:
                 expected = self.model(input_ids=ids, use_cache=False).logits
             except (TypeError, ValueError, AttributeError) as error:
                 if isinstance(error, QuantkitError):
                     raise
-                raise self.unfit(f"does not run on text alone ({error})") from None
-        if len(extra) != len(self.blocks):
-            raise self.unfit("does not run each of its blocks once")
+                raise self.refusal(f"does not run on text alone ({error})") from None
+        if len(self._forms) != len(self.blocks):
+            raise self.refusal("does not run each of its blocks once")
         (batch,), (hidden,) = self.embed([ids])
         for index in range(len(self.blocks)):
             with self.holding(self.keys(index)):
@@ -162,10 +158,10 @@ class BlockModel:
         with self.holding(self.outer_keys):
             self.check_finite(self.outer_keys, logits := self.logits(hidden, ids))
         if not (logits - expected).norm() <= 1e-3 * expected.norm():
-            raise self.unfit("passes more than hidden states from block to block")
+            raise self.refusal("passes more than hidden states from block to block")
 
-    def check_finite(self, held: Sequence[str], result: Tensor) -> None:
-        if result.isfinite().all():
+    def check_finite(self, held: Sequence[str], *results: Tensor) -> None:
+        if all(result.isfinite().all() for result in results):
             return
         state = self.model.state_dict()
         for key in held:
@@ -177,14 +173,10 @@ class BlockModel:
     @torch.no_grad()
     def embed(self, windows: Iterable[Tensor]) -> tuple[list[Batch], list[Tensor]]:
         """Each batch of [windows, tokens], and its hidden states before the first block."""
-        batches, states = [], []
+        batches = [Batch(ids.to(self.device), []) for ids in windows]
         with self.holding(self.outer_keys):
-            for ids in windows:
-                batch = Batch(ids.to(self.device), [])
-                hidden = self._skip_blocks(batch, None)
-                self.check_finite(self.outer_keys, hidden)
-                batches.append(batch)
-                states.append(hidden)
+            states = [self._skip_blocks(batch, None) for batch in batches]
+            self.check_finite(self.outer_keys, *states)
         return batches, states
 
     def run(self, index: int, hidden: Tensor, batch: Batch) -> Tensor:
@@ -199,40 +191,21 @@ class BlockModel:
     def _skip_blocks(self, batch: Batch, last: Tensor | None) -> Tensor:
         """Note each block's arguments. Give their input, or the logits if they had made `last`."""
 
-        def stand_in(extra: int | None, *args: Any, **kwargs: Any) -> Any:
+        def stand_in(form: Form, *args: Any, **kwargs: Any) -> Any:
             hidden = args[0] if args else kwargs.pop("hidden_states")
             batch.calls.append((args[1:], kwargs))
             if len(batch.calls) == len(self.blocks):
                 if last is None:
-                    raise Enough(hidden)
+                    raise StopForward(hidden)
                 hidden = last
-            return hidden if extra is None else (hidden, *[None] * extra)
+            return patching.in_form_of(form, hidden)
 
-        with ExitStack() as stack:
-            for block, extra in zip(self.blocks, self._extra_outputs, strict=True):
-                stack.enter_context(replaced(block, partial(stand_in, extra)))
+        pairs = zip(self.blocks, self._forms, strict=True)
+        with entered(replaced(block, partial(stand_in, form)) for block, form in pairs):
             try:
                 return first_tensor(self.model(input_ids=batch.ids, use_cache=False).logits)
-            except Enough as stop:
+            except StopForward as stop:
                 return first_tensor(stop.args)
-
-
-class Enough(Exception):
-    """Ends a forward pass that has given what was wanted."""
-
-
-@contextmanager
-def replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-
-
-def first_tensor(output: Any) -> Tensor:
-    tensor: Tensor = output[0] if isinstance(output, tuple | list) else output
-    return tensor
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -240,24 +213,24 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        native = torch.cpu._is_avx512_bf16_supported()
+        native = cpu_multiplies_bfloat16()
     return torch.bfloat16 if native else torch.float32
 
 
-def fast_products(device: torch.device) -> torch.autocast:
-    """Uncached, because weights change between the passes."""
+def autocast(device: torch.device) -> torch.autocast:
+    """Casts are not cached, because weights change between the passes."""
     enabled = fast_dtype(device) == torch.bfloat16
     return torch.autocast(device.type, torch.bfloat16, enabled, cache_enabled=False)
 
 
 def _build(config: Mapping[str, Any], purpose: str) -> Any:
     cls: Any = model_class(config)
-    settings = cls and cls.config_class.from_dict(copy.deepcopy(dict(config)))
+    settings = cls and read_config(cls, config)
     if not cls or not cls.can_generate() or settings.is_encoder_decoder:
         raise QuantkitError(
             f"{purpose} applies only to causal language models that transformers ships, and "
             f"{cls.__name__ if cls else 'this source'} is not one; leave that option out"
         )
-    settings._experts_implementation = "eager"  # one product per expert, which can be watched
+    set_experts_implementation(settings, "eager")  # one product per expert, which can be watched
     with init_empty_weights(include_buffers=False):
         return cls(settings).eval().requires_grad_(False)

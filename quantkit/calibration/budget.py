@@ -14,10 +14,11 @@ from torch import Tensor
 
 from quantkit.calibration import gradients, text
 from quantkit.calibration.blockwise import BlockModel
-from quantkit.checkpoint.manifest import Entry, Packing
+from quantkit.checkpoint.manifest import Entry, Packing, is_packed
 from quantkit.checkpoint.sources.hub import Location
 from quantkit.checkpoint.sources.source import Source
 from quantkit.errors import QuantkitError
+from quantkit.layout import ceil_div
 from quantkit.methods.gptq import round_plainly
 from quantkit.scheme import GROUP_SIZES, Scheme
 from quantkit.weight import rows_per_piece
@@ -48,17 +49,13 @@ def fit_to_size(
         dense = any(entry.role == "embedding" and not entry.packing for entry in entries)
         raise QuantkitError(
             f"{budget} bytes is too little: the smallest possible size is {smallest} bytes "
-            f"({-(-smallest // 10**5) / 10}MB) with these options; raise the target"
+            f"({ceil_div(smallest, 10**5) / 10}MB) with these options; raise the target"
             + (", or pack the embeddings too with --embeddings 4" if dense else "")
         )
-    if calibration is not None:
-        windows = text.calibration_windows(model, source.path, calibration, gradients.WINDOWS)
+    windows = text.windows_from(model, source.path, calibration, gradients.WINDOWS, progress)
     model.probe()
-    if calibration is None:
-        windows = text.sample_windows(model, gradients.WINDOWS, progress)
     packings: dict[str, list[Packing]] = {}
-    for entry in (entry for unit in options for option in unit for entry in option):
-        assert entry.packing is not None
+    for entry in (e for unit in options for option in unit for e in option if is_packed(e)):
         packings.setdefault(entry.name, []).append(entry.packing)
     harm = _measure(model, packings, windows, progress)
     losses = [
@@ -117,8 +114,7 @@ def _options(unit: Sequence[Entry], pinned: set[str]) -> list[list[Entry]]:
     """A unit under each scheme that it may get. A tensor fixed by --set takes the others along."""
 
     def under(entry: Entry, scheme: Scheme) -> Entry:
-        assert entry.packing is not None
-        if entry.name in pinned:
+        if entry.name in pinned or not entry.packing:
             return entry
         return replace(entry, packing=replace(entry.packing, scheme=scheme))
 

@@ -1,7 +1,7 @@
 """Learn how a block is wired by watching it run, so that no architecture needs code of its own."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from quantkit.calibration.blockwise import Batch, BlockModel, first_tensor
+from quantkit.calibration.blockwise import Batch, BlockModel
+from quantkit.calibration.patching import entered, first_tensor
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm")
 
 
 @dataclass
-class Anatomy:
+class Dataflow:
     """`stages` lists weights in running order. Those of one stage read the same input.
 
     The block's output is its input plus each child of `branches` times its factor, if it has
@@ -59,25 +60,24 @@ def matrix_of(model: BlockModel, key: str) -> Tensor:
     return weight.mT if model.roles[key].transposed else weight
 
 
-def study(model: BlockModel, wanted: Collection[str]) -> list[Anatomy]:
+def trace_blocks(model: BlockModel, wanted: Collection[str]) -> list[Dataflow]:
     """Probe the model. A weight that does not see each token once, or is tied, is in no stage."""
-    found: list[Anatomy] = []
-    ties = [role.tie for role in model.roles.values()]
+    found: list[Dataflow] = []
+    ties = Counter(role.tie for role in model.roles.values())
 
     def visit(index: int, hidden: Tensor, batch: Batch) -> Tensor:
-        keys = [k for k in model.keys(index) if k in wanted]
-        keys = [key for key in keys if ties.count(model.roles[key].tie) == 1]
-        anatomy, output = _study_block(model, index, keys, hidden, batch)
-        found.append(anatomy)
+        keys = [k for k in model.keys(index) if k in wanted and ties[model.roles[k].tie] == 1]
+        dataflow, output = _trace_block(model, index, keys, hidden, batch)
+        found.append(dataflow)
         return output
 
     model.probe(visit)
     return found
 
 
-def _study_block(
+def _trace_block(
     model: BlockModel, index: int, keys: list[str], hidden: Tensor, batch: Batch
-) -> tuple[Anatomy, Tensor]:
+) -> tuple[Dataflow, Tensor]:
     calls: dict[str, list[tuple[Tensor, Tensor]]] = {}
     children: dict[nn.Module, Tensor] = {}
 
@@ -91,33 +91,32 @@ def _study_block(
         if isinstance(made := first_tensor(output), Tensor) and made.numel() == hidden.numel():
             children[module] = made.flatten().clone()
 
-    with ExitStack() as stack:
-        for key in keys:
-            if (weight := matrix_of(model, key)).ndim == 3:
-                stack.enter_context(ExpertInputs(weight, partial(note_stack, key)))
-            else:
-                hook = partial(note_layer, key)
-                stack.enter_context(owner_of(model, key).register_forward_hook(hook))
-        for child in model.blocks[index].children():
-            stack.enter_context(child.register_forward_hook(note_child))
+    layers = (
+        ExpertInputs(weight, partial(note_stack, key))
+        if (weight := matrix_of(model, key)).ndim == 3
+        else owner_of(model, key).register_forward_hook(partial(note_layer, key))
+        for key in keys
+    )
+    hooks = (child.register_forward_hook(note_child) for child in model.blocks[index].children())
+    with entered(layers), entered(hooks):
         output = model.run(index, hidden, batch)
-    anatomy, shared = Anatomy(branches=_branches(children, (output - hidden).flatten())), None
+    dataflow, shared = Dataflow(branches=_branches(children, (output - hidden).flatten())), None
     for key, seen in calls.items():
         if not seen:
-            anatomy.stages.append([key])
+            dataflow.stages.append([key])
             shared = None
         elif len(seen) == 1 and seen[0][0].shape[:-1].numel() == batch.ids.numel():
             x, y = seen[0]
             if shared is None or not torch.equal(shared, x):
-                anatomy.stages.append([])
-            anatomy.stages[-1].append(key)
+                dataflow.stages.append([])
+            dataflow.stages[-1].append(key)
             shared = x
-            for branch in anatomy.branches:
+            for branch in dataflow.branches:
                 if torch.equal(children[branch], y.flatten()):
-                    anatomy.writers[key] = branch
-    alone = [stage[0] for stage in anatomy.stages if len(stage) == 1]
-    anatomy.writers = {key: branch for key, branch in anatomy.writers.items() if key in alone}
-    return anatomy, output
+                    dataflow.writers[key] = branch
+    alone = [stage[0] for stage in dataflow.stages if len(stage) == 1]
+    dataflow.writers = {key: branch for key, branch in dataflow.writers.items() if key in alone}
+    return dataflow, output
 
 
 def _branches(children: dict[nn.Module, Tensor], change: Tensor) -> dict[nn.Module, float]:

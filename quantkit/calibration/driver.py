@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from tqdm import tqdm
 from quantkit.calibration import gradients, text
 from quantkit.calibration.block import BlockCalibration
 from quantkit.calibration.blockwise import BlockModel
-from quantkit.calibration.dataflow import Anatomy, study
-from quantkit.checkpoint.manifest import Entry, Packing
+from quantkit.calibration.dataflow import Dataflow, trace_blocks
+from quantkit.checkpoint.manifest import Entry, PackedEntry, Packing, is_packed
 from quantkit.checkpoint.sources.hub import Location
 from quantkit.checkpoint.sources.source import Source
 from quantkit.errors import QuantkitError
@@ -26,7 +27,7 @@ from quantkit.weight import QuantizedWeight, rows_per_piece
 Result = tuple[QuantizedWeight, dict[str, float]]
 
 _WINDOWS = 32, 128
-_TOKENS_PER_INPUT = 4  # of the widest layer, whose moment has that many dimensions to fill
+_TOKENS_PER_INPUT = 4  # of the widest layer, whose Hessian has that many dimensions to fill
 _BATCH_WINDOWS = {"cpu": 2, "cuda": 8}
 
 
@@ -43,75 +44,69 @@ def calibrate(
     It lacks the weights that text does not reach, such as a vision tower's.
     """
     model = BlockModel.of(source, device, CALIBRATED)
-    chosen = {e.name: e for e in entries if e.packing and e.packing.method == CALIBRATED}
+    chosen = {e.name: e for e in filter(is_packed, entries) if e.packing.method == CALIBRATED}
     count = window_count(max(entry.shape[-1] for entry in chosen.values()))
-    path = scratch / "windows.pt"
-    if calibration is not None:  # before the probe, so that a bad file is reported at once
-        _save(text.calibration_windows(model, source.path, calibration, count), path)
-    packings = packings_by_key(model, chosen)
-    anatomies = study(model, packings)
-    if not path.exists():
-        _save(text.sample_windows(model, count, progress), path)
-    return calibrate_blocks(model, chosen, anatomies, _load(path), scratch, progress)
+    if not (path := scratch / "windows.pt").exists():
+        _save(text.windows_from(model, source.path, calibration, count, progress), path)
+    dataflows = trace_blocks(model, packings_by_key(model, chosen))
+    return calibrate_blocks(model, chosen, dataflows, _load(path), scratch, progress)
 
 
 def window_count(widest: int) -> int:
     return min(max(_TOKENS_PER_INPUT * widest // text.WINDOW, _WINDOWS[0]), _WINDOWS[1])
 
 
-def packings_by_key(model: BlockModel, entries: Mapping[str, Entry]) -> dict[str, Packing]:
+def packings_by_key(model: BlockModel, entries: Mapping[str, PackedEntry]) -> dict[str, Packing]:
     """By the model's keys, which are not always the checkpoint's."""
-    packings = {}
-    for key, route in model.routes.items():
-        kinds = {entries[name].packing if name in entries else None for name in route.sources}
-        if len(kinds) == 1 and (packing := kinds.pop()):
-            packings[key] = packing
-    return packings
+    found = {
+        key: {entries[name].packing if name in entries else None for name in route.sources}
+        for key, route in model.routes.items()
+    }
+    return {key: one for key, kinds in found.items() if len(kinds) == 1 and (one := kinds.pop())}
 
 
 @torch.no_grad()
 def calibrate_blocks(
     model: BlockModel,
-    entries: Mapping[str, Entry],
-    anatomies: Sequence[Anatomy],
+    entries: Mapping[str, PackedEntry],
+    dataflows: Sequence[Dataflow],
     windows: Tensor,
     scratch: Path,
     progress: bool,
 ) -> Mapping[str, Result]:
     packings = packings_by_key(model, entries)
-    keys = [[key for stage in anatomy.stages for key in stage] for anatomy in anatomies]
+    keys = [[key for stage in dataflow.stages for key in stage] for dataflow in dataflows]
     if not any(keys):
         raise QuantkitError("gptq finds no packed weight in the model's blocks; use rtn")
     results = [scratch / f"block-{index}.pt" for index in range(len(keys))]
-    moments = [scratch / f"moments-{index}.pt" for index in range(len(keys))]
+    hessians = [scratch / f"hessians-{index}.pt" for index in range(len(keys))]
     measured = windows[: gradients.WINDOWS]
 
     @contextmanager
     def watch(index: int) -> Iterator[None]:
         layers = [key for key in keys[index] if model.model.get_parameter(key).ndim == 2]
-        with gradients.channel_moments(model, layers) as found:
+        with gradients.output_hessians(model, layers) as found:
             yield
-        for bands in found.values():
-            model.check_finite(model.keys(index), torch.cat([band.diagonal() for band in bands]))
-        _save({key: [band.cpu() for band in bands] for key, bands in found.items()}, moments[index])
+        model.check_finite(model.keys(index), *chain(*found.values()))
+        _save(
+            {key: [band.cpu() for band in bands] for key, bands in found.items()}, hessians[index]
+        )
 
-    if not all(a.exists() or b.exists() for a, b in zip(results, moments, strict=True)):
+    if not all(a.exists() or b.exists() for a, b in zip(results, hessians, strict=True)):
         gradients.backpropagate(model, measured, watch, scratch, progress)
     if not all(path.exists() for path in results):
         batches, original = model.embed(torch.split(windows, _BATCH_WINDOWS[model.device.type]))
         quantized = list(original)
-        for index in tqdm(range(len(keys)), "Calibrating", unit="block", disable=not progress):
+        for index, flow in enumerate(tqdm(dataflows, "Calibrating", disable=not progress)):
             with model.holding(model.keys(index)):
-                block = BlockCalibration(
-                    model, index, anatomies[index], batches, original, quantized
-                )
+                block = BlockCalibration(model, index, flow, batches, original, quantized)
                 if results[index].exists():
                     saved = _load(results[index]).items()
                     block.replay({k: Rounded(*r).values(packings[k].scheme) for k, r in saved})
                 else:
-                    found = block.quantize(packings, _load(moments[index]), measured.numel())
+                    found = block.quantize(packings, _load(hessians[index]), measured.numel())
                     _save({k: [part.cpu().clone() for part in r] for k, r in found}, results[index])
-                moments[index].unlink(missing_ok=True)
+                hessians[index].unlink(missing_ok=True)
     files = {key: path for path, block in zip(results, keys, strict=True) for key in block}
     return _Results(model, entries, files)
 
@@ -120,7 +115,7 @@ class _Results(Mapping[str, Result]):
     """Takes the model's channels back to the checkpoint's tensors, and packs them."""
 
     def __init__(
-        self, model: BlockModel, entries: Mapping[str, Entry], files: Mapping[str, Path]
+        self, model: BlockModel, entries: Mapping[str, PackedEntry], files: Mapping[str, Path]
     ) -> None:
         self.model, self.entries, self.files = model, entries, files
         self.routes = {
@@ -139,7 +134,6 @@ class _Results(Mapping[str, Result]):
 
     def __getitem__(self, name: str) -> Result:
         entry, rounded = self.entries[name], self._channels(name)
-        assert entry.packing is not None
         scheme, device = entry.packing.scheme, self.model.device
         rounded = Rounded(*(part.to(device) for part in rounded))
         source = self.model.read(name).to(device)

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
-from quantkit.calibration.blockwise import BlockModel, fast_dtype, fast_products
+from quantkit.calibration.blockwise import BlockModel, autocast, fast_dtype
 from quantkit.calibration.dataflow import owner_of
+from quantkit.calibration.patching import entered
+from quantkit.layout import ceil_div
 
 WINDOWS = 16
 _BAND = 1024  # channels whose gradients are correlated with each other; memory grows with it
@@ -37,10 +39,9 @@ def backpropagate(
     with tqdm(desc="Measuring", total=2 * count, unit="block", disable=not progress) as bar:
         for index in range(count):
             torch.save(states, folder / f"inputs-{index}.pt")
-            with model.holding(model.keys(index)), torch.no_grad(), fast_products(model.device):
+            with model.holding(model.keys(index)), torch.no_grad(), autocast(model.device):
                 states = [model.run(index, *pair) for pair in zip(states, batches, strict=True)]
-                for state in states:
-                    model.check_finite(model.keys(index), state)
+                model.check_finite(model.keys(index), *states)
             bar.update()
         generator = torch.Generator().manual_seed(0)
         with model.holding(model.outer_keys), torch.enable_grad():
@@ -51,7 +52,7 @@ def backpropagate(
             path.unlink()
             with model.holding(model.keys(index)), torch.enable_grad(), watch(index):
                 for number, (hidden, batch) in enumerate(zip(states, batches, strict=True)):
-                    with fast_products(model.device), _repeatable_attention(model.device):
+                    with autocast(model.device), _repeatable_attention(model.device):
                         output = model.run(index, hidden.requires_grad_(), batch)
                     output.backward(gradients[number])  # type: ignore[no-untyped-call]
                     gradients[number] = hidden.grad
@@ -66,39 +67,37 @@ def _repeatable_attention(device: torch.device) -> AbstractContextManager[Any]:
 def _last_gradient(
     model: BlockModel, hidden: Tensor, ids: Tensor, generator: torch.Generator
 ) -> Tensor:
-    with fast_products(model.device):
+    with autocast(model.device):
         logits = model.logits(hidden.requires_grad_(), ids)
-    chances = F.softmax(logits.detach(), -1, dtype=torch.float32)
-    model.check_finite(model.outer_keys, chances[..., 0])
+    probs = F.softmax(logits.detach(), -1, dtype=torch.float32)
+    model.check_finite(model.outer_keys, probs[..., 0])
     draws = torch.rand(*ids.shape, 1, generator=generator).to(model.device)
-    labels = torch.searchsorted(chances.cumsum(-1), draws).clamp_(max=chances.shape[-1] - 1)
-    chances.scatter_(-1, labels, chances.gather(-1, labels) - 1)  # cross-entropy's gradient
-    return torch.autograd.grad(logits, hidden, chances.to(logits.dtype))[0]
+    labels = torch.searchsorted(probs.cumsum(-1), draws).clamp_(max=probs.shape[-1] - 1)
+    probs.scatter_(-1, labels, probs.gather(-1, labels) - 1)  # cross-entropy's gradient
+    return torch.autograd.grad(logits, hidden, probs.to(logits.dtype))[0]
 
 
 @contextmanager
-def channel_moments(model: BlockModel, keys: Sequence[str]) -> Iterator[dict[str, list[Tensor]]]:
-    """Sum the second moment of the gradients at these layers' outputs, in diagonal bands."""
-    moments: dict[str, list[Tensor]] = {}
+def output_hessians(model: BlockModel, keys: Sequence[str]) -> Iterator[dict[str, list[Tensor]]]:
+    """Sum the Gram matrix of the gradients at these layers' outputs, in diagonal bands."""
+    hessians: dict[str, list[Tensor]] = {}
 
     def add(key: str, gradient: Tensor) -> None:
         rows = gradient.flatten(0, -2)
         norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True).float()
         limit = _CLIP * norms.square().mean().sqrt()
         rows = rows * (limit / norms).nan_to_num_(1).clamp_(max=1).to(rows.dtype)
-        bands = [second_moment(b) for b in rows.tensor_split(-(-rows.shape[1] // _BAND), 1)]
-        if key in moments:
-            bands = [total.add_(band) for total, band in zip(moments[key], bands, strict=True)]
-        moments[key] = bands
+        bands = [gram(b) for b in rows.tensor_split(ceil_div(rows.shape[1], _BAND), 1)]
+        if key in hessians:
+            bands = [total.add_(band) for total, band in zip(hessians[key], bands, strict=True)]
+        hessians[key] = bands
 
     def attach(key: str, module: nn.Module, args: Any, output: Any) -> None:
         if output.requires_grad:
             output.register_hook(partial(add, key))
 
-    with ExitStack() as stack:
-        for key in keys:
-            stack.enter_context(owner_of(model, key).register_forward_hook(partial(attach, key)))
-        yield moments
+    with entered(owner_of(model, key).register_forward_hook(partial(attach, key)) for key in keys):
+        yield hessians
 
 
 @contextmanager
@@ -111,24 +110,22 @@ def squared_gradients(model: BlockModel, keys: Sequence[str]) -> Iterator[dict[s
         sums[key].addcmul_(weight.grad, weight.grad)
         weight.grad = None
 
-    with ExitStack() as stack:
-        for key, weight in weights.items():
-            stack.enter_context(weight.register_post_accumulate_grad_hook(partial(add, key)))
+    with entered(weights[k].register_post_accumulate_grad_hook(partial(add, k)) for k in keys):
         yield sums
 
 
-def moment(left: Tensor, right: Tensor) -> Tensor:
+def cross_gram(left: Tensor, right: Tensor) -> Tensor:
     """left' right in float32, for [tokens, .] inputs. A GPU can afford to compute it so too."""
     dtype = fast_dtype(left.device) if left.is_cpu else torch.float32
     with torch.autocast(left.device.type, enabled=False):
         return (left.to(dtype).mT @ right.to(dtype)).float()
 
 
-def second_moment(rows: Tensor) -> Tensor:
-    """`moment(rows, rows)`, which is symmetric, so a wide one takes about half the products."""
+def gram(rows: Tensor) -> Tensor:
+    """`cross_gram(rows, rows)`, which is symmetric, so a wide one takes about half the products."""
     if (half := rows.shape[1] // 2) < 256:
-        return moment(rows, rows)
+        return cross_gram(rows, rows)
     left, right = rows[:, :half], rows[:, half:]
-    corner = moment(left, right)
-    top, bottom = [second_moment(left), corner], [corner.mT, second_moment(right)]
+    corner = cross_gram(left, right)
+    top, bottom = [gram(left), corner], [corner.mT, gram(right)]
     return torch.cat([torch.cat(top, 1), torch.cat(bottom, 1)])

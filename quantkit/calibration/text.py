@@ -29,6 +29,15 @@ def window_length(model: BlockModel) -> int:
     return min(WINDOW, limit) if limit and limit > 0 else WINDOW
 
 
+def windows_from(
+    model: BlockModel, folder: Path, file: Location | None, count: int, progress: bool
+) -> Tensor:
+    if file is not None:
+        return calibration_windows(model, folder, file, count)
+    model.probe()  # a model that cannot be calibrated is refused before it writes
+    return sample_windows(model, count, progress)
+
+
 def calibration_windows(model: BlockModel, folder: Path, file: Location, count: int) -> Tensor:
     windows = read_windows(model, folder, file, count)
     if windows.numel() < _FEWEST_TO_CALIBRATE:

@@ -35,7 +35,7 @@ def _read_layer(tensors: Tensors, module: str, group_size: Any, symmetric: bool)
         group_size,
         symmetric,
         scales,
-        [f"{module}.{suffix}" for suffix in ("qweight", "qzeros", "scales")],
+        ("qweight", "qzeros", "scales"),
         lambda start, stop: _channels(codes.read(start // 8, (stop - start) // 8, k, words)),
         lambda: scales.whole().t(),
         lambda: _channels(zeros.whole()),

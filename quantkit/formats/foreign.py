@@ -1,19 +1,21 @@
 """What GPTQ, AWQ and compressed-tensors have in common: unsigned codes packed into words."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantkit.checkpoint.files import CONFIG
-from quantkit.checkpoint.tensor_file import StoredTensor, TensorSpec, read_json
+from quantkit.checkpoint.blocks import Block, blocks
+from quantkit.checkpoint.manifest import is_packed
+from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.tensor_file import StoredTensor, TensorSpec
 from quantkit.errors import QuantkitError
+from quantkit.layout import ceil_div
 from quantkit.scheme import PER_CHANNEL
-from quantkit.weight import FLOAT_DTYPES
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 Tensors = Mapping[str, StoredTensor]
 WORD_DTYPES = (torch.int32, torch.int16, torch.int8, torch.int64)
@@ -32,7 +34,7 @@ class ForeignWeight:
     group_size: int
     symmetric: bool
     scales: StoredTensor
-    keys: list[str]  # the tensors that it is made of
+    suffixes: tuple[str, ...]  # of the tensors that it is made of
     read_codes: Callable[[int, int], Tensor]  # of a range of channels
     read_scales: Callable[[], Tensor]
     read_zeros: Callable[[], Tensor] | None
@@ -40,21 +42,11 @@ class ForeignWeight:
     zeros_advice: str = "correct the config, if you know which is right"
 
 
-def quantization_settings(folder: Path) -> dict[str, Any]:
-    """From config.json, or from the file of its own that older writers use. Empty if dense."""
-    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
-    found = config.get("quantization_config") or config.get("compression_config")
-    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
-        if not found and (folder / name).is_file():
-            found = {"quant_method": method} | read_json(folder / name)
-    return found if isinstance(found, dict) else {}
-
-
-def import_advice(settings: Mapping[str, Any], location: object) -> str | None:
-    method = settings.get("quant_method")
-    if method not in ("gptq", "awq", "compressed-tensors"):
-        return None
-    return f"it is {method}, so run `quantkit convert {location} OUTPUT --to quantkit`"
+def our_blocks(checkpoint: Checkpoint, name: str) -> Iterator[tuple[Block, QuantizedWeight]]:
+    """A packed weight of ours, a few channels at a time."""
+    if is_packed(entry := checkpoint.entries[name]):
+        for block in blocks(entry.shape, entry.packing.transposed, torch.device("cpu")):
+            yield block, checkpoint.read_block(entry, block)
 
 
 def unpack_words(words: Tensor, bits: int) -> Tensor:
@@ -86,7 +78,7 @@ def check_scheme(module: str, bits: Any, group_size: Any) -> None:
 
 
 def count_groups(k: int, group_size: int) -> int:
-    return 1 if group_size == PER_CHANNEL else -(-k // group_size)
+    return 1 if group_size == PER_CHANNEL else ceil_div(k, group_size)
 
 
 def part(

@@ -11,6 +11,7 @@ from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.formats import foreign
 from quantkit.formats.foreign import WORD_DTYPES, ForeignWeight, Tensors, part, unpack_words
+from quantkit.layout import ceil_div
 
 _ADVICE = (
     'version 1 stores zero - 1, and some files that say "gptq" are really version 2; '
@@ -48,10 +49,10 @@ def _read_layer(
     if f"{module}.g_idx" in tensors or config.get("desc_act"):
         column_groups = part(tensors, f"{module}.g_idx", (None,), (torch.int32, torch.int64))
         k = column_groups.spec.numel
-        part(tensors, f"{module}.qweight", (-(-k // fields), n), WORD_DTYPES)
+        part(tensors, f"{module}.qweight", (ceil_div(k, fields), n), WORD_DTYPES)
     groups = foreign.count_groups(k, group_size)
     scales = part(tensors, f"{module}.scales", (groups, n))
-    zeros = part(tensors, f"{module}.qzeros", (groups, -(-n // fields)), (codes.spec.dtype,))
+    zeros = part(tensors, f"{module}.qzeros", (groups, ceil_div(n, fields)), (codes.spec.dtype,))
 
     def read_codes(start: int, stop: int) -> Tensor:
         return unpack_words(codes.read(start, stop - start, rows, n).t(), bits)[:, :k]
@@ -68,7 +69,7 @@ def _read_layer(
         group_size,
         bool(config.get("sym", True)),
         scales,
-        [f"{module}.{suffix}" for suffix in ("qweight", "qzeros", "scales", "g_idx")],
+        ("qweight", "qzeros", "scales", "g_idx"),
         read_codes,
         lambda: scales.whole().t(),
         read_zeros,

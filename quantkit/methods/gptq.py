@@ -1,11 +1,12 @@
 """Round a weight so that its errors cancel where the model would feel them.
 
-With E the error, the loss is trace(E' G E H). H is the second moment of the layer's inputs, as in
-GPTQ: each input's error is made up for by the inputs not yet rounded. G is the second moment of the
-gradients at its outputs, and does the same across channels, in a few passes.
+With E the error, the loss is trace(E' G E H). H is GPTQ's Hessian, X'X of the layer's inputs:
+each input's error is fed back into the inputs not yet rounded. G is the same product of the
+gradients at the outputs, and feeds errors back across channels, in a few passes.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -18,9 +19,10 @@ from quantkit.scheme import Scheme
 from quantkit.weight import decode
 
 _PASSES = 8
-_INPUT_DAMPING = 0.01, 0.5  # a floor, and a multiple of inputs per token seen
-_REFIT_DAMPING = 0.01, 8.0  # a refit has far more freedom than rounding to fit the text alone
-_CHANNEL_DAMPING = 0.05, 2.0
+# Each damping is a floor, and a multiple of the Hessian's width per token seen.
+INPUT_DAMPING = 0.01, 0.5
+REFIT_DAMPING = 0.01, 8.0  # a refit has far more freedom than rounding to fit the text alone
+OUTPUT_DAMPING = 0.05, 2.0
 _MAX_DRIFT = 0.75  # of a channel's norm. Zeros are 1 away, and another channel about 1.4.
 
 
@@ -42,43 +44,31 @@ class Rounded(NamedTuple):
         return Rounded(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
-class Metric:
-    """A damped second moment as R R', with R upper triangular and the largest axes first."""
+class FactoredHessian:
+    """A damped Hessian as R R', with R upper triangular and the largest axes first."""
 
-    def __init__(self, moment: Tensor, samples: int, damping: tuple[float, float]) -> None:
-        diagonal = moment.diagonal()
+    def __init__(self, hessian: Tensor, samples: int, damping: tuple[float, float]) -> None:
+        diagonal = hessian.diagonal()
         self.unit = float(diagonal.mean()) or 1.0  # an expert may have seen no token
         self.order = diagonal.argsort(descending=True, stable=True)
         # Fewer samples earn less trust. Half of the damping is the same for every axis, which
-        # keeps dead channels and singular moments solvable.
-        share = damping[0] + damping[1] * len(moment) / max(samples, 1)
+        # keeps dead channels and singular Hessians solvable.
+        share = damping[0] + damping[1] * len(hessian) / max(samples, 1)
         backwards = self.order.flip(0)
-        damped = moment.index_select(0, backwards).index_select(1, backwards).div_(self.unit)
+        damped = hessian.index_select(0, backwards).index_select(1, backwards).div_(self.unit)
         extra = (damped.diagonal() + 1) * (share / 2)
         while True:
             damped.diagonal().add_(extra)
             lower, failed = torch.linalg.cholesky_ex(damped)
             if not failed or not damped.isfinite().all():
                 break
-            extra *= 4  # rounding left it indefinite
+            extra *= 4  # float32 rounding left the Hessian indefinite
         self.diagonal = damped.diagonal().flip(0)[self.order.argsort()]
         del damped
         self.factor = lower.flip(0, 1)
 
-    @classmethod
-    def of_inputs(cls, moment: Tensor, tokens: int) -> "Metric":
-        return cls(moment, tokens, _INPUT_DAMPING)
-
-    @classmethod
-    def of_refit(cls, moment: Tensor, tokens: int) -> "Metric":
-        return cls(moment, tokens, _REFIT_DAMPING)
-
-    @classmethod
-    def of_channels(cls, moment: Tensor, tokens: int) -> "Metric":
-        return cls(moment, tokens, _CHANNEL_DAMPING)
-
     def solve(self, rows: Tensor) -> Tensor:
-        """`rows` times the inverse of the damped moment."""
+        """`rows` times the inverse of the damped Hessian."""
         rows = rows[:, self.order] / self.unit
         rows = torch.linalg.solve_triangular(self.factor.mT, rows, upper=False, left=False)
         rows = torch.linalg.solve_triangular(self.factor, rows, upper=True, left=False)
@@ -100,8 +90,8 @@ def round_plainly(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> Rounded
 def round_calibrated(
     weight: Tensor,
     target: Tensor,
-    inputs: Metric,
-    bands: Sequence[Metric],
+    inputs: FactoredHessian,
+    bands: Sequence[FactoredHessian],
     scheme: Scheme,
     dtype: torch.dtype,
 ) -> Rounded:
@@ -111,10 +101,9 @@ def round_calibrated(
     """
     if not bands:
         return _round_channels(weight, target, inputs, scheme, dtype)
-    errors, orders, first = torch.zeros_like(target), [], 0
-    for band in bands:
-        orders.append(band.order + first)
-        first += len(band.order)
+    errors = torch.zeros_like(target)
+    firsts = accumulate((len(band.order) for band in bands[:-1]), initial=0)
+    orders = [band.order + first for band, first in zip(bands, firsts, strict=True)]
     parts, visited = [], []
     for step in range(_PASSES):
         channels, aims = [], []
@@ -134,19 +123,19 @@ def round_calibrated(
 
 
 def _round_channels(
-    weight: Tensor, target: Tensor, inputs: Metric, scheme: Scheme, dtype: torch.dtype
+    weight: Tensor, target: Tensor, inputs: FactoredHessian, scheme: Scheme, dtype: torch.dtype
 ) -> Rounded:
-    # No price of an input's error foretells the best scales, since rounding moves later inputs.
-    # So several run side by side, and each channel keeps whichever ends best.
-    lasting = inputs.factor.diagonal().square()[inputs.order.argsort()]  # after all making up
-    prices = torch.stack([lasting, lasting.sqrt(), lasting**1.5, inputs.diagonal])
-    scales, zeros = (t.flatten(0, 1) for t in search_scales(target, prices, scheme, dtype))
-    copies = target.repeat(len(prices), 1)
+    # No weighting of the inputs predicts the best scales, since error feedback moves later inputs.
+    # So several weightings run side by side, and each channel keeps the one with the least loss.
+    lasting = inputs.factor.diagonal().square()[inputs.order.argsort()]  # net of error feedback
+    weightings = torch.stack([lasting, lasting.sqrt(), lasting**1.5, inputs.diagonal])
+    scales, zeros = (t.flatten(0, 1) for t in search_scales(target, weightings, scheme, dtype))
+    copies = target.repeat(len(weightings), 1)
     codes, losses = round_in_order(copies, scales, zeros, inputs.order, inputs.factor, scheme)
     n = len(target)
     best = losses.view(-1, n).argmin(0) * n + torch.arange(n, device=target.device)
     rounded = Rounded(codes, scales.to(dtype), zeros.to(torch.uint8)).take(best)
-    # What strays this far fits the calibration text alone. `verify` relies on the limit too.
+    # A channel past the limit has overfitted the calibration text. `verify` checks this limit.
     drift = torch.linalg.vector_norm(rounded.values(scheme) - weight, dim=-1)
     if (strays := ~(drift <= drift_limit(weight))).any():
         for part, plain in zip(rounded, round_plainly(weight[strays], scheme, dtype), strict=True):

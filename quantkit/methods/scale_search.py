@@ -18,7 +18,7 @@ _FACTORS = {
 def search_scales(
     weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """For [N, K] weights and [C, K] ways to price a squared error: [C, N, G] scales and zeros.
+    """For [N, K] weights and [C, K] weightings of the squared error: [C, N, G] scales and zeros.
 
     Both are floats. Each scale is a value of `dtype`, and a symmetric zero is the midpoint.
     """

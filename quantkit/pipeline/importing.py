@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,12 @@ from quantkit.checkpoint.blocks import blocks
 from quantkit.checkpoint.manifest import IMPORTED, Entry, Packing
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.sources.quantized import quantization_settings
 from quantkit.checkpoint.sources.source import Source, open_stored, plain_config
 from quantkit.checkpoint.staging import check_output, staged
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.tensor_file import TensorSpec
-from quantkit.checkpoint.writer import ShardWriter, finish_checkpoint, split_into_shards
+from quantkit.checkpoint.writer import write_checkpoint
 from quantkit.errors import QuantkitError
 from quantkit.formats import awq, compressed_tensors, foreign, gptq
 from quantkit.formats.foreign import ForeignWeight
@@ -26,6 +27,7 @@ from quantkit.pipeline.plan import natural_order
 from quantkit.scheme import PER_CHANNEL, Scheme
 from quantkit.weight import QuantizedWeight
 
+Specs = dict[str, TensorSpec]
 READERS = {"gptq": gptq.read, "awq": awq.read, compressed_tensors.METHOD: compressed_tensors.read}
 _PACKED_SUFFIXES = (".qweight", ".qzeros", ".weight_packed", ".weight_scale", ".weight_zero_point")
 
@@ -44,7 +46,7 @@ def import_checkpoint(location: Location, output: Path, overwrite: bool, progres
     source = open_stored(location, lambda _, path: _settings(path))
     settings, source = _settings(source.path), replace(source, config=plain_config(source.config))
     check_output(output, source.files, overwrite)
-    weights = _find_weights(source, settings)
+    weights, others = _find_weights(source, settings)
     # AWQ has zero points even if they say nothing, and the kernels are quicker without.
     has_zeros = [_has_zero_points(weight) for weight in weights]
     needed = {w.bits for w, has in zip(weights, has_zeros, strict=True) if has}
@@ -54,30 +56,28 @@ def import_checkpoint(location: Location, output: Path, overwrite: bool, progres
         )
         for w in weights
     }
-    entries, notes = _plan(source, layers)
-    summary, shards = summarize(output, entries, notes), split_into_shards(entries)
+    entries, notes = _plan(source, layers, others)
+    summary = summarize(output, entries, notes)
+
+    def pieces(entry: Entry) -> Iterable[QuantizedWeight | Tensor]:
+        bar.update(entry.source.nbytes)
+        if entry.name not in layers:
+            return source.tensors[entry.name].pieces()
+        if entry.packing:
+            return _pieces(layers[entry.name])
+        dense = QuantizedWeight.cat(list(_pieces(layers[entry.name]))).dequantize()
+        return [dense if dense.shape == entry.shape else dense.t()]
+
     with (
         staged(output, source.files, overwrite, summary.stored_bytes) as folder,
         progress_bar("Importing", entries, progress) as bar,
     ):
-        for shard in shards:
-            writer = ShardWriter(folder, shard)
-            for entry in shard.entries:
-                if entry.name not in layers:
-                    writer.write(entry, source.tensors[entry.name].pieces())
-                elif entry.packing:
-                    writer.write(entry, _pieces(layers[entry.name]))
-                else:
-                    dense = QuantizedWeight.cat(list(_pieces(layers[entry.name]))).dequantize()
-                    writer.write(entry, [dense if dense.shape == entry.shape else dense.t()])
-                bar.update(entry.source.nbytes)
-            writer.finish()
-        finish_checkpoint(folder, shards, source.config, source.side_files)
+        write_checkpoint(folder, entries, pieces, source.config, source.side_files)
     return summary
 
 
 def _settings(path: Path) -> dict[str, Any]:
-    settings = foreign.quantization_settings(path if path.is_dir() else path.parent)
+    settings = quantization_settings(path if path.is_dir() else path.parent)
     method = settings.get("quant_method")
     if not settings:
         raise QuantkitError(f"{path} has no quantization config; use `quantkit quantize`")
@@ -88,7 +88,8 @@ def _settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _find_weights(source: Source, settings: Mapping[str, Any]) -> list[ForeignWeight]:
+def _find_weights(source: Source, settings: Mapping[str, Any]) -> tuple[list[ForeignWeight], Specs]:
+    """The packed layers, and the tensors that belong to none."""
     try:
         weights = list(READERS[settings["quant_method"]](source.tensors, settings))
     except (AttributeError, KeyError, TypeError, re.error) as error:
@@ -97,14 +98,15 @@ def _find_weights(source: Source, settings: Mapping[str, Any]) -> list[ForeignWe
         ) from None
     if not weights:
         raise QuantkitError(f"{source.path} has no tensors of {settings['quant_method']}")
-    used = {key for weight in weights for key in weight.keys}
-    for key in source.tensors.keys() - used:
+    used = {f"{weight.module}.{suffix}" for weight in weights for suffix in weight.suffixes}
+    others = {key: tensor.spec for key, tensor in source.tensors.items() if key not in used}
+    for key in others:
         if key.endswith(_PACKED_SUFFIXES):  # copied as it is, it would load as something else
             raise QuantkitError(f"{key} belongs to no layer that can be imported")
     for weight in weights:
         if f"{weight.module}.weight" in source.tensors:
             foreign.refuse(weight.module, "it has a dense weight beside the packed one")
-    return weights
+    return weights, others
 
 
 def _has_zero_points(weight: ForeignWeight) -> bool:
@@ -147,11 +149,11 @@ def _order(weight: ForeignWeight) -> Tensor | None:
     return None if torch.equal(order, inputs) else order.int()
 
 
-def _plan(source: Source, layers: Mapping[str, _Layer]) -> tuple[list[Entry], list[str]]:
+def _plan(
+    source: Source, layers: Mapping[str, _Layer], specs: Specs
+) -> tuple[list[Entry], list[str]]:
     from quantkit.hf.architecture import checkpoint_roles, transposed_keys  # slow to import
 
-    used = {key for layer in layers.values() for key in layer.weight.keys}
-    specs = {key: tensor.spec for key, tensor in source.tensors.items() if key not in used}
     transposed = transposed_keys(source.config, layers)
     for name, layer in layers.items():
         shape = layer.weight.shape[::-1] if name in transposed else layer.weight.shape

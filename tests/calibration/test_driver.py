@@ -4,10 +4,12 @@ from safetensors.torch import load_file
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.calibration import driver
 from quantkit.calibration import text as texts
 from quantkit.calibration.block import BlockCalibration
 from quantkit.errors import warn_once
-from tests.language import KINDS, kl, language_model, write_text
+from quantkit.methods import gptq as method
+from tests.language import KINDS, LENGTH, WORDS, kl, language_model, write_text
 from tests.support import contents, saved_model
 
 
@@ -38,6 +40,26 @@ def test_every_kind_of_model_beats_rounding_and_verifies(kind, tmp_path, text, d
     assert all("dt_proj" in name for name in rounded)  # Mamba never calls that layer
     assert quantkit.verify(output, source, device="cpu").faults == []
     assert gain_over_rounding(source, output) > 1.5
+
+
+def test_the_refit_makes_up_for_earlier_layers(tmp_path, text, monkeypatch):
+    source = language_model(tmp_path / "source")
+    options = dict(bits=8, group_size=-1, overrides={"*.0.*_proj": "int4-pc"})
+    write_text(text, 128 * LENGTH)
+    monkeypatch.setattr(driver, "window_count", lambda _: 128)
+    refitted = kl(source, gptq(source, "refitted", text, **options))
+    monkeypatch.setattr(method, "REFIT_DAMPING", (1e9, 0))
+    assert refitted < 0.8 * kl(source, gptq(source, "unfitted", text, **options))
+
+
+def test_gradients_steer_errors_away_from_what_the_head_reads(tmp_path, text, monkeypatch):
+    def read_four_directions(model):
+        model.lm_head.weight.copy_(torch.randn(len(WORDS), 4) @ torch.randn(4, 96) / 10)
+
+    source = language_model(tmp_path / "source", "GPTNeoX", change=read_four_directions)
+    steered = kl(source, gptq(source, "steered", text))
+    monkeypatch.setattr(method, "OUTPUT_DAMPING", (1e9, 0))
+    assert steered < 0.6 * kl(source, gptq(source, "blind", text))
 
 
 def test_mixed_schemes_zero_points_and_embeddings(tmp_path, text, device):

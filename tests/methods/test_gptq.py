@@ -1,7 +1,13 @@
 import pytest
 import torch
 
-from quantkit.methods.gptq import Metric, round_calibrated, round_plainly
+from quantkit.methods.gptq import (
+    INPUT_DAMPING,
+    OUTPUT_DAMPING,
+    FactoredHessian,
+    round_calibrated,
+    round_plainly,
+)
 from quantkit.methods.scale_search import search_scales
 from quantkit.scheme import Scheme
 
@@ -14,8 +20,8 @@ def correlated(rows, width, device="cpu"):
 
 
 def solve(weight, x, scheme, bands=(), dtype=torch.bfloat16):
-    metric = Metric.of_inputs(x.T @ x, len(x))
-    return round_calibrated(weight, weight, metric, bands, scheme, dtype)
+    factored = FactoredHessian(x.T @ x, len(x), INPUT_DAMPING)
+    return round_calibrated(weight, weight, factored, bands, scheme, dtype)
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -31,14 +37,14 @@ def test_outputs_move_far_less_than_under_rounding(name, device):
 def test_codes_are_those_of_the_textbook_algorithm_in_float64(device):
     scheme, weight, x = Scheme(4, 32), torch.randn(20, 150), correlated(600, 150)
     ours = solve(weight.to(device), x.to(device), scheme)
-    metric = Metric.of_inputs(x.T @ x, len(x))
-    order, moment = metric.order, (x.T @ x).double() / metric.unit
-    moment.diagonal().copy_(metric.diagonal)
+    factored = FactoredHessian(x.T @ x, len(x), INPUT_DAMPING)
+    order, hessian = factored.order, (x.T @ x).double() / factored.unit
+    hessian.diagonal().copy_(factored.diagonal)
     rest, codes = weight.double()[:, order], torch.empty(20, 150)
     for step, column in enumerate(order.tolist()):
         scale = ours.scales[:, column // 32].cpu().double()
         level = (rest[:, step] / scale).round().clamp(-8, 7)
-        inverse = moment[order[step:, None], order[step:]].inverse()
+        inverse = hessian[order[step:, None], order[step:]].inverse()
         rest[:, step:] -= (rest[:, step] - level * scale)[:, None] * inverse[0] / inverse[0, 0]
         codes[:, column] = level + 8
     same_channels = (codes == ours.codes.cpu()).all(1)
@@ -48,21 +54,23 @@ def test_codes_are_those_of_the_textbook_algorithm_in_float64(device):
 def test_errors_cancel_across_channels_too(device):
     scheme, weight = Scheme(4, 64), torch.randn(101, 128, device=device)
     x, g = correlated(2000, 128, device), correlated(4000, 101, device)
-    bands = [Metric.of_channels(part.T @ part, len(g)) for part in g.tensor_split(2, 1)]
+    bands = [
+        FactoredHessian(part.T @ part, len(g), OUTPUT_DAMPING) for part in g.tensor_split(2, 1)
+    ]
     results = solve(weight, x, scheme, bands), solve(weight, x, scheme)
     both, inputs_only = ((x @ (r.values(scheme) - weight).T @ g.T).norm() ** 2 for r in results)
     assert both < 0.7 * inputs_only
 
 
-def test_solve_inverts_the_damped_moment(device):
+def test_solve_inverts_the_damped_hessian(device):
     x, rows = correlated(300, 70, device), torch.randn(5, 70, device=device)
-    metric = Metric.of_inputs(moment := x.T @ x, len(x))
-    moment.diagonal().copy_(metric.diagonal * metric.unit)
-    torch.testing.assert_close(metric.solve(rows) @ moment, rows, atol=1e-3, rtol=0)
+    factored = FactoredHessian(hessian := x.T @ x, len(x), INPUT_DAMPING)
+    hessian.diagonal().copy_(factored.diagonal * factored.unit)
+    torch.testing.assert_close(factored.solve(rows) @ hessian, rows, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("hazard", ["no token", "one token", "dead inputs", "one huge input"])
-def test_singular_moments_give_sound_weights(hazard, device):
+def test_singular_hessians_give_sound_weights(hazard, device):
     scheme, weight = Scheme(4, 32), torch.randn(16, 96, device=device)
     x = correlated({"no token": 0, "one token": 1}.get(hazard, 200), 96, device)
     x[:, :40] *= hazard != "dead inputs"
@@ -72,9 +80,9 @@ def test_singular_moments_give_sound_weights(hazard, device):
     assert error[:, :40].norm() < 0.15 * weight[:, :40].norm()  # dead today is not dead always
 
 
-def test_an_indefinite_moment_is_damped_until_it_factors(device):
-    moment = torch.tensor([[1.0, 1.5], [1.5, 1.0]], device=device)
-    factor = Metric.of_inputs(moment, 10**6).factor
+def test_an_indefinite_hessian_is_damped_until_it_factors(device):
+    hessian = torch.tensor([[1.0, 1.5], [1.5, 1.0]], device=device)
+    factor = FactoredHessian(hessian, 10**6, INPUT_DAMPING).factor
     assert (factor @ factor.T)[0, 1].item() == pytest.approx(1.5)
 
 
@@ -83,10 +91,19 @@ def test_zero_and_tiny_channels_take_no_error_from_others(name, device):
     scheme, weight = Scheme.parse(name), torch.randn(24, 64, device=device)
     weight[3], weight[20] = 0, weight[20] * 1e-4
     g = correlated(500, 24, device)
-    bands = [Metric.of_channels(g.T @ g, 500)]
+    bands = [FactoredHessian(g.T @ g, 500, OUTPUT_DAMPING)]
     values = solve(weight, correlated(500, 64, device), scheme, bands).values(scheme)
     assert not values[3].any()
     assert (values[20] - weight[20]).norm() < 0.75 * weight[20].norm()
+
+
+def test_gptq_ends_with_searched_scales():
+    """Inputs are uncorrelated, so error feedback gains nothing here."""
+    scheme, weight, x = Scheme(4, 64), torch.randn(100, 128), torch.randn(8000, 128)
+    x[:, ::64] *= 30
+    results = solve(weight, x, scheme), round_plainly(weight, scheme, torch.bfloat16)
+    ours, plain = ((x @ (r.values(scheme) - weight).T).square().sum() for r in results)
+    assert ours < 0.5 * plain
 
 
 def test_the_scale_search_serves_the_important_input():
