@@ -1,8 +1,8 @@
 """Arguments that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 Checkpoint = Annotated[
     str, Argument(help="A folder that `quantize` wrote, or its Hugging Face id.")
@@ -11,3 +11,8 @@ Output = Annotated[str, Argument(help="The folder to write.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: the GPU, if any]")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier checkpoint in OUTPUT.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the table.")]
+
+
+def keywords(context: Context) -> dict[str, Any]:
+    """Each of a command's parameters but `--json` is a keyword of its Python function."""
+    return {name: value for name, value in context.params.items() if name != "as_json"}

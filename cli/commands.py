@@ -3,12 +3,12 @@
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import quantkit
 
 from . import output as show
-from .arguments import Checkpoint, Device, Json, Output, Overwrite
+from .arguments import Checkpoint, Device, Json, Output, Overwrite, keywords
 from .convert import convert
 from .generate import generate
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 
 @app.command()
 def quantize(
+    context: Context,
     source: Annotated[str, Argument(help="A model folder, weights file or Hugging Face id.")],
     output: Output,
     bits: Annotated[int, Option(help="4 or 8.")] = 4,
@@ -69,25 +70,8 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a checkpoint."""
-    patterns = _parse_overrides(overrides or [])
-    summary = quantkit.quantize_checkpoint(
-        source,
-        output,
-        bits,
-        group_size,
-        method,
-        zero_point,
-        embeddings=embeddings,
-        overrides=patterns,
-        dtype=dtype,
-        calibration=calibration,
-        target_size=target_size,
-        device=device,
-        dry_run=dry_run,
-        overwrite=overwrite,
-        trust_remote_code=trust_remote_code,
-        progress=True,
-    )
+    context.params["overrides"] = _parse_overrides(overrides or [])
+    summary = quantkit.quantize_checkpoint(**keywords(context), progress=True)
     show.emit(summary, show.summary_lines(summary, each_tensor=dry_run), as_json)
 
 
@@ -106,6 +90,7 @@ def _parse_overrides(settings: list[str]) -> dict[str, str]:
 
 @app.command()
 def verify(
+    context: Context,
     checkpoint: Checkpoint,
     against: Annotated[
         str | None, Option(metavar="SOURCE", help="Also compare every tensor with the original.")
@@ -117,18 +102,16 @@ def verify(
     max_kl: Annotated[
         float | None, Option(metavar="X", help="Fail if the KL divergence on --text is above X.")
     ] = None,
-    page: Annotated[
-        str | None, Option("--report", metavar="FILE.html", help="Write the result as a web page.")
+    report: Annotated[
+        str | None, Option(metavar="FILE.html", help="Write the result as a web page.")
     ] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Check a checkpoint, and exit with 1 if it has a fault."""
-    report = quantkit.verify(
-        checkpoint, against, text=text, max_kl=max_kl, report=page, device=device, progress=True
-    )
-    show.emit(report, show.report_lines(report), as_json)
-    if not report.ok:
+    result = quantkit.verify(**keywords(context), progress=True)
+    show.emit(result, show.report_lines(result), as_json)
+    if not result.ok:
         raise typer.Exit(1)
 
 

@@ -5,15 +5,16 @@ import sys
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import quantkit
 from quantkit.display import printable
 
-from .arguments import Device
+from .arguments import Device, keywords
 
 
 def generate(
+    context: Context,
     checkpoint: Annotated[str, Argument(help="A folder that `quantize` wrote.")],
     prompt: Annotated[str, Argument(help="It goes through the chat template, if there is one.")],
     max_new_tokens: Annotated[int, Option(help="The most tokens to write.")] = 256,
@@ -31,19 +32,7 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object at the end.")] = False,
 ) -> None:
     """Write text with a quantized model."""
-    result = quantkit.generate(
-        checkpoint,
-        prompt,
-        max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        chat=chat,
-        on_text=None if as_json else _show,
-        device=device,
-        dtype=dtype,
-    )
+    result = quantkit.generate(**keywords(context), on_text=None if as_json else _show)
     if as_json:
         print(json.dumps(asdict(result)))
         return

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from quantkit.display import printable, size
 
 if TYPE_CHECKING:
-    from quantkit.checkpoint.summary import Summary, TensorSummary
-    from quantkit.verification.report import Report
+    from quantkit import Report, Summary
 
 _WORST_SHOWN = 10
 _FAULTS_SHOWN = 50
@@ -21,23 +20,12 @@ def emit(result: "Summary | Report", lines: Iterable[str], as_json: bool) -> Non
 
 def summary_lines(summary: "Summary", each_tensor: bool) -> Iterator[str]:
     if each_tensor:
-        yield from _table(
-            ["tensor", "role", "shape", "dtype", "stored as", "size"],
-            [
-                [t.name, t.role, str(list(t.shape)), t.dtype, t.scheme, size(t.stored_bytes)]
-                for t in summary.tensors
-            ],
+        rows = (
+            [t.name, t.role, str(list(t.shape)), t.dtype, t.scheme, size(t.stored_bytes)]
+            for t in summary.tensors
         )
-    kinds: dict[tuple[str, str, str], list[TensorSummary]] = {}
-    for tensor in sorted(summary.tensors, key=lambda t: (t.method is None, -t.source_bytes)):
-        stored_as = f"{tensor.scheme} {tensor.method or ''}"
-        kinds.setdefault((tensor.role, stored_as, tensor.why_dense or ""), []).append(tensor)
-    rows = []
-    for (role, stored_as, why_dense), tensors in kinds.items():
-        before = size(sum(tensor.source_bytes for tensor in tensors))
-        after = size(sum(tensor.stored_bytes for tensor in tensors))
-        rows.append([role, str(len(tensors)), stored_as, before, after, why_dense])
-    yield from _table(["role", "tensors", "stored as", "before", "after", "why dense"], rows)
+        yield from _table(["tensor", "role", "shape", "dtype", "stored as", "size"], *rows)
+    yield from _table(*summary.table())
     yield (
         f"{summary.path}: {size(summary.source_bytes)} -> {size(summary.stored_bytes)}, "
         f"{summary.bits_per_weight:.2f} bits per packed weight"
@@ -48,17 +36,17 @@ def summary_lines(summary: "Summary", each_tensor: bool) -> Iterator[str]:
 def report_lines(report: "Report") -> Iterator[str]:
     if worst := report.tensors[:_WORST_SHOWN]:
         title = f"worst {len(worst)} of {len(report.tensors)} packed tensors"
-        yield from _table([title, *worst[0].COLUMNS], (tensor.cells() for tensor in worst))
+        yield from _table([title, *worst[0].COLUMNS], *(tensor.cells() for tensor in worst))
     if quality := report.quality:
-        yield from _table([f"on {quality.tokens} tokens of text", ""], quality.figures())
+        yield from _table([f"on {quality.tokens} tokens of text", ""], *quality.figures())
     yield from (f"fault: {fault}" for fault in report.faults[:_FAULTS_SHOWN])
     if len(report.faults) > _FAULTS_SHOWN:
         yield f"... and {len(report.faults) - _FAULTS_SHOWN} more, which --json lists"
     yield f"{report.path}: {'OK' if report.ok else 'FAILED'} (checked {', '.join(report.checks)})"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+def _table(*rows: Sequence[str]) -> Iterator[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -1,7 +1,7 @@
 """What a shard says about itself. docs/format.md describes the fields."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -15,7 +15,7 @@ from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorSpec, as_bytes, p
 from quantkit.errors import QuantkitError
 from quantkit.layout import packed_shape
 from quantkit.scheme import Scheme
-from quantkit.weight import FLOAT_DTYPES
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 FORMAT_NAME = "quantkit"
 FORMAT_VERSION = 1
@@ -66,10 +66,7 @@ class Entry:
     @property
     def shape(self) -> tuple[int, ...]:
         """The logical shape: [..., N, K] if packed."""
-        shape = self.source.shape
-        if self.packing and self.packing.transposed:
-            return (*shape[:-2], shape[-1], shape[-2])
-        return shape
+        return turned(self.source.shape, bool(self.packing and self.packing.transposed))
 
     @property
     def parts(self) -> dict[str, TensorSpec]:
@@ -97,6 +94,26 @@ class PackedEntry(Entry):
     """What `is_packed` narrows an entry to."""
 
     packing: Packing
+
+
+def turned(shape: Sequence[int], transposed: bool) -> tuple[int, ...]:
+    """From a stored shape to the logical one, or back."""
+    return (*shape[:-2], shape[-1], shape[-2]) if transposed else tuple(shape)
+
+
+def join_parts(
+    parts: Mapping[str, Tensor], shape: Sequence[int], scheme: Scheme
+) -> QuantizedWeight:
+    """The weight that these stored tensors make, by what they append to its name."""
+    zeros, order = parts.get(ZERO), parts.get(ORDER)
+    return QuantizedWeight(parts[CODES], parts[SCALE], zeros, shape, scheme, order)
+
+
+def split_parts(value: QuantizedWeight | Tensor) -> dict[str, Tensor]:
+    if isinstance(value, Tensor):
+        return {CODES: value}
+    parts = {CODES: value.qweight, SCALE: value.scales, ZERO: value.zeros, ORDER: value.order}
+    return {suffix: part.detach() for suffix, part in parts.items() if part is not None}
 
 
 def is_packed(entry: Entry) -> TypeGuard[PackedEntry]:
@@ -190,8 +207,7 @@ def _decode_entry(name: str, fields: dict[str, Any], path: Path) -> Entry:
         )
         if not can_pack(spec) or packing.scale_dtype not in FLOAT_DTYPES:
             raise QuantkitError(f"{spec} with {fields['scale_dtype']} scales cannot be packed")
-        if packing.transposed:
-            spec = TensorSpec(spec.dtype, (*spec.shape[:-2], spec.shape[-1], spec.shape[-2]))
+        spec = TensorSpec(spec.dtype, turned(spec.shape, packing.transposed))
         entry = Entry(name, spec, role, packing, "", checksums, _typed(fields, "record", dict))
     # A part may change what the codes mean, as the order does: never read past one.
     if unknown := checksums.keys() - entry.parts.keys():

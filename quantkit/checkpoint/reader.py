@@ -1,6 +1,7 @@
 """Read our format, trusting nothing that the index, the manifests and the headers disagree on."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from quantkit import layout
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.blocks import Block
 from quantkit.checkpoint.files import CONFIG, INDEX, TEMPLATES, is_file_name, read_weight_map
-from quantkit.checkpoint.manifest import CODES, ORDER, SCALE, ZERO, Entry
+from quantkit.checkpoint.manifest import CODES, ORDER, Entry
 from quantkit.checkpoint.sources.hub import Location, locate
 from quantkit.checkpoint.sources.quantized import import_advice, quantization_settings
 from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
@@ -39,16 +40,11 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
                 f"{location} is not a quantkit checkpoint; "
                 + (import_advice(settings, location) or "make one with `quantkit quantize`")
             )
-        try:
+        with self._noting_faults():
             shards, weight_map = self._read_index()
-        except QuantkitError as error:
-            self._add_fault(error)
-            return
-        for file, expected in shards.items():
-            try:
-                self._read_shard(file, expected, weight_map)
-            except QuantkitError as error:
-                self._add_fault(error)
+            for file, expected in shards.items():
+                with self._noting_faults():
+                    self._read_shard(file, expected, weight_map)
 
     @property
     def files(self) -> set[Path]:
@@ -59,10 +55,14 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
             self.refuse([f"{CONFIG} is missing"])
         return read_json(self.folder / CONFIG)
 
-    def _add_fault(self, error: QuantkitError) -> None:
-        if isinstance(error, manifest.NewerFormatError):
-            raise error
-        self.faults.append(str(error))
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except manifest.NewerFormatError:
+            raise
+        except QuantkitError as error:
+            self.faults.append(str(error))
 
     def _read_index(self) -> tuple[dict[str, str], dict[str, str]]:
         path = self.folder / INDEX
@@ -92,11 +92,6 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
     def _read_shard(self, file: str, expected: str, weight_map: dict[str, str]) -> None:
         path = self.folder / file
         stored, metadata = read_header(path)
-        listed = {name for name, place in weight_map.items() if place == file}
-        self.faults += [f"{name} is missing from {file}" for name in sorted(listed - stored.keys())]
-        self.faults += [
-            f"{name} in {file} is not in {INDEX}" for name in sorted(stored.keys() - listed)
-        ]
         text = metadata.get(manifest.FORMAT_NAME)
         if not isinstance(text, str):
             raise QuantkitError(f"{path} has no quantkit manifest")
@@ -104,22 +99,19 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
         if manifest.text_checksum(text) != expected:
             raise QuantkitError(f"{path} has a damaged manifest, or is from another checkpoint")
         self.stored |= stored
-        for entry in entries:
-            sound = True
-            for suffix, spec in entry.parts.items():
-                name = entry.name + suffix
-                if name in stored and stored[name].spec != spec:
-                    self.faults.append(f"{name} in {file} is {stored[name].spec}, not {spec}")
-                elif name not in stored and name not in listed:
-                    self.faults.append(f"{name} is missing from {file}")
-                sound &= name in stored and stored[name].spec == spec
-            if sound:
-                self.entries[entry.name] = entry
-        described = {entry.name + suffix for entry in entries for suffix in entry.parts}
-        self.faults += [
-            f"{name} in {file} is not in its manifest"
-            for name in sorted((stored.keys() & listed) - described)
-        ]
+        described = {e.name + suffix: spec for e in entries for suffix, spec in e.parts.items()}
+        listed = {name for name, place in weight_map.items() if place == file}
+        problems = {
+            **{n: f"in {file} is not in {INDEX}" for n in stored.keys() - listed},
+            **{n: f"in {file} is not in its manifest" for n in stored.keys() - described.keys()},
+            **{n: f"is missing from {file}" for n in (listed | described.keys()) - stored.keys()},
+        }
+        for name in stored.keys() & described.keys():
+            if stored[name].spec != described[name]:
+                problems[name] = f"in {file} is {stored[name].spec}, not {described[name]}"
+        self.faults += [f"{name} {problem}" for name, problem in sorted(problems.items())]
+        sound = (e for e in entries if not any(e.name + suffix in problems for suffix in e.parts))
+        self.entries |= {entry.name: entry for entry in sound}
 
     def side_file_faults(self) -> list[str]:
         faults = []
@@ -156,19 +148,19 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
         shape = (block.stop - block.start, k)
         r = layout.channels_per_line(scheme.bits)
         rows, lines, width = layout.packed_shape(shape, scheme.bits)
-        first_row = block.expert * -(-n // r) + block.start // r
-        qweight = self.stored[entry.name].read(first_row * lines * width, rows * lines * width)
-        groups = scheme.groups(k)
-
-        def per_group(suffix: str) -> Tensor:
-            first = (block.expert * n + block.start) * groups
-            return self.stored[entry.name + suffix].read(first, groups, shape[0], groups)
-
-        zeros = per_group(ZERO) if scheme.zero_point else None
-        order = self.stored[entry.name + ORDER].whole() if entry.packing.ordered else None
-        return QuantizedWeight(
-            qweight.view(rows, lines, width), per_group(SCALE), zeros, shape, scheme, order
-        )
+        first_row = block.expert * layout.ceil_div(n, r) + block.start // r
+        parts, groups = {}, scheme.groups(k)
+        for suffix in entry.parts:
+            stored = self.stored[entry.name + suffix]
+            if suffix == CODES:
+                codes = stored.read(first_row * lines * width, rows * lines * width)
+                parts[suffix] = codes.view(rows, lines, width)
+            elif suffix == ORDER:
+                parts[suffix] = stored.whole()
+            else:
+                first = (block.expert * n + block.start) * groups
+                parts[suffix] = stored.read(first, groups, shape[0], groups)
+        return manifest.join_parts(parts, shape, scheme)
 
     def copy_dense(self, entry: Entry, target: StoredTensor) -> None:
         stored = self.stored[entry.name]
@@ -183,17 +175,10 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
                 self.refuse([self._bad_checksum(name + suffix)])
         if entry.packing is None:
             return parts[CODES]
-        return QuantizedWeight(
-            parts[CODES],
-            parts[SCALE],
-            parts.get(ZERO),
-            entry.shape,
-            entry.packing.scheme,
-            parts.get(ORDER),
-        )
+        return manifest.join_parts(parts, entry.shape, entry.packing.scheme)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.entries
+        return name in self.entries  # without reading it
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.entries)

@@ -7,6 +7,7 @@ from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.reader import load_weights
 from quantkit.checkpoint.sources.hub import Location
 from quantkit.devices import dtype_name
+from quantkit.display import size
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,19 @@ class Summary:
     bits_per_weight: float
     notes: list[str]
     tensors: list[TensorSummary]
+
+    def table(self) -> list[list[str]]:
+        """A header, and a row for each kind of tensor: packed ones first, and then by size."""
+        kinds: dict[tuple[str, str, str], list[TensorSummary]] = {}
+        for t in sorted(self.tensors, key=lambda t: (t.method is None, -t.source_bytes)):
+            kind = t.role, f"{t.scheme} {t.method or ''}", t.why_dense or ""
+            kinds.setdefault(kind, []).append(t)
+        rows = [["role", "tensors", "stored as", "before", "after", "why dense"]]
+        for (role, stored_as, why_dense), tensors in kinds.items():
+            before = size(sum(tensor.source_bytes for tensor in tensors))
+            after = size(sum(tensor.stored_bytes for tensor in tensors))
+            rows.append([role, str(len(tensors)), stored_as, before, after, why_dense])
+        return rows
 
 
 def summarize(path: object, entries: Sequence[Entry], notes: Iterable[str] = ()) -> Summary:

@@ -1,6 +1,7 @@
 """The safetensors container, read and written a range at a time.
 
-The stock library maps whole files and writes whole shards, so its memory grows with the model.
+The safetensors library parses and validates headers. It cannot move the data: it reads and writes
+whole tensors, and writes a file at once, so memory would grow with the model.
 """
 
 import json
@@ -9,15 +10,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from io import FileIO
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
+from quantkit.layout import ceil_div
 
-MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 MAX_JSON_BYTES = 200_000_000  # room for an index of MAX_TENSORS
 MAX_TENSORS = 1_000_000  # a trillion-parameter model in FP8 has some 140,000
 PIECE_BYTES = 1 << 22
@@ -132,7 +135,7 @@ class DerivedTensor(StoredTensor, ABC):
         if column + count <= width and (runs == 1 or stride == width):
             return self.window(range(row, row + runs), range(column, column + count))
         end = start + (runs - 1) * stride + count
-        rows = self.window(range(row, -(-end // width)), range(width))
+        rows = self.window(range(row, ceil_div(end, width)), range(width))
         return rows.flatten()[column:].as_strided((runs, count), (stride, 1)).contiguous()
 
 
@@ -198,46 +201,22 @@ def parse_spec(dtype: object, shape: object) -> TensorSpec:
 def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
     """A file's tensors and metadata, once its header is known to account for every byte."""
     check_fetched(path)
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > size - 8:
-            raise QuantkitError(f"{path} is truncated or is not a safetensors file; fetch it again")
-        if length > MAX_HEADER_BYTES:
-            raise QuantkitError(
-                f"the header of {path} is over the limit of {MAX_HEADER_BYTES:,} bytes; "
-                "save the model in more shards"
-            )
-        text = file.read(length)
-    check_tensor_count(text.count(b'"data_offsets"'), path)  # before the slow parse
-    header = parse_json(text, f"the header of {path}")
-    metadata = header.pop("__metadata__", None) or {}
-    if not isinstance(metadata, dict):
-        raise QuantkitError(f"the metadata of {path} is not a JSON object; fetch it again")
     tensors = {}
-    for name, fields in header.items():
-        try:
-            name.encode()  # JSON can spell half a character, which no other reader accepts
-            spec = parse_spec(fields["dtype"], fields["shape"])
-            begin, end = fields["data_offsets"]
-            if {type(begin), type(end)} != {int} or end - begin != spec.nbytes:
-                raise ValueError("its offsets do not match its shape")
-        except (KeyError, TypeError, ValueError) as error:
-            raise QuantkitError(
-                f"{path} has a bad header entry for {name} ({error}); fetch it again"
-            ) from None
-        tensors[name] = StoredTensor(spec, path, 8 + length + begin)
-    position = 8 + length
-    for offset, nbytes in sorted((t.offset_bytes, t.spec.nbytes) for t in tensors.values()):
-        if offset != position:
-            raise QuantkitError(f"{path} has tensors that overlap or leave gaps; fetch it again")
-        position += nbytes
-    if position != size:
+    try:
+        with safetensors.safe_open(path, "numpy", backend="pread") as file:
+            check_tensor_count(len(names := file.offset_keys()), path)
+            end = path.stat().st_size
+            for name in reversed(names):  # the library has checked that they leave no gap
+                tensor = file.get_slice(name)
+                spec = parse_spec(tensor.get_dtype(), tensor.get_shape())
+                tensors[name] = StoredTensor(spec, path, end := end - spec.nbytes)
+            return dict(reversed(tensors.items())), file.metadata() or {}
+    except QuantkitError:
+        raise
+    except (safetensors.SafetensorError, ValueError) as error:
         raise QuantkitError(
-            f"{path} is {'truncated' if size < position else 'too long'}: it has {size} bytes "
-            f"where its header describes {position}; fetch it again"
-        )
-    return tensors, metadata
+            f"{path} is truncated, damaged or not a safetensors file ({error}); fetch it again"
+        ) from None
 
 
 class TensorFileWriter:
@@ -253,20 +232,20 @@ class TensorFileWriter:
         longest_metadata: Mapping[str, str],
     ) -> None:
         self.path = path
-        self._table: dict[str, Any] = {}
-        end = 0
-        ordered = sorted(specs, key=lambda item: -item[1].dtype.itemsize)  # keeps each one aligned
-        for name, spec in ordered:
-            self._table[name] = {
+        ordered = dict(sorted(specs, key=lambda item: -item[1].dtype.itemsize))  # keeps alignment
+        *starts, end = accumulate((spec.nbytes for spec in ordered.values()), initial=0)
+        placed = list(zip(ordered, ordered.values(), starts, strict=True))
+        self._table = {
+            name: {
                 "dtype": DTYPE_NAMES[spec.dtype],
                 "shape": spec.shape,
-                "data_offsets": (end, end + spec.nbytes),
+                "data_offsets": (start, start + spec.nbytes),
             }
-            end += spec.nbytes
-        self._data_start = -(-(8 + len(self._header(longest_metadata))) // 64) * 64
+            for name, spec, start in placed
+        }
+        self._data_start = ceil_div(8 + len(self._header(longest_metadata)), 64) * 64
         self.tensors = {
-            name: StoredTensor(spec, path, self._data_start + self._table[name]["data_offsets"][0])
-            for name, spec in ordered
+            n: StoredTensor(spec, path, self._data_start + at) for n, spec, at in placed
         }
         with path.open("ab") as file:  # whatever an earlier run or another rank wrote stays
             if file.tell() != self._data_start + end:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.files import CONFIG, INDEX, side_name
-from quantkit.checkpoint.manifest import CODES, FORMAT_NAME, ORDER, SCALE, ZERO, Entry
+from quantkit.checkpoint.manifest import FORMAT_NAME, ORDER, Entry
 from quantkit.checkpoint.tensor_file import TensorFileWriter, as_bytes, read_header, write_json
 from quantkit.weight import QuantizedWeight
 
@@ -72,7 +72,7 @@ class ShardWriter:
         digests = {suffix: manifest.new_checksum() for suffix in parts}
         filled = dict.fromkeys(parts, 0)
         for piece in pieces:
-            for suffix, data in _split_parts(piece).items():
+            for suffix, data in manifest.split_parts(piece).items():
                 spec = parts[suffix]
                 if suffix == ORDER and filled[ORDER]:  # every piece has the same
                     continue
@@ -99,13 +99,6 @@ class ShardWriter:
     def finish(self) -> None:
         entries = [self._written[entry.name] for entry in self._shard.entries]
         self._file.finish({FORMAT_NAME: manifest.encode_manifest(entries)})
-
-
-def _split_parts(piece: QuantizedWeight | Tensor) -> dict[str, Tensor]:
-    if isinstance(piece, Tensor):
-        return {CODES: piece}
-    parts = {CODES: piece.qweight, SCALE: piece.scales, ZERO: piece.zeros, ORDER: piece.order}
-    return {suffix: part.detach() for suffix, part in parts.items() if part is not None}
 
 
 def write_checkpoint(

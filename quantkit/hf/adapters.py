@@ -16,6 +16,7 @@ _REMEDY = "run `quantkit convert --to dense`, merge the adapter into that model,
 def guard_adapters(model: nn.Module) -> None:
     _watch_wrappers()
     for owner in model.modules():
+        _guard_merge(owner, "base_layer", getattr(owner, "base_layer", None))
         if any(isinstance(child, PackedExperts) for child in owner.children()):
             owner.register_load_state_dict_pre_hook(_refuse_for_experts)  # type: ignore[no-untyped-call]
 
@@ -23,12 +24,12 @@ def guard_adapters(model: nn.Module) -> None:
 @cache
 def _watch_wrappers() -> None:
     """PEFT asks a layer nothing before it merges, but each wrapper holds it as `base_layer`."""
+    nn.modules.module.register_module_module_registration_hook(_guard_merge)
 
-    def notice(wrapper: nn.Module, name: str, layer: nn.Module) -> None:
-        if name == "base_layer" and isinstance(layer, PackedLayer):
-            vars(wrapper)["merge"] = _refuse_merge
 
-    nn.modules.module.register_module_module_registration_hook(notice)
+def _guard_merge(wrapper: nn.Module, name: str, layer: nn.Module | None) -> None:
+    if name == "base_layer" and isinstance(layer, PackedLayer):
+        vars(wrapper)["merge"] = _refuse_merge
 
 
 def _refuse_merge(*_: object, **__: object) -> NoReturn:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from quantkit.checkpoint.manifest import turned
 from quantkit.errors import QuantkitError
 from quantkit.hf import compat
 from quantkit.hf.compat import WeightConverter, rename_source_key
@@ -121,11 +122,9 @@ def _take_transposition(route: Route, shapes: Shapes, wanted: Shapes) -> bool:
 
 def _check_whole(route: Route, shapes: Shapes, wanted: Shapes, roles: Mapping[str, Role]) -> None:
     target = route.targets[0]
-    shape = list(wanted[target])
-    if route.transposed != roles[target].transposed:
-        shape[-2:] = shape[-1], shape[-2]
+    shape = turned(wanted[target], route.transposed != roles[target].transposed)
     for key in route.sources:
-        if list(shapes[key]) != shape and not target.endswith("_extra_state"):
+        if tuple(shapes[key]) != shape and not target.endswith("_extra_state"):
             raise _mismatch(key, shapes[key], shape)
 
 

@@ -1,6 +1,7 @@
 """The plug-in through which transformers' `from_pretrained` opens our checkpoints."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,8 @@ from transformers import PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from quantkit import layout
-from quantkit.checkpoint.manifest import (
-    CODES,
-    FORMAT_NAME,
-    FORMAT_VERSION,
-    Entry,
-    PackedEntry,
-    is_packed,
-)
+from quantkit.checkpoint import manifest
+from quantkit.checkpoint.manifest import CODES, Entry, PackedEntry, is_packed, join_parts
 from quantkit.checkpoint.reader import load_weights
 from quantkit.errors import QuantkitError
 from quantkit.hf.assembly import Assembler, Build, gather_codes, gather_groups
@@ -38,8 +32,8 @@ from quantkit.weight import QuantizedWeight
 class QuantkitConfig(QuantizationConfigMixin):
     """Only a marker: the shards say what is packed, and how."""
 
-    def __init__(self, format_version: int = FORMAT_VERSION, **_: Any) -> None:
-        self.quant_method = FORMAT_NAME  # type: ignore[assignment]
+    def __init__(self, format_version: int = manifest.FORMAT_VERSION, **_: Any) -> None:
+        self.quant_method = manifest.FORMAT_NAME  # type: ignore[assignment]
         self.format_version = format_version
 
 
@@ -146,16 +140,12 @@ def _build(
 def _placeholder(
     sources: Sequence[PackedEntry], role: Role, dense: Sequence[int]
 ) -> QuantizedWeight:
-    scheme, is_ordered = sources[0].packing.scheme, sources[0].packing.ordered
+    first = sources[0]
     dtype = reduce(torch.promote_types, (entry.packing.scale_dtype for entry in sources))
-    shape = (*dense[:-2], dense[-1], dense[-2]) if role.transposed else dense
-    groups = (*shape[:-1], scheme.groups(shape[-1]))
-    with torch.device("meta"):
-        codes = torch.empty(layout.packed_shape(shape, scheme.bits), dtype=torch.int8)
-        zeros = torch.empty(groups, dtype=torch.uint8) if scheme.zero_point else None
-        scales = torch.empty(groups, dtype=dtype)
-        order = torch.empty(shape[-1], dtype=torch.int32) if is_ordered else None
-    return as_parameters(QuantizedWeight(codes, scales, zeros, shape, scheme, order))
+    packing = replace(first.packing, scale_dtype=dtype, transposed=role.transposed)
+    entry = replace(first, source=replace(first.source, shape=tuple(dense)), packing=packing)
+    parts = {s: torch.empty(p.shape, dtype=p.dtype, device="meta") for s, p in entry.parts.items()}
+    return as_parameters(join_parts(parts, entry.shape, packing.scheme))
 
 
 def _settle(name: str, layer: PackedLayer) -> None:

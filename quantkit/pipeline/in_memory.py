@@ -14,7 +14,7 @@ from quantkit.hf.roles import roles_in
 from quantkit.methods.rounding import check_method
 from quantkit.nn.layers import PackedLayer, as_parameters
 from quantkit.pipeline.plan import Recipe, plan
-from quantkit.pipeline.rounding import round_weight
+from quantkit.pipeline.writing import round_weight
 from quantkit.weight import QuantizedWeight
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -18,6 +18,9 @@ from quantkit.scheme import Scheme
 if TYPE_CHECKING:
     from quantkit.hf.roles import Role
 
+Specs = Mapping[str, TensorSpec]
+Roles = Mapping[str, "Role"]
+
 DENSE_BY_REQUEST = "kept dense by --set"
 _WHY_DENSE = {
     "embedding": "packed only with --embeddings",
@@ -61,11 +64,11 @@ class Recipe:
         return cls(scheme, method, tables, parsed, choose_dtype(dtype))
 
 
-def plan(
-    specs: Mapping[str, TensorSpec], roles: Mapping[str, "Role"], recipe: Recipe
-) -> list[Entry]:
+def plan(specs: Specs, roles: Roles, recipe: Recipe) -> list[Entry]:
     """One entry per tensor, in an order that does not depend on how the source was sharded."""
     overridden = _match_overrides(specs, roles, recipe)
+    by_role: dict[str, Scheme | None] = {"linear": recipe.scheme, "experts": recipe.scheme}
+    by_role |= {"embedding": recipe.embeddings, "head": recipe.embeddings}
     entries = []
     for name in sorted(specs, key=natural_order):
         spec, role = specs[name], roles[name]
@@ -74,9 +77,6 @@ def plan(
             scheme, why_dense = overridden[role.tie or name], DENSE_BY_REQUEST
             obstacle = obstacle if scheme else ""
         else:
-            by_role = dict.fromkeys(("linear", "experts"), recipe.scheme) | dict.fromkeys(
-                ("embedding", "head"), recipe.embeddings
-            )
             scheme = by_role.get(role.name)
             why_dense = _WHY_DENSE.get(role.name, "not the weight of a linear layer")
         if obstacle or scheme is None:
@@ -99,7 +99,7 @@ def plan(
     return entries
 
 
-def check_ties(entries: Iterable[Entry], roles: Mapping[str, "Role"]) -> None:
+def check_ties(entries: Iterable[Entry], roles: Roles) -> None:
     """Refuse now a plan that could not be loaded later."""
     first: dict[str, Entry] = {}
     for entry in entries:
@@ -111,9 +111,7 @@ def check_ties(entries: Iterable[Entry], roles: Mapping[str, "Role"]) -> None:
             )
 
 
-def pinned_names(
-    specs: Mapping[str, TensorSpec], roles: Mapping[str, "Role"], recipe: Recipe
-) -> set[str]:
+def pinned_names(specs: Specs, roles: Roles, recipe: Recipe) -> set[str]:
     """The tensors whose scheme `--set` chose."""
     overridden = _match_overrides(specs, roles, recipe)
     return {name for name in specs if (roles[name].tie or name) in overridden}
@@ -123,9 +121,7 @@ def _obstacle(spec: TensorSpec, role: "Role") -> str:
     return role.obstacle or ("" if can_pack(spec) else "not a 16- or 32-bit float matrix")
 
 
-def _match_overrides(
-    specs: Mapping[str, TensorSpec], roles: Mapping[str, "Role"], recipe: Recipe
-) -> dict[str, Scheme | None]:
+def _match_overrides(specs: Specs, roles: Roles, recipe: Recipe) -> dict[str, Scheme | None]:
     """Schemes by tie, so that tied tensors stay alike. A later pattern wins."""
     chosen: dict[str, Scheme | None] = {}
     for pattern, scheme in recipe.overrides.items():

@@ -15,9 +15,9 @@ from quantkit.checkpoint.sources.source import Source
 from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.checkpoint.workers import in_order
 from quantkit.errors import QuantkitError
+from quantkit.methods.quantize import quantize
 from quantkit.methods.rounding import CALIBRATED
 from quantkit.pipeline.plan import DENSE_BY_REQUEST
-from quantkit.pipeline.rounding import round_weight
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 Calibrated = Mapping[str, tuple[QuantizedWeight, dict[str, float]]]
@@ -58,6 +58,17 @@ def write_entries(
                 journal.note(writer.write(entry, islice(pieces, sum(1 for _ in jobs(entry)))))
             bar.update(entry.source.nbytes)
     return len(entries) - len(remaining)
+
+
+def round_weight(entry: PackedEntry, channels: Tensor) -> QuantizedWeight:
+    """Quantize some or all [channels, K] of an entry. An error names the tensor."""
+    scheme, method, dtype = entry.packing.scheme, entry.packing.method, entry.packing.scale_dtype
+    try:
+        return quantize(
+            channels, scheme.bits, scheme.group_size, method, scheme.zero_point, dtype=dtype
+        )
+    except QuantkitError as error:
+        raise QuantkitError(f"{entry.name}: {error}") from None
 
 
 def _round(

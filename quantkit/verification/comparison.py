@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 
@@ -14,8 +14,7 @@ from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.tensor_file import StoredTensor, as_bytes
 from quantkit.checkpoint.workers import in_order
 from quantkit.display import number
-from quantkit.methods.rounding import CALIBRATED, METHODS, error_bound
-from quantkit.verification.calibrated import calibrated_faults
+from quantkit.verification.bounds import channel_bound, element_bound
 
 
 @dataclass(frozen=True)
@@ -50,62 +49,57 @@ def compare_dense(stored: StoredTensor, source: StoredTensor) -> bool:
 def compare_packed(
     checkpoint: Checkpoint, entry: PackedEntry, source: StoredTensor, device: torch.device
 ) -> tuple[TensorError, list[str]]:
-    """Hold each element to a bound that is worked out from the source, never from our scales."""
+    """Hold the weight to a bound that is worked out from the source, never from our scales."""
     packing = entry.packing
-    faults = []
-    if packing.method not in (*METHODS, CALIBRATED):
-        faults.append(f"{entry.name} was made by {packing.method!r}, whose bound is unknown")
-    compare = partial(_compare_block, checkpoint, entry, source, device)
+
+    def compare(block: Block) -> tuple[float, float, float, list[str]]:
+        """The largest error, the squared norms of error and source, and any fault."""
+        original = read_block(source, packing.transposed, block, device).float()
+        error = checkpoint.read_block(entry, block).to(device).dequantize(torch.float32)
+        error.sub_(original).abs_()
+        figures = error.amax().item(), _squared_norm(error), _squared_norm(original)
+        if packing.method == "gptq":
+            error, bound = error.norm(dim=1)[:, None], channel_bound(original, packing)[:, None]
+        else:
+            bound = element_bound(original, packing)  # in place: a third buffer misses the cache
+        if bound.sub_(error).amin() >= 0:  # NaN fails
+            return *figures, []
+        row, column = spot = (~(bound >= 0)).nonzero()[0].tolist()
+        place = f"expert {block.expert}, " if len(entry.shape) == 3 else ""
+        place += f"channel {block.start + row}" + f", input {column}" * (packing.method != "gptq")
+        return *figures, [
+            f"{entry.name} differs from its source by {error[*spot]:.3g} at {place}, "
+            f"where {packing.method} allows {bound[*spot] + error[*spot]:.3g}"
+        ]
+
     jobs = (partial(compare, block) for block in blocks(entry.shape, packing.transposed, device))
-    largest = noise = signal = 0.0
     with in_order(jobs, device) as results:
-        for result in results:
-            largest = largest if math.isnan(largest) else max(result.largest, largest)
-            noise, signal = noise + result.noise, signal + result.signal
-            faults = faults or result.faults
-    relative = math.sqrt(noise / signal) if signal else math.inf if noise else 0.0
-    if packing.method == CALIBRATED:
-        faults += calibrated_faults(checkpoint, entry, source, device, relative, largest)
+        peaks, noise, signal, found = zip(*results, strict=True)
+    faults: list[str] = next(filter(None, found), [])
+    largest = math.nan if any(map(math.isnan, peaks)) else max(peaks)
+    relative = math.sqrt(sum(noise) / sum(signal)) if sum(signal) else math.inf if largest else 0.0
+    if packing.method == "gptq":
+        faults = faults or _unlike_record(entry, relative_error=relative, max_error=largest)
+    elif packing.method not in ("rtn", "absmax"):
+        faults = [f"{entry.name} was made by {packing.method!r}, whose bound is unknown"]
     sqnr = -20 * math.log10(relative) if relative else math.inf
-    figures = [x if math.isfinite(x) else None for x in (largest, relative, sqnr)]
-    error = TensorError(
-        entry.name, packing.scheme.name, figures[0], figures[1], figures[2], not faults
-    )
+    peak, ratio, decibels = (x if math.isfinite(x) else None for x in (largest, relative, sqnr))
+    error = TensorError(entry.name, packing.scheme.name, peak, ratio, decibels, not faults)
     return error, faults
 
 
-class _BlockError(NamedTuple):
-    largest: float
-    noise: float
-    signal: float
-    faults: list[str]
-
-
-def _compare_block(
-    checkpoint: Checkpoint,
-    entry: PackedEntry,
-    source: StoredTensor,
-    device: torch.device,
-    block: Block,
-) -> _BlockError:
-    packing = entry.packing
-    original = read_block(source, packing.transposed, block, device).to(torch.float32, copy=True)
-    error = checkpoint.read_block(entry, block).to(device).dequantize(torch.float32)
-    error.sub_(original).abs_()
-    result = _BlockError(error.amax().item(), _squared_norm(error), _squared_norm(original), [])
-    if packing.method in METHODS:
-        rule = packing.scheme, packing.method, packing.scale_dtype
-        slack = error_bound(original, *rule, overwrite=True)  # a third buffer would miss the cache
-        if not slack.sub_(error).amin() >= 0:  # NaN fails too
-            row, column = (~(slack >= 0)).nonzero()[0].tolist()
-            bound = error_bound(read_block(source, packing.transposed, block, device)[row], *rule)
-            expert = f"expert {block.expert}, " if len(entry.shape) == 3 else ""
-            result.faults.append(
-                f"{entry.name} differs from its source by {error[row, column]:.3g} at {expert}"
-                f"channel {block.start + row}, input {column}, "
-                f"where {packing.method} allows {bound[column]:.3g}"
-            )
-    return result
+def _unlike_record(entry: PackedEntry, **measured: float) -> list[str]:
+    """gptq records its errors before packing, which tells of any later change on either side."""
+    for figure, value in measured.items():
+        recorded, words = entry.record.get(figure), figure.replace("_", " ")
+        if not isinstance(recorded, float):
+            return [f"{entry.name} has no record of its {words}"]
+        if not math.isclose(value, recorded, rel_tol=1e-4, abs_tol=1e-30):  # devices sum unalike
+            return [
+                f"{entry.name} has a {words} of {value:.5g} against this source, "
+                f"but had {recorded:.5g} when it was quantized"
+            ]
+    return []
 
 
 def _squared_norm(matrix: torch.Tensor) -> float:

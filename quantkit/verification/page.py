@@ -2,7 +2,6 @@
 
 import html
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -71,7 +70,7 @@ def _faults(faults: Sequence[str]) -> Iterator[str]:
 def _quality(report: "Report") -> Iterator[str]:
     yield "<h2>Quality</h2>"
     if report.quality:
-        yield _cards(report.quality.figures())
+        yield _tiles(report.quality.figures())
         yield f"<p>On {report.quality.tokens:,} tokens of text.</p>"
     else:
         yield "<p>Not measured. That takes <code>--text FILE</code> and a sound checkpoint.</p>"
@@ -79,23 +78,14 @@ def _quality(report: "Report") -> Iterator[str]:
 
 def _sizes(summary: Summary) -> Iterator[str]:
     yield "<h2>Size</h2>"
-    yield _cards(
+    yield _tiles(
         [
             ("original", size(summary.source_bytes)),
             ("quantized", size(summary.stored_bytes)),
             ("bits per packed weight", f"{summary.bits_per_weight:.2f}"),
         ]
     )
-    counts, before, after = Counter[str](), Counter[str](), Counter[str]()
-    for tensor in summary.tensors:
-        kind = f"{tensor.role}: {tensor.scheme} {tensor.method or ''}"
-        counts[kind] += 1
-        before[kind] += tensor.source_bytes
-        after[kind] += tensor.stored_bytes
-    rows = [
-        [kind, str(counts[kind]), size(before[kind]), size(n)] for kind, n in after.most_common()
-    ]
-    yield "<br>" + _table(["stored as", "tensors", "before", "after"], rows)
+    yield "<br>" + _table(*summary.table())
 
 
 def _errors(tensors: Sequence[TensorError]) -> Iterator[str]:
@@ -110,7 +100,7 @@ def _errors(tensors: Sequence[TensorError]) -> Iterator[str]:
     )
     yield from _maps(tensors)
     yield f"<h2>Worst {min(len(tensors), _WORST_SHOWN)} of {len(tensors)} packed tensors</h2>"
-    yield _table(["tensor", *TensorError.COLUMNS], map(TensorError.cells, tensors[:_WORST_SHOWN]))
+    yield _table(["tensor", *TensorError.COLUMNS], *map(TensorError.cells, tensors[:_WORST_SHOWN]))
 
 
 def _maps(tensors: Sequence[TensorError]) -> Iterator[str]:
@@ -146,12 +136,12 @@ def _cell(tensor: TensorError | None, low: float, high: float) -> str:
     return f'<td {look} title="{title}">{number(tensor.relative_error, ".1%")}</td>'
 
 
-def _cards(figures: Iterable[tuple[str, str]]) -> str:
-    cards = (f"<div><dt>{_text(name)}</dt><dd>{_text(value)}</dd></div>" for name, value in figures)
-    return f"<dl>{''.join(cards)}</dl>"
+def _tiles(figures: Iterable[tuple[str, str]]) -> str:
+    tiles = (f"<div><dt>{_text(name)}</dt><dd>{_text(value)}</dd></div>" for name, value in figures)
+    return f"<dl>{''.join(tiles)}</dl>"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _table(header: Sequence[str], *rows: Sequence[str]) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
 

@@ -4,7 +4,7 @@ import torch
 import quantkit
 from quantkit import ops
 from quantkit.checkpoint import writer
-from quantkit.pipeline import rounding
+from quantkit.pipeline import writing
 from quantkit.verification.kernels import kernel_faults
 from tests.support import INDEX, SHARD, UP, flip_bit, plain_source, read_all, rewrite
 
@@ -90,7 +90,7 @@ def test_a_faulty_quantizer_cannot_vouch_for_itself(source, tmp_path, monkeypatc
         doubled[0] *= 1 + (len(weight) == 70)
         return quantkit.quantize(doubled, *args, **kwargs)
 
-    monkeypatch.setattr(rounding, "quantize", faulty)
+    monkeypatch.setattr(writing, "quantize", faulty)
     quantkit.quantize_checkpoint(source, tmp_path / "out")
     assert quantkit.verify(tmp_path / "out", device="cpu").ok
     assert "channel 0" in only_fault(tmp_path / "out", source)

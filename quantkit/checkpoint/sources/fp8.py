@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantkit.checkpoint.sources.quantized import import_advice
+from quantkit.checkpoint.sources.quantized import import_advice, settings_in
 from quantkit.checkpoint.tensor_file import DerivedTensor, StoredTensor, TensorSpec
+from quantkit.devices import dtype_name
 from quantkit.errors import QuantkitError
+from quantkit.layout import ceil_div
 
-CONFIG_KEYS = ("quantization_config", "compression_config")
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FP8_METHODS = ("fp8", "fbgemm_fp8")
 _FP8_FORMATS = ("float-quantized", "naive-quantized")  # of compressed-tensors
@@ -52,7 +53,7 @@ class ScaledTensor(DerivedTensor):
 
 def check_config(config: Mapping[str, Any], path: Path) -> None:
     """Refuse by the config alone, which needs no download of weights."""
-    settings = _settings(config)
+    settings = settings_in(config)
     method = settings.get("quant_method")
     is_fp8 = (
         method in _FP8_METHODS
@@ -92,26 +93,16 @@ def as_dense(
             )
     if not used:
         return tensors, []
-    note = (
-        f"{len(used)} FP8 weights were read as {str(dtype).removeprefix('torch.')}; "
-        "scales for activations were dropped."
-    )
-    return {
-        name: tensor
-        for name, tensor in tensors.items()
-        if name not in used and not name.endswith(_ACTIVATION_SCALES)
-    }, [note]
+    note = f"{len(used)} FP8 weights were read as {dtype_name(dtype)}"
+    used |= {name for name in tensors if name.endswith(_ACTIVATION_SCALES)}
+    kept = {name: tensor for name, tensor in tensors.items() if name not in used}
+    return kept, [f"{note}; scales for activations were dropped."]
 
 
 def _already_quantized(path: Path, evidence: str) -> QuantkitError:
     return QuantkitError(
         f"{path} is already quantized ({evidence}); use the original, dense or FP8 checkpoint"
     )
-
-
-def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    found: object = next((config[key] for key in CONFIG_KEYS if config.get(key)), {})
-    return found if isinstance(found, dict) else {"quant_method": found}
 
 
 def _scale_names(name: str) -> list[str]:
@@ -130,7 +121,7 @@ def _blocks(
     # Scales of a lower rank go with the leading axes: one per expert, or one per channel.
     grid = (*(scales.shape if scales.numel > 1 else ()), *[1] * rank)[:rank]
     shape, grid = (1, 1, 1, *codes.shape)[-3:], (1, 1, 1, *grid)[-3:]
-    declared = [1, *(_declared_block(_settings(config)) or (None, None))]
+    declared = [1, *(_declared_block(settings_in(config)) or (None, None))]
     block = tuple(map(_extent, shape, grid, declared))
     fits = rank <= 3 and grid[0] * grid[1] * grid[2] == scales.numel > 0 and all(block)
     if not fits or not scales.dtype.is_floating_point:
@@ -146,7 +137,7 @@ def _extent(size: int, count: int, declared: int | None) -> int:
     if count in (1, size):
         return size // max(count, 1)
     candidates = {declared} if declared else {128, size // count if size % count == 0 else 128}
-    fitting = [extent for extent in candidates if -(-size // extent) == count]
+    fitting = [extent for extent in candidates if ceil_div(size, extent) == count]
     return fitting[0] if len(fitting) == 1 else 0
 
 

@@ -16,19 +16,13 @@ from typing import IO, Any
 
 import torch
 from torch import Tensor
-from torch._weights_only_unpickler import Unpickler
 
-from quantkit.checkpoint.tensor_file import (
-    DTYPE_NAMES,
-    MAX_HEADER_BYTES,
-    DerivedTensor,
-    StoredTensor,
-    TensorSpec,
-    check_fetched,
-    check_tensor_count,
-)
+from quantkit.checkpoint import tensor_file
+from quantkit.checkpoint.tensor_file import DTYPE_NAMES, DerivedTensor, StoredTensor, TensorSpec
+from quantkit.compat import WeightsOnlyUnpickler
 from quantkit.errors import QuantkitError
 
+MAX_PICKLE_BYTES = 100_000_000  # of structure, not data; safetensors' limit for a header
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")  # what trainers nest weights in
 _COLUMNS_MAPPED = 512
 
@@ -60,14 +54,14 @@ class StridedTensor(DerivedTensor):
 
 
 def read_pickle(path: Path) -> dict[str, StoredTensor]:
-    check_fetched(path)
+    tensor_file.check_fetched(path)
     storages = _Storages()
     with path.open("rb") as file:
         try:
             read = _read_zip if file.peek(2)[:2] == b"PK" else _read_legacy
             saved, offsets = read(file, storages)
             found = dict(_named_tensors(_unwrap(saved), ""))
-            check_tensor_count(len(found), path)
+            tensor_file.check_tensor_count(len(found), path)
             return {name: storages.place(name, t, path, offsets) for name, t in found.items()}
         except QuantkitError:
             raise
@@ -92,7 +86,7 @@ class _Storages:
         self._keys: dict[torch.UntypedStorage, str] = {}
 
     def unpickle(self, file: IO[bytes]) -> Any:
-        unpickler: Any = Unpickler(file, encoding="utf-8")
+        unpickler: Any = WeightsOnlyUnpickler(file, encoding="utf-8")
         unpickler.persistent_load = self._storage
         return unpickler.load()
 
@@ -127,8 +121,8 @@ def _read_zip(file: IO[bytes], storages: _Storages) -> tuple[Any, dict[str, int]
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "constants.pkl" in records:
             raise ValueError("it is a TorchScript program")
-        if records["data.pkl"].file_size > MAX_HEADER_BYTES:
-            raise ValueError(f"its pickle is over the limit of {MAX_HEADER_BYTES:,} bytes")
+        if records["data.pkl"].file_size > MAX_PICKLE_BYTES:
+            raise ValueError(f"its pickle is over the limit of {MAX_PICKLE_BYTES:,} bytes")
         if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
             raise ValueError("it is big-endian")
         saved = storages.unpickle(io.BytesIO(archive.read(records["data.pkl"])))

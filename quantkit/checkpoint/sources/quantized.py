@@ -7,15 +7,21 @@ from typing import Any
 from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.tensor_file import read_json
 
+CONFIG_KEYS = ("quantization_config", "compression_config")
+
+
+def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    found: object = next((config[key] for key in CONFIG_KEYS if config.get(key)), {})
+    return found if isinstance(found, dict) else {"quant_method": found}
+
 
 def quantization_settings(folder: Path) -> dict[str, Any]:
     """From config.json, or from the file of its own that older writers use. Empty if dense."""
-    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
-    found = config.get("quantization_config") or config.get("compression_config")
+    found = settings_in(read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {})
     for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
         if not found and (folder / name).is_file():
             found = {"quant_method": method} | read_json(folder / name)
-    return found if isinstance(found, dict) else {}
+    return found
 
 
 def import_advice(settings: Mapping[str, Any], location: object) -> str | None:

@@ -11,6 +11,7 @@ from quantkit.checkpoint.files import CONFIG as CONFIG
 from quantkit.checkpoint.sources import fp8, hub
 from quantkit.checkpoint.sources.hub import Location as Location
 from quantkit.checkpoint.sources.pickles import read_pickle
+from quantkit.checkpoint.sources.quantized import CONFIG_KEYS
 from quantkit.checkpoint.tensor_file import StoredTensor, check_fetched, read_header, read_json
 from quantkit.errors import QuantkitError
 
@@ -40,7 +41,7 @@ def open_source(location: Location, *, headers_only: bool = False) -> Source:
 
 def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Without what describes the source's weights, or would send transformers to their file."""
-    return {k: v for k, v in config.items() if k not in (*fp8.CONFIG_KEYS, "transformers_weights")}
+    return {k: v for k, v in config.items() if k not in (*CONFIG_KEYS, "transformers_weights")}
 
 
 def open_stored(

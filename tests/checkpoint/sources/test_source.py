@@ -52,9 +52,13 @@ def test_a_config_saved_on_windows(sharded):
     [
         ("two.safetensors", lambda data: data[:-1], "two.safetensors is truncated"),
         ("two.safetensors", lambda data: data[:20], "two.safetensors is truncated"),
-        ("two.safetensors", lambda data: data + b"x", "two.safetensors is too long"),
+        ("two.safetensors", lambda data: data + b"x", "two.safetensors .* not fully covered"),
         ("two.safetensors", lambda _: b"version https://git-lfs.github.com/", "git lfs pull"),
-        ("two.safetensors", lambda data: data.replace(b"[4,4]", b"[4,5]"), "header entry for b"),
+        (
+            "two.safetensors",
+            lambda data: data.replace(b"[4,4]", b"[4,5]"),
+            "two.safetensors .* invalid shape",
+        ),
         (INDEX, lambda data: data[:-1], "not valid JSON"),
         (INDEX, lambda data: data.replace(b"two", b"../two"), "outside its folder"),
         (INDEX, lambda data: data.replace(b"two", b"three"), "three.safetensors is missing"),
@@ -96,7 +100,7 @@ def test_a_cache_of_links_with_templates_and_windows_files(tmp_path):
     assert quantkit.verify(output, snapshot, device="cpu").ok
 
 
-@pytest.mark.parametrize("limit", ["MAX_TENSORS", "MAX_HEADER_BYTES", "MAX_JSON_BYTES"])
+@pytest.mark.parametrize("limit", ["MAX_TENSORS", "MAX_JSON_BYTES"])
 def test_limits(sharded, monkeypatch, limit):
     monkeypatch.setattr(tensor_file, limit, 1)
     with pytest.raises(QuantkitError, match="over the limit of 1"):
@@ -121,3 +125,11 @@ def test_only_one_copy_of_the_weights_is_downloaded(sharded, tmp_path_factory, m
     assert set(os.listdir(cache)) == {INDEX, "one.safetensors", "two.safetensors", "vocab.txt"}
     with pytest.raises(QuantkitError, match=r"no/model.*check the name"):
         open_source("no/model")
+
+
+def test_a_header_over_the_librarys_limit(tmp_path):
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write((100_000_001).to_bytes(8, "little"))
+        file.truncate(100_000_009)
+    with pytest.raises(QuantkitError, match="header too large"):
+        open_source(tmp_path)
