@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -62,3 +63,26 @@ def test_a_full_disk_is_found_before_the_work(tmp_path, monkeypatch):
     with pytest.raises(QuantkitError, match="make room"):
         publish(tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_rename_brings_the_earlier_output_back(earlier, monkeypatch):
+    rename = Path.rename
+
+    def refuse_the_new(self, target):
+        if self.name == "new":
+            raise OSError("refused")
+        return rename(self, target)
+
+    before = contents(earlier)
+    monkeypatch.setattr(Path, "rename", refuse_the_new)
+    with pytest.raises(QuantkitError, match="refused"):
+        publish(earlier)
+    assert contents(earlier) == before
+
+
+def test_a_folder_that_appears_during_the_run_is_spared(tmp_path):
+    output = tmp_path / "out"
+    with pytest.raises(QuantkitError, match="not empty"), staged(output, [], True, 10):
+        output.mkdir()
+        (output / "thesis.tex").write_text("mine")
+    assert contents(output) == {"thesis.tex": b"mine"}

@@ -139,3 +139,24 @@ def test_ranks_share_the_work_and_give_the_bytes_of_one_process(tmp_path, device
     shares = [result.stderr.count(f"<{rank}>") for rank in range(2)]
     assert sum(shares) == len(summary.tensors) and min(shares) > 10
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
+
+
+def test_a_torn_line_of_the_journal_is_ignored(source, tmp_path, monkeypatch):
+    stopped_late(source, tmp_path / "out", monkeypatch)
+    journal = next(tmp_path.glob(".out.partial/*/journal-0"))
+    journal.write_text(journal.read_text()[:-5])
+    assert "Resumed" in run(source, tmp_path / "out").notes[-1]
+    assert contents(tmp_path / "out") == contents(tmp_path / "clean")
+
+
+def test_a_source_that_changes_during_the_run(source, tmp_path, monkeypatch):
+    round_weight = writing.round_weight
+
+    def touching(*args):
+        os.utime(source / "model.safetensors", (1, 1))
+        return round_weight(*args)
+
+    monkeypatch.setattr(writing, "round_weight", touching)
+    with pytest.raises(QuantkitError, match="changed while"):
+        run(source, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
