@@ -7,6 +7,7 @@
 
 #include "philox.cuh"
 #include "ptx.cuh"
+#include "reduce.cuh"
 
 namespace quantkit {
 
@@ -22,21 +23,6 @@ template <class T, class P> struct NormArgs {
   float eps, factor;  // the factor multiplies what dropout keeps
   u32 threshold;
 };
-
-// The sum over the threads of a row, given to each. `scratch` must not have served another sum.
-template <int kRowThreads> __device__ float sum_over_row(float value, float* scratch) {
-#pragma unroll
-  for (int distance = 1; distance < kRowThreads && distance < 32; distance *= 2)
-    value += __shfl_xor_sync(kWholeWarp, value, distance);
-  if constexpr (kRowThreads > 32) {
-    constexpr int kWarps = kRowThreads / 32;
-    if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = value;
-    __syncthreads();
-    return sum_over_row<kWarps>(scratch[threadIdx.x / kRowThreads * kWarps + threadIdx.x % kWarps],
-                                scratch);
-  }
-  return value;
-}
 
 template <class T, class P, int kWidth, int kCount, int kRowThreads, int kThreads, bool kCentered,
           bool kXBias, bool kResidual, bool kDropout, bool kWeight, bool kBias>
@@ -100,7 +86,7 @@ __global__ void __launch_bounds__(kThreads) norm(const NormArgs<T, P> args) {
       for (const float value : input_at(iteration, column).values.values) part += term(value);
       sum += part;
     });
-    return sum_over_row<kRowThreads>(sum, scratch) / kWidth;
+    return reduce_over_row<Sum, kRowThreads>(sum, scratch) / kWidth;
   };
   const float mean = kCentered ? mean_of([](float r) { return r; }, scratch[0]) : 0.f;
   const float variance = mean_of([&](float r) { return (r - mean) * (r - mean); }, scratch[1]);

@@ -47,6 +47,17 @@ __device__ inline void store_if(bool condition, void* target, u32 value) {
                "r"(value), "r"(u32(condition)));
 }
 
+// Counts this block among `blocks`, and tells the last one, which then sees what the others wrote
+// before they arrived. The count returns to zero.
+__device__ inline bool arrive_last(u32* count, u32 blocks) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(count), "r"(blocks - 1)
+               : "memory");
+  return before == blocks - 1;
+}
+
 // (word & mask) ^ flip, in one instruction.
 __device__ inline u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
   u32 result;

@@ -6,7 +6,10 @@ before them from sm_90 on, so every kernel must call `wait_for_previous_kernel` 
 
 import ctypes
 import functools
-from collections.abc import Iterator
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,6 +25,7 @@ C_TYPES = {
     torch.bfloat16: "bf16",
     torch.float32: "f32",
     torch.float64: "double",
+    torch.bool: "bool",
     torch.int32: "int",
     torch.int64: "i64",
 }
@@ -36,13 +40,14 @@ class KernelSpec(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
+    code: str = ""  # C++ that the instance needs besides the header
 
     @property
     def source(self) -> str:
         """It compiles only if both sides give the argument the same size."""
         size = ctypes.sizeof(self.arguments)
         check = f"static_assert(argument_bytes({self.instance}) == {size});"
-        return f'#include "{self.header}"\nusing namespace quantkit;\n{check}\n'
+        return f'#include "{self.header}"\nusing namespace quantkit;\n{self.code}\n{check}\n'
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -113,6 +118,12 @@ class Kernel:
 @functools.cache
 def load_kernel(spec: KernelSpec, device: int) -> Kernel:
     return Kernel(spec, device)
+
+
+def load_kernels(specs: Iterable[KernelSpec], device: int) -> None:
+    """Compile side by side, which NVRTC allows, so that a first call waits for the slowest only."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(load_kernel, set(specs), itertools.repeat(device)))
 
 
 @functools.lru_cache(4096)
