@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from quantkit.checkpoint.summary import TensorSummary as TensorSummary
     from quantkit.checkpoint.summary import inspect as inspect
     from quantkit.errors import QuantkitError as QuantkitError
-    from quantkit.generation.generate import Generation as Generation
-    from quantkit.generation.generate import generate as generate
     from quantkit.methods.quantize import quantize as quantize
     from quantkit.pipeline.conversion import convert as convert
+    from quantkit.pipeline.generation import Generation as Generation
+    from quantkit.pipeline.generation import generate as generate
     from quantkit.pipeline.in_memory import quantize_model as quantize_model
     from quantkit.pipeline.loading import load as load
     from quantkit.pipeline.loading import register_with_transformers as register_with_transformers
@@ -33,7 +33,7 @@ _NAMES = {
     "checkpoint.reader": ["load_weights"],
     "checkpoint.summary": ["Summary", "TensorSummary", "inspect"],
     "errors": ["QuantkitError"],
-    "generation.generate": ["Generation", "generate"],
+    "pipeline.generation": ["Generation", "generate"],
     "methods.quantize": ["quantize"],
     "pipeline.conversion": ["convert"],
     "pipeline.in_memory": ["quantize_model"],

@@ -10,11 +10,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._weights_only_unpickler import Unpickler as WeightsOnlyUnpickler
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-__all__ = ["WeightsOnlyUnpickler", "tree_map_only"]
+from quantkit.weak import WeakMethod
 
-MODULE_CALL = nn.Module._call_impl
+__all__ = [
+    "TorchDispatchMode",
+    "WeightsOnlyUnpickler",
+    "tree_flatten",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+RMS_NORM = torch.ops.aten._fused_rms_norm.default
+SOFTMAX = torch.ops.aten._softmax.default
+# Those of a module's attributes that a call without gradients never looks at.
+IDLE_REGISTRIES = {
+    name
+    for name in vars(nn.Module())
+    if any(s in name for s in ("state_dict", "backward", "hooks_"))
+} | {"_non_persistent_buffers_set", "_compiled_call_impl"}
+without_dispatch_modes = _disable_current_modes
+MODULE_CALL: Callable[..., Any] = nn.Module._call_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 cpu_multiplies_bfloat16 = torch.cpu._is_avx512_bf16_supported
@@ -42,6 +61,40 @@ def is_tracer_active() -> bool:
 def version_of(tensor: Tensor) -> int:
     """It grows with each change in place. Inference tensors count none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def route_calls(module: nn.Module, function: Callable[..., Any]) -> None:
+    """`module(...)` then calls `function`, as after `module.compile()`. Copies forget it."""
+    module._compiled_call_impl = function
+    vars(module)["_replicate_for_data_parallel"] = WeakMethod(_unrouted_replica, module)
+
+
+def _unrouted_replica(module: Any) -> Any:
+    replica = type(module)._replicate_for_data_parallel(module)
+    replica._compiled_call_impl = None
+    return replica
+
+
+def global_forward_hooks() -> list[dict[int, Any]]:
+    return [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """All that run in a call of the module or of one inside it."""
+    own = (hooks for m in module.modules() for hooks in (m._forward_hooks, m._forward_pre_hooks))
+    return [hook for hooks in (*global_forward_hooks(), *own) for hook in hooks.values()]
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int) -> Tensor:
+    """Causal within a window, on [B, S, heads, D]. The last query belongs to the last key."""
+    sizes, band = (q.shape[1], k.shape[1]), {"window_size_left": window - 1, "window_size_right": 0}
+    forward = torch.ops.aten._flash_attention_forward
+    y: Tensor = forward(q, k, v, None, None, *sizes, 0.0, True, False, scale=scale, **band)[0]
+    return y
+
+
+def is_composite(op: Any) -> bool:
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
 
 
 def schema_of(op: Any) -> Any:

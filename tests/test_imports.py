@@ -12,7 +12,6 @@ TOP_DOWN = [
     *("verification", "pipeline", "calibration", "generation", "fusion", "hf", "vllm", "nn"),
     *("formats", "checkpoint", "methods", "ops", "runtime"),
 ]
-NOT_YET_TURNED = {("generation", "pipeline")}
 
 
 def imports(paths):
@@ -29,8 +28,7 @@ def test_every_folder_has_a_place():
 @pytest.mark.parametrize("folder", TOP_DOWN)
 def test_a_folder_imports_only_those_below_it(folder):
     barred = {*TOP_DOWN[: TOP_DOWN.index(folder)], "cli", "vllm"} - {folder}
-    upward = imports((PACKAGE / folder).rglob("*.py")) & barred
-    assert {(folder, other) for other in upward} <= NOT_YET_TURNED
+    assert not imports((PACKAGE / folder).rglob("*.py")) & barred
 
 
 def test_plain_data_imports_no_folder():

@@ -71,7 +71,7 @@ RESULTS = {
     " within_bound",
     "verification.quality:Quality": "tokens perplexity original_perplexity kl kl_standard_error"
     " top1",
-    "generation.generate:Generation": "text token_ids prompt_tokens stopped_by tokens_per_second"
+    "pipeline.generation:Generation": "text token_ids prompt_tokens stopped_by tokens_per_second"
     " seconds cuda_graph",
 }
 

@@ -20,9 +20,13 @@ from transformers.core_model_loading import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.auto import modeling_auto
 
 __all__ = [
+    "ALL_ATTENTION_FUNCTIONS",
     "ALL_EXPERTS_FUNCTIONS",
     "Concatenate",
     "Transpose",
@@ -33,6 +37,7 @@ __all__ = [
     "get_model_conversion_mapping",
     "modeling_auto",
     "rename_source_key",
+    "sdpa_attention_forward",
 ]
 
 IS_QUANTIZED = "_is_quantized"  # model code that tests this attribute expects packed weights
@@ -42,6 +47,21 @@ def read_config(cls: Any, config: Mapping[str, Any]) -> Any:
     """The config object of a model class. Its JSON spells infinity as {"__float__": ...}."""
     settings = cls.config_class._decode_special_floats(copy.deepcopy(dict(config)))
     return cls.config_class.from_dict(settings)
+
+
+def prefill(model: Any, ids: Any, settings: Any, inputs: dict[str, Any]) -> Any:
+    return model._prefill(ids, settings, inputs)
+
+
+def update_inputs(model: Any, outputs: Any, inputs: dict[str, Any]) -> Any:
+    """The cache, mask and positions for the step after the one that gave `outputs`."""
+    return model._update_model_kwargs_for_generation(outputs, inputs)
+
+
+def registries() -> list[dict[str, Any]]:
+    """The tables in which a model looks its functions up as it runs."""
+    tables = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS
+    return [part for table in tables for part in (table._global_mapping, table._local_mapping)]
 
 
 def set_experts_implementation(config: Any, name: str) -> None:

@@ -13,7 +13,7 @@ from quantkit.hf.roles import Role
 from quantkit.hf.saving import save_pretrained
 from quantkit.nn.experts import PackedExperts
 from quantkit.nn.layers import PackedLayer, PackedLinear, pack_layer
-from quantkit.nn.weak import WeakMethod
+from quantkit.weak import WeakMethod
 from quantkit.weight import QuantizedWeight
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from ctypes import Structure, c_float, c_int, c_int64, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,8 +52,8 @@ def decode_attention(q: Tensor, context: Context) -> Tensor:
     return _attend(q, *context)
 
 
-def reference(q: Tensor, *arguments: object) -> Tensor:
-    c = Context(*arguments)  # type: ignore[arg-type]
+def reference(q: Tensor, *arguments: Any) -> Tensor:
+    c = Context(*arguments)
     end, wide = int(c.slot) + 1, torch.promote_types(q.dtype, torch.float32)
     live = slice(max(end - c.window, 0), end)
     keys, values, mask = c.keys[:, :, live], c.values[:, :, live], c.mask[:, None, None, live]
@@ -87,6 +87,12 @@ class Shape(NamedTuple):
     kv_heads: int
     key_size: int
     value_size: int
+
+    @classmethod
+    def of(cls, q: Any, keys: Any, values: Any, mask: Any) -> "Shape":
+        """From tensors, or anything else with their shapes and dtypes."""
+        batch, heads, key_size = q.shape
+        return cls(q.dtype, mask.dtype, batch, heads, keys.shape[1], key_size, values.shape[3])
 
     @property
     def block_heads(self) -> int:
@@ -141,11 +147,9 @@ def launch(
     return out
 
 
-def _launch(q: Tensor, *arguments: object) -> Tensor:
-    c, q = Context(*arguments), q.contiguous()  # type: ignore[arg-type]
-    shape = Shape(
-        q.dtype, c.mask.dtype, *q.shape[:2], c.keys.shape[1], q.shape[2], c.values.shape[3]
-    )
+def _launch(q: Tensor, *arguments: Any) -> Tensor:
+    c, q = Context(*arguments), q.contiguous()
+    shape = Shape.of(q, c.keys, c.values, c.mask)
     spec = kernel_spec(shape, describe(q.get_device()).multiprocessors, False, False)
     return launch(spec, shape, [q.data_ptr()], c, q.new_zeros(shape.columns, dtype=torch.int32))
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from quantkit.checkpoint.manifest import PackedEntry, is_packed
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.errors import QuantkitError
+from quantkit.generation import fast_path
 from quantkit.hf.packing import adapt_to_packed_layers, pack_parameter
 from quantkit.hf.roles import roles_in
 from quantkit.methods.rounding import check_method
@@ -55,4 +56,5 @@ def quantize_model(
     for entry, weight in packed:
         pack_parameter(module, entry.name, roles[entry.name], weight, entry)
     adapt_to_packed_layers(module)
+    fast_path.install(module)
     return module

@@ -22,7 +22,7 @@ from quantkit.checkpoint.reader import load_weights
 from quantkit.checkpoint.sources.hub import Location
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError
-from quantkit.fusion.fusing import fuse_model
+from quantkit.generation import fast_path
 from quantkit.hf.architecture import model_class
 from quantkit.hf.quantizer import QuantkitConfig, QuantkitQuantizer
 
@@ -33,7 +33,7 @@ class _FusingQuantizer(QuantkitQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         super()._process_model_after_weight_loading(model, **kwargs)
         if _FUSE.get():
-            fuse_model(model)
+            fast_path.install(model)
 
 
 @cache

@@ -27,12 +27,7 @@ DOCUMENTED_MODULES = {
     "transformers.utils",
     "transformers.utils.quantization_config",
 }
-NOT_YET_MOVED = "fusion/", "generation/", "calibration/"
-OTHERS = [
-    path
-    for path in sorted(PACKAGE.rglob("*.py"))
-    if path != COMPAT and not path.relative_to(PACKAGE).as_posix().startswith(NOT_YET_MOVED)
-]
+OTHERS = [path for path in sorted(PACKAGE.rglob("*.py")) if path != COMPAT]
 
 
 @cache

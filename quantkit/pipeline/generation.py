@@ -13,8 +13,9 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, TextS
 from transformers.generation.streamers import BaseStreamer
 
 from quantkit.checkpoint.sources.hub import Location
-from quantkit.errors import QuantkitError, warn_once
-from quantkit.generation.decoding import Decoder, why_not_static
+from quantkit.errors import QuantkitError
+from quantkit.generation import fast_path
+from quantkit.generation.loop import run_ahead, unsound_logits
 from quantkit.pipeline.loading import load
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
@@ -22,7 +23,7 @@ Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 
 @dataclass(frozen=True)
 class Generation:
-    """`stopped_by` is "end of text", "max_new_tokens" or "context length".
+    """`stopped_by` is "end of text", "max_new_tokens", "context length" or "generation config".
 
     `tokens_per_second` is the steady rate, from the second new token to the last, and None for
     fewer than three. `seconds` also covers the prompt, and capturing the graph.
@@ -47,6 +48,7 @@ def generate(
     top_p: float | None = None,
     seed: int | None = None,
     chat: bool = True,
+    system: str | None = None,
     tokenizer: Any = None,
     on_text: Callable[[str], object] | None = None,
     device: torch.device | str | None = None,
@@ -54,14 +56,15 @@ def generate(
 ) -> Generation:
     """Continue a text, chat messages or token ids, with a checkpoint or a loaded model.
 
-    A text goes through the tokenizer's chat template, if it has one and `chat` is true. Sampling
+    A text goes through the tokenizer's chat template, if it has one and `chat` is true, after
+    the `system` prompt. Sampling
     follows the checkpoint's generation config, except for what is given here; a temperature of 0 is
     greedy. `on_text` receives the text piece by piece.
     """
     _check_options(max_new_tokens, temperature, top_k, top_p, seed)
     model = _open(checkpoint, device, dtype)
     tokenizer = tokenizer or _find_tokenizer(model)
-    ids = _encode(prompt, tokenizer, chat, model.get_input_embeddings().num_embeddings)
+    ids = _encode(prompt, tokenizer, chat, system, model.get_input_embeddings().num_embeddings)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if context and len(ids) >= context:
         raise QuantkitError(f"the prompt has {len(ids)} tokens, but the model holds only {context}")
@@ -71,26 +74,16 @@ def generate(
         [settings.eos_token_id] if isinstance(settings.eos_token_id, int) else settings.eos_token_id
     )
 
-    output, decoder = _Output(tokenizer, on_text), None
+    output = _Output(tokenizer, on_text)
     gpus = range(torch.cuda.device_count() if model.device.type == "cuda" else 0)
-    with torch.no_grad(), torch.random.fork_rng(gpus, enabled=seed is not None):
+    with torch.random.fork_rng(gpus, enabled=seed is not None), fast_path.enabled(model) as thread:
         if seed is not None:
             torch.manual_seed(seed)
-        if reason := why_not_static(model, settings):
-            if model.device.type == "cuda":
-                warn_once(f"decoding without a CUDA graph, since {reason}")
-            inputs = torch.tensor([ids], device=model.device)
-            options = {"attention_mask": torch.ones_like(inputs), "streamer": output}
-            model.generate(inputs, settings, **options)
-        else:
-            decoder = Decoder(model, ids, count, settings)
-            for token in decoder.tokens():
-                output.add(token)
-                if token in (ends or ()):
-                    break
-            output.end()
+        _run(model, torch.tensor([ids], device=model.device), settings, tokenizer, output)
+        used_graph = thread.replayed
     new, times = output.token_ids, output.times
     limit = "max_new_tokens" if count == max_new_tokens else "context length"
+    limit = limit if len(new) == count else "generation config"
     return Generation(
         text=tokenizer.decode(new, skip_special_tokens=True) if tokenizer else "",
         token_ids=new,
@@ -98,8 +91,25 @@ def generate(
         stopped_by="end of text" if new[-1] in (ends or ()) else limit,
         tokens_per_second=(len(new) - 2) / (times[-1] - times[2]) if len(new) > 2 else None,
         seconds=times[-1] - times[0],
-        cuda_graph=bool(decoder and decoder.graph),
+        cuda_graph=used_graph,
     )
+
+
+def _run(model: Any, ids: Tensor, settings: GenerationConfig, tokenizer: Any, output: Any) -> None:
+    options: dict[str, Any] = {"attention_mask": torch.ones_like(ids)}
+    if settings.stop_strings or settings.token_healing:
+        options["tokenizer"] = tokenizer
+    mode = settings.get_generation_mode()
+    is_plain = mode in ("greedy_search", "sample") and "tokenizer" not in options
+    if is_plain and fast_path.is_fast(ids) and not model.config.is_encoder_decoder:
+        model.generate(ids, settings, custom_generate=run_ahead(output.add), **options)
+    elif (settings.num_beams or 1) == 1:
+        model.generate(ids, settings, [output.check], streamer=output, **options)
+    else:  # no token is final before the search ends
+        text = model.generate(ids, settings, [output.check], **options)[0]
+        for token in text[1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist():
+            output.add(token)
+    output.end()
 
 
 def _check_options(
@@ -148,7 +158,13 @@ def _find_tokenizer(model: PreTrainedModel) -> Any:
         raise QuantkitError(f"the tokenizer in {folder} does not load ({error})") from None
 
 
-def _encode(prompt: Any, tokenizer: Any, chat: bool, vocabulary: int) -> list[int]:
+def _encode(
+    prompt: Any, tokenizer: Any, chat: bool, system: str | None, vocabulary: int
+) -> list[int]:
+    if system is not None:
+        if not (chat and isinstance(prompt, str)):
+            raise QuantkitError("a system prompt goes with a text and the chat template")
+        prompt = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     if not isinstance(prompt, str) and all(isinstance(token, int) for token in prompt):
         ids = list(prompt)
     elif tokenizer is None:
@@ -173,7 +189,8 @@ def _settings(
     model: Any, count: int, temperature: float | None, top_k: int | None, top_p: float | None
 ) -> GenerationConfig:
     settings: GenerationConfig = copy.deepcopy(model.generation_config)
-    settings.max_new_tokens, settings.num_beams = count, 1
+    settings.max_new_tokens, settings.num_return_sequences = count, 1
+    settings.return_dict_in_generate = False
     given = {"temperature": temperature and float(temperature), "top_k": top_k, "top_p": top_p}
     if temperature == 0:
         settings.do_sample = False
@@ -204,8 +221,15 @@ class _Output(BaseStreamer):
     def put(self, value: Tensor) -> None:
         """For `model.generate`, which sends the prompt first."""
         if self._saw_prompt:
-            self.add(int(value))
+            for token in value.flatten().tolist():
+                self.add(token)
         self._saw_prompt = True
+
+    def check(self, ids: Tensor, scores: Tensor) -> Tensor:
+        """A logits processor that changes nothing."""
+        if not scores.max().isfinite():
+            raise unsound_logits(len(self.token_ids) + 1)
+        return scores
 
     def end(self) -> None:
         if self._words:

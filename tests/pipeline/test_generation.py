@@ -8,8 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
 import quantkit
-from quantkit.fusion.fusing import fuse_model
-from quantkit.generation.decoding import why_not_static
+from tests.causal import own_code
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
 SIZES = dict(vocab_size=64, hidden_size=64, intermediate_size=96, num_hidden_layers=2)
@@ -25,8 +24,8 @@ MODELS = [  # and whether a step is one graph
     ("Gemma2ForCausalLM", {"head_dim": 16, "sliding_window": 6}, True),
     ("GPTNeoXForCausalLM", {}, True),
     ("OPTForCausalLM", {"ffn_dim": 96, "word_embed_proj_dim": 64, "init_std": 0.3}, True),
-    ("LlamaForCausalLM", DYNAMIC_ROPE, False),
-    ("MambaForCausalLM", {}, False),
+    ("LlamaForCausalLM", DYNAMIC_ROPE, True),
+    ("MambaForCausalLM", {}, True),
 ]
 
 
@@ -39,17 +38,17 @@ def packed_model(name="LlamaForCausalLM", device="cpu", dtype=torch.float32, **s
     return quantkit.quantize_model(dense_model(name, **settings).to(device, dtype), 8)
 
 
-def transformers_tokens(model, **options):
+def own_tokens(model, **options):
     ids = torch.tensor([PROMPT], device=model.device)
-    return model.generate(ids, max_new_tokens=20, **options)[0, len(PROMPT) :].tolist()
+    with own_code(model):
+        return model.generate(ids, max_new_tokens=20, **options)[0, len(PROMPT) :].tolist()
 
 
 @pytest.mark.parametrize(("name", "settings", "graph"), MODELS)
 def test_greedy_tokens_are_those_of_transformers(name, settings, graph, device):
     model = packed_model(name, device, **settings)
     model.generation_config.repetition_penalty = 1.3
-    expected = transformers_tokens(model)
-    fuse_model(model)
+    expected = own_tokens(model)
     result = quantkit.generate(model, PROMPT, 20)
     assert (result.token_ids, result.stopped_by) == (expected, "max_new_tokens")
     assert result.cuda_graph == (graph and device == "cuda")
@@ -59,7 +58,6 @@ def test_greedy_tokens_are_those_of_transformers(name, settings, graph, device):
 @pytest.mark.parametrize(("name", "settings", "graph"), MODELS[:4])
 def test_in_16_bits_each_token_is_the_unfused_models_best_to_rounding(name, settings, graph):
     model = packed_model(name, "cuda", torch.float16, **settings)
-    fuse_model(model)
     result = quantkit.generate(model, PROMPT, 40)
     ids = torch.tensor([PROMPT + result.token_ids], device="cuda")
     logits = model(ids).logits[0, len(PROMPT) - 1 : -1]  # with gradients on, so unfused
@@ -72,7 +70,7 @@ def test_sampling_follows_transformers_and_the_seed(device):
     model = packed_model(device=device)
     options = {"temperature": 3.0, "top_k": 30, "top_p": 0.95}
     torch.manual_seed(7)
-    expected, state = transformers_tokens(model, do_sample=True, **options), torch.get_rng_state()
+    expected, state = own_tokens(model, do_sample=True, **options), torch.get_rng_state()
     runs = [quantkit.generate(model, PROMPT, 20, seed=seed, **options) for seed in (7, 8)]
     assert runs[0].token_ids == expected != runs[1].token_ids
     assert torch.equal(state, torch.get_rng_state())
@@ -145,11 +143,3 @@ def test_the_command_prints_text_as_text(checkpoint):
     assert "\x1b" in text
     assert shown.stdout == text.replace("\x1b", "\\x1b") + "\n"
     assert "tokens/s" in shown.stderr
-
-
-@pytest.mark.filterwarnings("error::FutureWarning")
-@pytest.mark.parametrize(("name", "settings"), [(n, s) for n, s, graph in MODELS if graph])
-def test_the_static_cache_goes_by_the_name_that_the_model_uses(name, settings):
-    model = packed_model(name, **settings)
-    assert why_not_static(model, model.generation_config) is None
-    assert len(quantkit.generate(model, PROMPT, 3).token_ids) == 3

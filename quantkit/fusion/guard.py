@@ -1,0 +1,146 @@
+"""Whether a tape still says what a module's code would do.
+
+A replay runs none of that code. That is sound only while the code is a library's, which keeps its
+state in the modules, and while neither that state nor the code has changed.
+"""
+
+import gc
+import operator
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, repeat
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from quantkit import compat
+from quantkit.weak import WeakMethod
+
+_LIBRARIES = sys.stdlib_module_names | {
+    *("torch", "transformers", "peft", "quantkit", "huggingface_hub", "kernels"),
+    *("einops", "numpy", "packaging", "typing_extensions"),
+    "transformers_modules",  # a repository's own model code
+}
+# Whatever these call is their own business, and no part of the model.
+_SEALED = "importlib", "warnings", "logging", "quantkit.ops", "quantkit.fusion", "quantkit.hf"
+Calls = dict[CodeType, dict[str, Any]]  # the functions that ran, and their globals
+
+
+@contextmanager
+def watching_calls(calls: Calls) -> Iterator[None]:
+    seen: set[CodeType] = set()
+    outside = sys._getframe(2)
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_code not in seen:
+            seen.add(frame.f_code)
+            caller: FrameType | None = frame
+            while caller and caller is not outside:
+                if caller.f_globals.get("__name__", "").startswith(_SEALED):
+                    return
+                caller = caller.f_back
+            calls[frame.f_code] = frame.f_globals
+
+    profiler, collects = sys.getprofile(), gc.isenabled()
+    gc.disable()  # or other objects' finalizers would seem to be the model's code
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(profiler if callable(profiler) else None)
+        if collects:
+            gc.enable()
+
+
+def foreign_code(module: nn.Module, calls: Calls) -> str | None:
+    """A user's hook, patch or layer. It may keep or show anything, so it must run every time."""
+    names = [f"{scope.get('__name__')}.{code.co_qualname}" for code, scope in calls.items()]
+    hooks = compat.forward_hooks(module)
+    names += [f"{getattr(h, '__module__', None)}.{getattr(h, '__qualname__', h)}" for h in hooks]
+    return next((name for name in names if name.partition(".")[0] not in _LIBRARIES), None)
+
+
+class Guard:
+    """A snapshot of a module's attributes, children, settings and classes, and of some globals.
+
+    It holds no reference to the module itself, so that it can be kept there.
+    """
+
+    def __init__(self, module: nn.Module, calls: Calls, registries: Iterable[dict[Any, Any]] = ()):
+        self._dicts: list[Any] = [*compat.global_forward_hooks(), *registries]
+        self._lists: list[Any] = []
+        self._modules: list[nn.Module] = []
+        self._seen = {id(module)}
+        self._collect(_attributes(module))
+        classes = {base for m in (module, *self._modules) for base in type(m).__mro__[:-1]}
+        self._classes = [vars(cls) for cls in classes]
+        self._scopes, self._names = self._collect_globals(calls)
+        self._values = self._read(module)
+        tensors = [value for value in self._values if isinstance(value, Tensor)]
+        self._tensors = [t for t in tensors if type(t) in (Tensor, nn.Parameter)]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+
+    def _collect(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, _PLAIN) or id(value) in self._seen:
+                continue
+            self._seen.add(id(value))
+            if isinstance(value, dict):
+                self._dicts.append(value)
+                self._collect(dict.values(value))
+            elif isinstance(value, list | set | tuple):
+                self._lists.append(value)
+                self._collect(value)
+            elif isinstance(value, nn.Module):
+                self._modules.append(value)
+                self._dicts.append(vars(value))
+                self._collect(v for k, v in vars(value).items() if k not in _IDLE)
+            elif hasattr(value, "to_dict") and hasattr(value, "__dict__"):  # a config
+                self._collect([vars(value)])
+
+    def _collect_globals(self, calls: Calls) -> tuple[list[dict[str, Any]], list[str]]:
+        found: dict[tuple[int, str], dict[str, Any]] = {}
+        for code, scope in calls.items():
+            used = [scope[name] for name in code.co_names if name in scope]
+            scopes = [scope, *(vars(value) for value in used if isinstance(value, ModuleType))]
+            found |= {(id(s), name): s for s in scopes for name in code.co_names if name in s}
+        return list(found.values()), [name for _, name in found]
+
+    def _read(self, module: nn.Module) -> list[Any]:
+        values = [type(module), *_attributes(module), *map(type, self._modules)]
+        values += chain.from_iterable(map(dict.values, self._dicts))
+        values += chain.from_iterable(self._lists)
+        values += chain.from_iterable(cls.values() for cls in self._classes)
+        values += map(dict.get, self._scopes, self._names)
+        return values
+
+    def holds(self, module: nn.Module, read: frozenset[int] | None = None) -> bool:
+        """A tensor may be replaced by a like one, unless its address is among those `read`."""
+        values = self._read(module)
+        if len(values) != len(self._values):
+            return False
+        if not all(map(operator.is_, values, self._values)):
+            if not all(map(_is_as_good, self._values, values, repeat(read))):
+                return False
+            self._values = values
+        return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+
+
+_IDLE = compat.IDLE_REGISTRIES | {"_quantkit", "generation_config"}
+_PLAIN = bool, int, float, str, type(None)
+
+
+def _attributes(module: nn.Module) -> list[Any]:
+    """But for our own, which may lead back to a guard."""
+    own = vars(module).items()
+    return [v for k, v in own if k not in _IDLE and not isinstance(v, WeakMethod)]
+
+
+def _is_as_good(old: Any, new: Any, read: frozenset[int] | None) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) is Tensor and read is not None and old.untyped_storage().data_ptr() not in read:
+        return (old.shape, old.dtype) == (new.shape, new.dtype)
+    return isinstance(old, _PLAIN) and bool(old == new)

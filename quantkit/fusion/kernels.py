@@ -1,0 +1,119 @@
+"""The steps that fusion puts into a program. Each launches a kernel, or runs its reference."""
+
+from collections.abc import Sequence
+from ctypes import Structure, c_uint32, c_void_p
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from quantkit.fusion.inlining import Operands
+from quantkit.fusion.row_program import RowProgram, prefetch_code
+from quantkit.layout import ceil_div
+from quantkit.ops import decode_attention as attention
+from quantkit.runtime.gpu import describe
+from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
+
+_MOST_PREFETCH_BYTES = 1 << 16
+
+
+class _RowsArguments(Structure):
+    _fields_ = (("operands", c_void_p * attention.MOST_OPERANDS), ("rows", c_uint32))
+
+
+class Kernel:
+    """Its first argument is the list of the storages that its operands lie in."""
+
+    spec: KernelSpec
+
+    def __init__(self, operands: Operands, device: torch.device) -> None:
+        self.device = device
+        self._dtypes = [dtype for _, dtype in operands]
+        storages = (buffer.storage() if buffer.storage else None for buffer, _ in operands)
+        sizes = {n: storage.nbytes() for n, storage in enumerate(storages) if storage is not None}
+        # Such as a norm's weight, which would else come from device memory while all waits for it.
+        self._prefetch = prefetch_code(
+            {n: size for n, size in sizes.items() if 256 <= size <= _MOST_PREFETCH_BYTES}
+        )
+
+    def _flat(self, storages: Sequence[UntypedStorage]) -> list[Tensor]:
+        pairs = zip(storages, self._dtypes, strict=True)
+        return [torch.empty(0, dtype=dtype, device=s.device).set_(s) for s, dtype in pairs]
+
+
+class RowKernel(Kernel):
+    def __init__(self, program: RowProgram, operands: Operands, device: torch.device) -> None:
+        super().__init__(operands, device)
+        self.program = program
+
+    @cached_property
+    def spec(self) -> KernelSpec:  # type: ignore[override]
+        threads, code = max(self.program.threads, 128), self.program.kernel_code(self._prefetch)
+        instance = instantiate("rows", "Program", threads)
+        return KernelSpec("rows.cuh", instance, _RowsArguments, threads, code=code)
+
+    def __call__(self, storages: Sequence[UntypedStorage], rows: int | None = None) -> list[Tensor]:
+        program, rows = self.program, rows or self.program.rows
+        outputs = [
+            torch.empty(
+                rows * (program.width if s.per_column else 1), dtype=s.dtype, device=self.device
+            )
+            for s in program.stores
+        ]
+        if self.device.type != "cuda":
+            program.reference([*self._flat(storages), *outputs], rows)
+            return outputs
+        addresses = (*(s.data_ptr() for s in storages), *(t.data_ptr() for t in outputs))
+        blocks = ceil_div(rows * program.threads, self.spec.threads)
+        load_kernel(self.spec, self.device.index).launch(
+            (blocks, 1), _RowsArguments(addresses, rows)
+        )
+        return outputs
+
+
+class AttentionKernel(Kernel):
+    """Decode attention that computes its own query, and key and value if it has their programs.
+
+    Each of `rows` is a program and the number of the value that it is run for.
+    """
+
+    def __init__(
+        self,
+        rows: Sequence[tuple[RowProgram, int]],
+        operands: Operands,
+        shape: attention.Shape,
+        early: bool,
+        arrivals: Tensor,
+    ) -> None:
+        super().__init__(operands, arrivals.device)
+        self._rows, self._shape, self._early, self._arrivals = rows, shape, early, arrivals
+
+    @cached_property
+    def spec(self) -> KernelSpec:  # type: ignore[override]
+        functions = (
+            program.warp_code(name, value, self._shape.dtype)
+            for name, (program, value) in zip(("query", "key", "value"), self._rows, strict=False)
+        )
+        code = f"struct NewRows {{\n{''.join(functions)}{self._prefetch}}};"
+        multiprocessors = (
+            describe(self.device.index).multiprocessors if self.device.type == "cuda" else 132
+        )
+        appends = len(self._rows) > 1
+        return attention.kernel_spec(self._shape, multiprocessors, appends, self._early, code)
+
+    def __call__(self, storages: Sequence[UntypedStorage], *arguments: Any) -> Tensor:
+        context, shape = attention.Context(*arguments), self._shape
+        if self.device.type == "cuda":
+            addresses = [storage.data_ptr() for storage in storages]
+            return attention.launch(self.spec, shape, addresses, context, self._arrivals)
+        q, *new = (
+            p.reference(self._flat(storages), p.rows)[value]
+            .expand(p.rows, p.width)
+            .to(shape.dtype)
+            .reshape(shape.batch, -1, p.width)
+            for p, value in self._rows
+        )
+        for cache, row in zip((context.keys, context.values), new, strict=False):
+            cache[:, :, int(context.slot)] = row
+        return attention.reference(q, *context)

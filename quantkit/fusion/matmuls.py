@@ -1,0 +1,158 @@
+"""Matmuls that read one input become one, and take a gated activation into their epilogue."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantkit import layout_cpu
+from quantkit.fusion.lowering import GELUS, named_arguments
+from quantkit.fusion.tape import Buffer, Node, View, aten
+from quantkit.ops import packed
+from quantkit.ops.linear.op import gated_linear
+
+LINEAR = torch.ops.quantkit.linear.default
+# Where each op has its input, and which axis of each other tensor runs over the output channels.
+_MATMULS: dict[Any, tuple[int, dict[int, int]]] = {
+    LINEAR: (0, {1: 0, 2: 0, 3: 0, 7: 0}),
+    aten.mm.default: (0, {1: 1}),
+    aten.addmm.default: (1, {0: 0, 2: 1}),
+}
+
+
+def _weights(node: Node) -> dict[int, View]:
+    axes = _MATMULS[node.op][1]
+    return {i: node.args[i] for i in axes if node.args[i] is not None}
+
+
+def _groups(nodes: list[Node]) -> Iterator[list[Node]]:
+    """Matmuls of one input, whose weights differ only in how many channels they have."""
+    changing = {buffer for node in nodes for buffer in node.mutates}
+    groups = defaultdict(list)
+    for node in nodes:
+        if node.op not in _MATMULS or node.kwargs or not changing.isdisjoint(node.reads):
+            continue
+        axes, key = _MATMULS[node.op][1], list(node.args)
+        for i, weight in _weights(node).items():
+            outermost = weight.strides[axes[i]] * weight.shape[axes[i]] == weight.numel
+            if not (weight.buffer.is_external and outermost and replace(weight, offset=0).is_dense):
+                break
+            key[i] = weight.dtype, weight.strides, weight.numel // weight.shape[axes[i]]
+        else:
+            in_blocks = len(node.args[1].shape) == layout_cpu.RANK
+            if node.output.shape[-1] % (layout_cpu.ROW_MULTIPLE if in_blocks else 8) == 0:
+                groups[node.op, *key].append(node)
+    return (group for group in groups.values() if len(group) > 1)
+
+
+def _are_adjacent(views: list[View]) -> bool:
+    pairs = itertools.pairwise(views)
+    return all(a.buffer is b.buffer and a.offset + a.numel == b.offset for a, b in pairs)
+
+
+def put_weights_side_by_side(nodes: list[Node], parameters: Iterable[nn.Parameter]) -> bool:
+    """Make each group's parameters views of one tensor. If any moved, the tape is out of date."""
+    owners = {(p.data_ptr(), p.numel()): p for p in parameters if p.is_contiguous()}
+    moves = []
+    for group in _groups(nodes):
+        for i in _weights(group[0]):
+            if not _are_adjacent(views := [node.args[i] for node in group]):
+                places = [(view.on(view.buffer.storage()).data_ptr(), view.numel) for view in views]
+                if len(set(places)) == len(places) and all(place in owners for place in places):
+                    moves.append([owners.pop(place) for place in places])
+    for parts in moves:
+        with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
+            joint = torch.cat([part.flatten() for part in parts])
+            for part, piece in zip(
+                parts, torch.split(joint, [p.numel() for p in parts]), strict=True
+            ):
+                part.data = piece.view_as(part)
+    return bool(moves)
+
+
+def join_matmuls(nodes: list[Node]) -> list[Node]:
+    """Each result becomes a copy of some columns of the joint one, which fusion then inlines."""
+    replaced: dict[Node, list[Node]] = {}
+    for group in _groups(nodes):
+        first, args = group[0], list(group[0].args)
+        if not all(_are_adjacent([node.args[i] for node in group]) for i in _weights(first)):
+            continue
+        for i, weight in _weights(first).items():
+            axis, shape = _MATMULS[first.op][1][i], list(weight.shape)
+            shape[axis] = sum(node.args[i].shape[axis] for node in group)
+            args[i] = replace(weight, shape=tuple(shape))
+        width, start = sum(node.output.shape[-1] for node in group), 0
+        joint = View.fresh(first.output.dtype, (*first.output.shape[:-1], width))
+        for node in group:
+            columns = replace(joint, shape=node.output.shape, offset=start)
+            replaced[node] = [Node(aten.clone.default, (columns,), outputs=node.outputs)]
+            start += node.output.shape[-1]
+        replaced[first].insert(0, Node(first.op, tuple(args), outputs=[joint]))
+    return [new for node in nodes for new in replaced.get(node, [node])]
+
+
+def run_gated(x: Tensor, *rest: Any) -> Tensor:
+    return gated_linear(x, packed.from_operands(*rest[:-2]), *rest[-2:])
+
+
+def fold_gates(nodes: list[Node], wanted: list[Buffer]) -> list[Node]:
+    """activation(left half) * right half of a packed matmul's result, which nothing else reads."""
+    makers = {buffer: node for node in nodes for buffer in node.makes}
+    readers: defaultdict[Buffer, set[Node | None]] = defaultdict(set, {b: {None} for b in wanted})
+    for node in nodes:
+        for buffer in node.reads:
+            readers[buffer].add(node)
+
+    def source(view: Any, path: list[Node]) -> Any:
+        """Looks through a copy."""
+        maker = makers.get(getattr(view, "buffer", None))  # type: ignore[arg-type]
+        if maker and maker.op is aten.clone.default and maker.output == view:
+            path.append(maker)
+            return maker.args[0]
+        return view
+
+    def folded(product: Node, activated: Any, up: Any) -> list[Node]:
+        gate_node = makers.get(getattr(activated, "buffer", None))  # type: ignore[arg-type]
+        if not gate_node or gate_node.output != activated or not (name := _activation(gate_node)):
+            return []
+        path = [product, gate_node]
+        gate, up = source(gate_node.args[0], path), source(up, path)
+        matmul = makers.get(gate.buffer)
+        if (
+            not matmul
+            or matmul.op is not LINEAR
+            or matmul.args[-1]
+            or not product.output.is_contiguous
+        ):
+            return []
+        *tokens, width = matmul.output.shape
+        halves = [
+            replace(matmul.output, shape=(*tokens, width // 2), offset=o) for o in (0, width // 2)
+        ]
+        inner = [matmul, *path[1:]]
+        if (
+            width % 2
+            or [gate, up] != halves
+            or any(readers[n.output.buffer] - {*path} for n in inner)
+        ):
+            return []
+        return [Node(run_gated, (*matmul.args[:-1], name), outputs=product.outputs), matmul, *path]
+
+    replaced: dict[Node, list[Node]] = {}
+    for node in nodes:
+        if node.op is aten.mul.Tensor and (
+            found := folded(node, *node.args) or folded(node, *node.args[::-1])
+        ):
+            new, matmul, *dropped = found
+            replaced |= {matmul: [new]} | {other: [] for other in dropped}
+    return [new for node in nodes for new in replaced.get(node, [node])]
+
+
+def _activation(node: Node) -> str | None:
+    if node.op is aten.gelu.default:
+        return GELUS[named_arguments(node)["approximate"]]
+    return {aten.silu.default: "silu", aten.relu.default: "relu"}.get(node.op)

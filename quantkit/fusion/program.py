@@ -1,0 +1,76 @@
+"""A tape, rewritten to use our kernels, that can run again without the code that made it."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from quantkit.fusion.kernels import Kernel
+from quantkit.fusion.matmuls import fold_gates, join_matmuls
+from quantkit.fusion.schedule import schedule
+from quantkit.fusion.tape import Buffer, Node, View, leaves, live_nodes, replace_leaves
+from quantkit.runtime.launch import load_kernels
+
+
+class Program:
+    """It reads and changes the external buffers where they lie, so they must outlive it."""
+
+    def __init__(self, nodes: list[Node], outputs: list[View], device: torch.device) -> None:
+        self.outputs, self.device = outputs, device
+        wanted = [view.buffer for view in outputs]
+        nodes = fold_gates(join_matmuls(live_nodes(nodes, wanted)), wanted)
+        self.steps = schedule(nodes, wanted, device)
+        last_use = {buffer: step for step in self.steps for buffer in (*step.makes, *step.reads)}
+        self.externals = [b for b in {*last_use, *wanted} if b.is_external]
+        self._freed_after = defaultdict(list)
+        for buffer in last_use.keys() - {*wanted}:
+            self._freed_after[last_use[buffer]].append(buffer)
+
+    def compile(self) -> None:
+        if self.device.type == "cuda":
+            ops: list[object] = [step.op for step in self.steps]
+            specs = (op.spec for op in ops if isinstance(op, Kernel))
+            load_kernels(specs, self.device.index)
+
+    def run(self) -> list[Tensor]:
+        memory: dict[Buffer, Any] = {b: b.storage() for b in self.externals if b.storage}
+
+        def fetch(operand: View | Buffer) -> Tensor | UntypedStorage:
+            return (
+                memory[operand]
+                if isinstance(operand, Buffer)
+                else operand.on(memory[operand.buffer])
+            )
+
+        for step in self.steps:
+            args, kwargs = replace_leaves(View | Buffer, fetch, (step.args, step.kwargs))
+            results = leaves(Tensor, step.op(*args, **kwargs))
+            for view, result in zip(step.outputs, results, strict=True):
+                if view:
+                    memory[view.buffer] = _laid_out_as(view, result).untyped_storage()
+            for buffer in self._freed_after[step]:
+                del memory[buffer]
+        return [view.on(memory[view.buffer]) for view in self.outputs]
+
+
+def _laid_out_as(view: View, result: Tensor) -> Tensor:
+    """Later nodes address the buffer by the recorded strides, which an op need not give again."""
+    found = View(
+        view.buffer,
+        result.dtype,
+        tuple(result.shape),
+        result.stride(),
+        int(result.storage_offset()),
+    )
+    is_flat = (
+        view.is_contiguous
+        and found.is_contiguous
+        and (view.dtype, view.numel) == (found.dtype, found.numel)
+    )
+    if is_flat or found == view:
+        return result
+    extent = (
+        view.offset + 1 + sum((n - 1) * s for n, s in zip(view.shape, view.strides, strict=True))
+    )
+    return view.on(result.new_empty(extent, dtype=view.dtype).untyped_storage()).copy_(result)
