@@ -8,12 +8,14 @@ from contextlib import ExitStack, redirect_stdout
 from quantkit.display import printable
 from quantkit.errors import QuantkitError
 
-from .commands import app
+from .terminal import INTERRUPTED, guarded
 
 
 def main() -> None:
     try:
-        with ExitStack() as stack:
+        with guarded(), ExitStack() as stack:
+            from .commands import app
+
             if "TORCHELASTIC_RUN_ID" in os.environ and sys.argv[1:2] == ["quantize"]:
                 from quantkit.pipeline.ranks import joined
 
@@ -21,6 +23,18 @@ def main() -> None:
                 if os.environ["RANK"] != "0":  # one result is printed
                     stack.enter_context(redirect_stdout(io.StringIO()))
             app(prog_name="quantkit")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
     except (QuantkitError, OSError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        with guarded():
+            print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+
+
+def __getattr__(name: str) -> object:
+    """`app` is imported late, so that Ctrl-C is handled from the start."""
+    if name != "app":
+        raise AttributeError(name)
+    from .commands import app
+
+    return app

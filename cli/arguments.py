@@ -9,7 +9,16 @@ Checkpoint = Annotated[
 ]
 Output = Annotated[str, Argument(help="The folder to write.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: the GPU, if any]")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier checkpoint in OUTPUT.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what quantkit wrote in OUTPUT.")]
+Adapter = Annotated[
+    str | None, Option(metavar="PATH", help="A LoRA adapter to merge into the source.")
+]
+Revision = Annotated[
+    str | None, Option(metavar="REV", help="A branch, tag or commit on Hugging Face.")
+]
+Subfolder = Annotated[
+    str | None, Option(metavar="DIR", help="The folder within the source that holds the model.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the table.")]
 
 

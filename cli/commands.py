@@ -1,5 +1,6 @@
 """Each command reads its arguments, calls one public function and prints the result."""
 
+import shlex
 from typing import Annotated
 
 import typer
@@ -8,7 +9,17 @@ from typer import Argument, Context, Option
 import quantkit
 
 from . import output as show
-from .arguments import Checkpoint, Device, Json, Output, Overwrite, keywords
+from .arguments import (
+    Adapter,
+    Checkpoint,
+    Device,
+    Json,
+    Output,
+    Overwrite,
+    Revision,
+    Subfolder,
+    keywords,
+)
 from .convert import convert
 from .generate import generate
 
@@ -19,6 +30,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"quantkit {quantkit.__version__}")
+        raise typer.Exit()
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -61,6 +87,9 @@ def quantize(
         str | None,
         Option(metavar="SIZE", help="Choose each tensor's scheme to fit a size, such as 4.5GB."),
     ] = None,
+    adapter: Adapter = None,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
     device: Device = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan; write nothing.")] = False,
     overwrite: Overwrite = False,
@@ -72,7 +101,13 @@ def quantize(
     """Quantize a checkpoint."""
     context.params["overrides"] = _parse_overrides(overrides or [])
     summary = quantkit.quantize_checkpoint(**keywords(context), progress=True)
-    show.emit(summary, show.summary_lines(summary, each_tensor=dry_run), as_json)
+    lines = list(show.summary_lines(summary, each_tensor=dry_run))
+    if not dry_run:
+        flags = {"--adapter": adapter, "--revision": revision, "--subfolder": subfolder}
+        given = [word for flag, value in flags.items() if value for word in (flag, value)]
+        command = shlex.join(["quantkit", "verify", output, "--against", source, *given])
+        lines.append(f"To measure the loss: {command} --quality (images or sound: --inputs FOLDER)")
+    show.emit(summary, lines, as_json)
 
 
 def _parse_overrides(settings: list[str]) -> dict[str, str]:
@@ -99,12 +134,21 @@ def verify(
         str | None,
         Option(metavar="FILE", help="Score perplexity on this text; with --against, KL too."),
     ] = None,
+    quality: Annotated[
+        bool, Option("--quality", help="Measure and grade the loss, with no text of yours.")
+    ] = False,
+    inputs: Annotated[
+        str | None, Option(metavar="FOLDER", help="Measure the loss on these images or recordings.")
+    ] = None,
     max_kl: Annotated[
-        float | None, Option(metavar="X", help="Fail if the KL divergence on --text is above X.")
+        float | None, Option(metavar="X", help="Fail if the KL divergence is above X.")
     ] = None,
     report: Annotated[
         str | None, Option(metavar="FILE.html", help="Write the result as a web page.")
     ] = None,
+    adapter: Adapter = None,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:

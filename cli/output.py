@@ -12,6 +12,12 @@ if TYPE_CHECKING:
 
 _WORST_SHOWN = 10
 _FAULTS_SHOWN = 50
+_MEANINGS = {
+    "sound": "hard to tell from the original",
+    "fair": "a small loss that benchmarks can show",
+    "degraded": "a loss that users will notice",
+    "broken": "little is left of the original",
+}
 
 
 def emit(result: "Summary | Report", lines: Iterable[str], as_json: bool) -> None:
@@ -38,11 +44,17 @@ def report_lines(report: "Report") -> Iterator[str]:
         title = f"worst {len(worst)} of {len(report.tensors)} packed tensors"
         yield from _table([title, *worst[0].COLUMNS], *(tensor.cells() for tensor in worst))
     if quality := report.quality:
-        yield from _table([f"on {quality.tokens} tokens of text", ""], *quality.figures())
+        yield from _table([f"on {quality.measured_on}", ""], *quality.figures())
     yield from (f"fault: {fault}" for fault in report.faults[:_FAULTS_SHOWN])
     if len(report.faults) > _FAULTS_SHOWN:
         yield f"... and {len(report.faults) - _FAULTS_SHOWN} more, which --json lists"
-    yield f"{report.path}: {'OK' if report.ok else 'FAILED'} (checked {', '.join(report.checks)})"
+    yield from report.notes
+    yield from (f"not checked: {item}" for item in report.unchecked)
+    verdict = f"{'OK' if report.ok else 'FAILED'} (checked {', '.join(report.checks)})"
+    grade = f"; quality: {report.grade}, {_MEANINGS[report.grade]}" if report.grade else ""
+    yield f"{report.path}: {verdict}{grade}"
+    if report.advice:
+        yield f"To lose less, try: {report.advice}"
 
 
 def _table(*rows: Sequence[str]) -> Iterator[str]:

@@ -6,6 +6,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def printable_lines(text: str) -> str:
+    """The same, but line breaks and tabs stay."""
+    return "".join(c if c in "\n\t" else printable(c) for c in text)
+
+
 def size(nbytes: int) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= scale:
@@ -15,3 +20,8 @@ def size(nbytes: int) -> str:
 
 def number(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
+
+
+def some_of(names: list[str], most: int = 12) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

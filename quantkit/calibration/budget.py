@@ -134,7 +134,9 @@ def _overhead(source: Source, entries: Sequence[Entry]) -> int:
     """
     described = sum(8 * len(json.dumps(entry.name)) + 1000 for entry in entries)
     config = len(json.dumps(source.config, indent=2)) + 2000
-    return described + config + sum(200 + path.stat().st_size for path in source.side_files)
+    return (
+        described + config + sum(200 + path.stat().st_size for path in source.side_files.values())
+    )
 
 
 def _measure(

@@ -55,10 +55,10 @@ def calibration_windows(model: BlockModel, folder: Path, file: Location, count: 
 
 def read_windows(model: BlockModel, folder: Path, file: Location, count: int) -> Tensor:
     """The first `count` windows of a file, or as many as it fills, or one short window."""
-    tokenizer, length = _tokenizer(folder, model.purpose), window_length(model)
+    tokenizer, length = load_tokenizer(folder, model.purpose), window_length(model)
     ids: list[int] = []
     try:
-        for document in _documents(Path(file), tokenizer, count * length * _CHARACTERS_PER_TOKEN):
+        for document in documents(Path(file), tokenizer, count * length * _CHARACTERS_PER_TOKEN):
             ids += tokenizer(document, add_special_tokens=False, verbose=False)["input_ids"]
             if len(ids) >= count * length:
                 break
@@ -75,7 +75,7 @@ def read_windows(model: BlockModel, folder: Path, file: Location, count: int) ->
     return torch.tensor(ids[: min(count, len(ids) // length) * length]).view(-1, length)
 
 
-def _tokenizer(folder: Path, purpose: str) -> Any:
+def load_tokenizer(folder: Path, purpose: str) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each kind of tokenizer fails in its own way
@@ -90,7 +90,7 @@ def _tokenizer(folder: Path, purpose: str) -> Any:
     )
 
 
-def _documents(path: Path, tokenizer: Any, most_characters: int) -> Iterator[str]:
+def documents(path: Path, tokenizer: Any, most_characters: int) -> Iterator[str]:
     with path.open(encoding="utf-8-sig") as file:
         head = file.read(most_characters)
         if "\0" in head:
@@ -139,9 +139,11 @@ def _chat(messages: list[Any], tokenizer: Any, where: str) -> str:
 
 
 @torch.no_grad()
-def sample_windows(model: BlockModel, count: int, progress: bool) -> Tensor:
+def sample_windows(
+    model: BlockModel, count: int, progress: bool, seed: int = 0, length: int | None = None
+) -> Tensor:
     """Text at temperature 1, so with the model's own distribution, from varied first tokens."""
-    device, dtype, length = model.device, fast_dtype(model.device), window_length(model)
+    device, dtype, length = model.device, fast_dtype(model.device), length or window_length(model)
     resident = _blocks_that_fit(model, dtype)
     if resident < len(model.blocks):
         warn_once(
@@ -163,7 +165,7 @@ def sample_windows(model: BlockModel, count: int, progress: bool) -> Tensor:
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         tqdm(desc="Writing text", total=count * (length - 1), disable=not progress) as bar,
     ):
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
 
         def tick(ids: Tensor, scores: Tensor) -> Tensor:
             bar.update(len(ids))

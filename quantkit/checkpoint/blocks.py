@@ -10,6 +10,7 @@ from torch import Tensor
 from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.weight import rows_per_piece
 
+_NARROW_ROW = 128  # a shorter one is padded to a line or a group
 _WIDE_ROW = 1 << 15  # past this, even the fewest rows of a piece are too many
 
 
@@ -24,10 +25,10 @@ class Block(NamedTuple):
 def blocks(shape: Sequence[int], transposed: bool, device: torch.device) -> Iterator[Block]:
     """Cover a weight of logical shape [..., N, K] in order, with blocks that start on a line."""
     *experts, n, k = shape
-    step = rows_per_piece(k, device)
+    step = rows_per_piece(max(k, _NARROW_ROW), device)
     if k > _WIDE_ROW:
         step = max(4, step * _WIDE_ROW // k // 4 * 4)  # a line holds up to four channels
-    if transposed and device.type == "cpu":  # a band of columns costs K reads, however narrow
+    elif transposed and device.type == "cpu":  # a band of columns costs K reads, however narrow
         step *= 8
     for expert in range(math.prod(experts)):
         for start in range(0, n, step):
@@ -35,11 +36,19 @@ def blocks(shape: Sequence[int], transposed: bool, device: torch.device) -> Iter
 
 
 def read_block(
-    tensor: StoredTensor, transposed: bool, block: Block, device: torch.device
+    tensor: StoredTensor,
+    transposed: bool,
+    block: Block,
+    device: torch.device,
+    inputs: range | None = None,
 ) -> Tensor:
-    """The block as [channels, K] on `device`."""
+    """The block as [channels, K] on `device`, or only some of its inputs."""
     first, runs, stride = _locate(tensor, transposed, block)
-    count = block.stop - block.start if transposed else stride
+    inputs = inputs or range(runs if transposed else stride)
+    if transposed:
+        first, count, runs = first + inputs.start * stride, block.stop - block.start, len(inputs)
+    else:
+        first, count = first + inputs.start, len(inputs)
     data = tensor.read(first, count, runs, stride, pinned=device.type == "cuda").to(device)
     return data.t().contiguous() if transposed else data
 

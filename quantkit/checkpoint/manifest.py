@@ -1,5 +1,6 @@
 """What a shard says about itself. docs/format.md describes the fields."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ LAYOUT = "sm80"
 # What each part appends to the source's key.
 CODES, SCALE, ZERO, ORDER = "", "_scale", "_zero", "_order"
 IMPORTED = "imported"  # the method of a weight that another tool quantized
+
+Piece = QuantizedWeight | Tensor | dict[str, Tensor]  # the last by what each appends
 
 new_checksum = xxhash.xxh3_64
 
@@ -109,9 +112,9 @@ def join_parts(
     return QuantizedWeight(parts[CODES], parts[SCALE], zeros, shape, scheme, order)
 
 
-def split_parts(value: QuantizedWeight | Tensor) -> dict[str, Tensor]:
-    if isinstance(value, Tensor):
-        return {CODES: value}
+def split_parts(value: Piece) -> dict[str, Tensor]:
+    if not isinstance(value, QuantizedWeight):
+        return {CODES: value} if isinstance(value, Tensor) else value
     parts = {CODES: value.qweight, SCALE: value.scales, ZERO: value.zeros, ORDER: value.order}
     return {suffix: part.detach() for suffix, part in parts.items() if part is not None}
 
@@ -136,7 +139,8 @@ def text_checksum(text: str) -> str:
 
 
 def file_checksum(path: Path) -> str:
-    return new_checksum(path.read_bytes()).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, new_checksum).hexdigest()
 
 
 def encode_manifest(entries: Iterable[Entry]) -> str:

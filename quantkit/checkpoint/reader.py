@@ -10,8 +10,9 @@ from torch import Tensor
 from quantkit import layout
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.blocks import Block
-from quantkit.checkpoint.files import CONFIG, INDEX, TEMPLATES, is_file_name, read_weight_map
-from quantkit.checkpoint.manifest import CODES, ORDER, Entry
+from quantkit.checkpoint.files import CONFIG, INDEX, is_file_name, read_weight_map
+from quantkit.checkpoint.manifest import CODES, ORDER, Entry, PackedEntry
+from quantkit.checkpoint.ownership import is_checkpoint
 from quantkit.checkpoint.sources.hub import Location, locate
 from quantkit.checkpoint.sources.quantized import import_advice, quantization_settings
 from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
@@ -31,10 +32,10 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
         self.entries: dict[str, Entry] = {}
         self.stored: dict[str, StoredTensor] = {}
         self.faults: list[str] = []
-        self._file_checksums: dict[str, str] = {}
+        self.file_checksums: dict[str, str] = {}
         if not self.folder.is_dir():
             raise QuantkitError(f"{self.folder} is a file; name the checkpoint's folder")
-        if not _is_ours(self.folder):
+        if not is_checkpoint(self.folder):
             settings = quantization_settings(self.folder)
             raise QuantkitError(
                 f"{location} is not a quantkit checkpoint; "
@@ -78,7 +79,7 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
             if (
                 not isinstance(names, dict)
                 or not names
-                or not all(is_file_name(name.removeprefix(f"{TEMPLATES}/")) for name in names)
+                or not all(is_file_name(part) for name in names for part in name.split("/"))
             ):
                 raise QuantkitError(f"{path} has a damaged list of files")
         weight_map = read_weight_map(path)
@@ -86,7 +87,7 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
             raise QuantkitError(f"{path} disagrees with itself about {min(strays)}")
         if (shadow := self.folder / "model.safetensors").exists():
             raise QuantkitError(f"{shadow} would be loaded in place of the shards; move it away")
-        self._file_checksums = files
+        self.file_checksums = files
         return shards, weight_map
 
     def _read_shard(self, file: str, expected: str, weight_map: dict[str, str]) -> None:
@@ -113,15 +114,6 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
         sound = (e for e in entries if not any(e.name + suffix in problems for suffix in e.parts))
         self.entries |= {entry.name: entry for entry in sound}
 
-    def side_file_faults(self) -> list[str]:
-        faults = []
-        for file, expected in self._file_checksums.items():
-            if not (path := self.folder / file).is_file():
-                faults.append(f"{file} is missing")
-            elif manifest.file_checksum(path) != expected:
-                faults.append(f"{file} has changed since the checkpoint was written")
-        return faults
-
     def checksum_faults(self, entry: Entry) -> list[str]:
         """Stream an entry's bytes past its checksums."""
         return [
@@ -141,25 +133,34 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
                 f"{self.folder} is damaged: {faults[0]}{more}. Copy or quantize it again"
             )
 
-    def read_block(self, entry: Entry, block: Block) -> QuantizedWeight:
-        """Some channels of a packed entry, unchecked: call `checksum_faults` first."""
-        assert entry.packing is not None
+    def read_block(
+        self, entry: PackedEntry, block: Block, inputs: range | None = None
+    ) -> QuantizedWeight:
+        """Some channels, unchecked: call `checksum_faults` first. `inputs` start with a group."""
         scheme, (n, k) = entry.packing.scheme, entry.shape[-2:]
-        shape = (block.stop - block.start, k)
-        r = layout.channels_per_line(scheme.bits)
-        rows, lines, width = layout.packed_shape(shape, scheme.bits)
-        first_row = block.expert * layout.ceil_div(n, r) + block.start // r
-        parts, groups = {}, scheme.groups(k)
-        for suffix in entry.parts:
+        inputs, r = inputs or range(k), layout.channels_per_line(scheme.bits)
+        shape, parts = (block.stop - block.start, len(inputs)), {}
+        for suffix, spec in entry.parts.items():
             stored = self.stored[entry.name + suffix]
-            if suffix == CODES:
-                codes = stored.read(first_row * lines * width, rows * lines * width)
-                parts[suffix] = codes.view(rows, lines, width)
-            elif suffix == ORDER:
+            if suffix == ORDER:
                 parts[suffix] = stored.whole()
+            elif suffix == CODES:
+                rows, lines, width = layout.packed_shape(shape, scheme.bits)
+                row, stride = (
+                    block.expert * spec.shape[-3] + block.start // r,
+                    spec.shape[-2] * width,
+                )
+                first = (
+                    row * stride + layout.packed_shape((1, inputs.start), scheme.bits)[1] * width
+                )
+                parts[suffix] = stored.read(first, lines * width, rows, stride).view(
+                    rows, lines, -1
+                )
             else:
+                groups = spec.shape[-1]
                 first = (block.expert * n + block.start) * groups
-                parts[suffix] = stored.read(first, groups, shape[0], groups)
+                first += inputs.start // scheme.group_width(k)
+                parts[suffix] = stored.read(first, scheme.groups(len(inputs)), shape[0], groups)
         return manifest.join_parts(parts, shape, scheme)
 
     def copy_dense(self, entry: Entry, target: StoredTensor) -> None:
@@ -185,18 +186,6 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
 
     def __len__(self) -> int:
         return len(self.entries)
-
-
-def _is_ours(folder: Path) -> bool:
-    """Any one mark will do, so that damage to the others is reported as damage."""
-    marks = {"config.json": b'"quant_method": "quantkit"', INDEX: b'"quantkit": {'}
-    marks |= {path.name: b'"quantkit":"{' for path in folder.glob("model-*.safetensors")}
-    for file, mark in marks.items():
-        if (folder / file).is_file():
-            with (folder / file).open("rb") as opened:
-                if mark in opened.read(1 << 20):
-                    return True
-    return False
 
 
 def load_weights(checkpoint: Location) -> Checkpoint:

@@ -7,16 +7,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from quantkit.checkpoint.files import INDEX, TEMPLATES
+from quantkit.checkpoint.files import SINGLE
+from quantkit.checkpoint.ownership import keep_users_files, mark_export, own_files
+from quantkit.checkpoint.sources.hub import as_path
 from quantkit.errors import QuantkitError
 
 _LOCK = "lock"
 
 
 def check_output(output: Path, inputs: Iterable[Path], overwrite: bool) -> None:
-    """Refuse an output whose publication would destroy anything but an earlier checkpoint."""
-    target = output.resolve()
-    for path in inputs:
+    """Refuse an output whose publication would destroy anything that quantkit did not write."""
+    target = as_path(output).resolve()
+    for path in map(as_path, inputs):
         if any(place.is_relative_to(target) for place in (path.resolve(), _link_itself(path))):
             raise QuantkitError(f"{output} is or holds the source {path}; choose another output")
     if Path.cwd().is_relative_to(target):
@@ -29,14 +31,14 @@ def check_output(output: Path, inputs: Iterable[Path], overwrite: bool) -> None:
         raise QuantkitError(
             f"{output} is a mount point, which cannot be replaced; name a subfolder"
         )
-    contents = list(target.iterdir())
-    has_subfolders = any(path.is_dir() and path.name != TEMPLATES for path in contents)
-    if contents and (target / INDEX not in contents or has_subfolders):
+    if not any(target.iterdir()):
+        return
+    if not own_files(target) or (target / SINGLE).exists():
         raise QuantkitError(
-            f"{output} is not empty, and --overwrite replaces only a folder that holds a "
-            "checkpoint and no subfolders; choose another output"
+            f"{output} is not empty and holds no output of quantkit, or another model beside one; "
+            "--overwrite replaces only what quantkit wrote, so choose another output"
         )
-    if contents and not overwrite:
+    if not overwrite:
         raise QuantkitError(f"{output} is not empty; pass --overwrite or choose another output")
 
 
@@ -55,7 +57,7 @@ def staged(
     """
     inputs = list(inputs)
     check_output(output, inputs, overwrite)
-    target = output.resolve()
+    target = as_path(output).resolve()
     work = target.with_name(f".{target.name}.partial")
     # Named by key, so that ranks which outlive a killed run cannot write into another run's files.
     new, old = work / f"run-{key}" / "new", work / "old"
@@ -74,6 +76,7 @@ def staged(
                 except QuantkitError:
                     keep = False
                     raise
+                mark_export(new)
                 for path in (*new.rglob("*"), new):
                     _sync(path)
                 check_output(output, inputs, overwrite)  # hours may have passed
@@ -93,8 +96,10 @@ def staged(
 
 
 def _restore(old: Path, target: Path) -> None:
-    """Undo a publication that stopped between its two renames."""
-    if old.exists() and not target.exists():
+    """Undo a publication that stopped between its two renames, or finish one that passed both."""
+    if old.exists() and target.exists():
+        keep_users_files(old, target)
+    elif old.exists():
         old.rename(target)
 
 

@@ -134,6 +134,9 @@ class DerivedTensor(StoredTensor, ABC):
         row, column = divmod(start, width)
         if column + count <= width and (runs == 1 or stride == width):
             return self.window(range(row, row + runs), range(column, column + count))
+        if runs == 1 and count < width:  # the end of one long row, and the start of the next
+            head = self.read(start, width - column)
+            return torch.cat([head, self.read(start + width - column, count - width + column)], 1)
         end = start + (runs - 1) * stride + count
         rows = self.window(range(row, ceil_div(end, width)), range(width))
         return rows.flatten()[column:].as_strided((runs, count), (stride, 1)).contiguous()
@@ -146,16 +149,25 @@ def as_bytes(tensor: Tensor) -> memoryview:
     return tensor.contiguous().view(-1).cpu().view(torch.uint8).numpy().data
 
 
-def parse_json(text: bytes | str, what: object) -> dict[str, Any]:
-    """A JSON object. Bytes may carry the byte-order mark that Windows editors add."""
+def same_bytes(one: StoredTensor, other: StoredTensor) -> bool:
+    """Bytes rather than values, so that NaN equals NaN."""
+    pairs = zip(one.pieces(), other.pieces(), strict=True)
+    return one.spec == other.spec and all(
+        bytes(as_bytes(a)) == bytes(as_bytes(b)) for a, b in pairs
+    )
+
+
+def parse_json(text: bytes | str, what: object, kind: type = dict) -> Any:
+    """A JSON object or list. Bytes may carry the byte-order mark that Windows editors add."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise QuantkitError(
             f"{what} is not valid JSON ({error}); repair it or fetch it again"
         ) from None
-    if not isinstance(value, dict):
-        raise QuantkitError(f"{what} must hold a JSON object; fetch it again")
+    if not isinstance(value, kind):
+        shape = "object" if kind is dict else "list"
+        raise QuantkitError(f"{what} must hold a JSON {shape}; fetch it again")
     return value
 
 
@@ -178,7 +190,7 @@ def read_json(path: Path) -> dict[str, Any]:
     check_fetched(path)
     if path.stat().st_size > MAX_JSON_BYTES:
         raise QuantkitError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for a JSON file")
-    return parse_json(path.read_bytes(), path)
+    return dict(parse_json(path.read_bytes(), path))
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:

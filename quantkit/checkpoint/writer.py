@@ -1,18 +1,19 @@
 """Write a checkpoint: shards whose offsets the plan fixes, then side files, config and index."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from quantkit.checkpoint import manifest
-from quantkit.checkpoint.files import CONFIG, INDEX, side_name
-from quantkit.checkpoint.manifest import FORMAT_NAME, ORDER, Entry
+from quantkit.checkpoint.files import CONFIG, INDEX
+from quantkit.checkpoint.manifest import FORMAT_NAME, ORDER, Entry, Piece, is_packed
 from quantkit.checkpoint.tensor_file import TensorFileWriter, as_bytes, read_header, write_json
-from quantkit.weight import QuantizedWeight
+from quantkit.scheme import Scheme
+
+SideFiles = Mapping[str, Path | str]  # by name in the folder: the file to copy, or its text
 
 SHARD_BYTES = 2 << 30
 SHARD_ENTRIES = 20_000  # keeps a header far below its limit
@@ -61,7 +62,7 @@ class ShardWriter:
     def write(
         self,
         entry: Entry,
-        pieces: Iterable[QuantizedWeight | Tensor],
+        pieces: Iterable[Piece],
         record: Mapping[str, float] | None = None,
     ) -> Entry:
         """Store consecutive pieces: runs of elements if dense, whole lines of channels if packed.
@@ -104,9 +105,9 @@ class ShardWriter:
 def write_checkpoint(
     folder: Path,
     entries: Iterable[Entry],
-    pieces: Callable[[Entry], Iterable[QuantizedWeight | Tensor]],
+    pieces: Callable[[Entry], Iterable[Piece]],
     config: Mapping[str, Any],
-    side_files: Sequence[Path],
+    side_files: SideFiles,
 ) -> None:
     """A whole checkpoint, in one process and with no journal."""
     shards = split_into_shards(entries)
@@ -119,13 +120,18 @@ def write_checkpoint(
 
 
 def finish_checkpoint(
-    folder: Path, shards: Sequence[Shard], config: Mapping[str, Any], side_files: Sequence[Path]
+    folder: Path, shards: Sequence[Shard], config: Mapping[str, Any], side_files: SideFiles
 ) -> None:
     """Turn a folder of finished shards into a checkpoint. It needs only what is on disk."""
-    marker = {"quant_method": FORMAT_NAME, "format_version": manifest.FORMAT_VERSION}
+    marker: dict[str, Any] = {
+        "quant_method": FORMAT_NAME,
+        "format_version": manifest.FORMAT_VERSION,
+    }
+    marker |= describe([entry for shard in shards for entry in shard.entries])
+    marker |= config.get("quantization_config", {})
     write_side_files(folder, {**config, "quantization_config": marker}, side_files)
     manifests = {shard.file: read_header(folder / shard.file)[1][FORMAT_NAME] for shard in shards}
-    others = [CONFIG, *map(side_name, side_files)]
+    others = [CONFIG, *side_files]
     contents = {
         "version": manifest.FORMAT_VERSION,
         "shards": {file: manifest.text_checksum(text) for file, text in manifests.items()},
@@ -134,14 +140,27 @@ def finish_checkpoint(
     write_index(folder, shards, {FORMAT_NAME: contents})
 
 
-def write_side_files(folder: Path, config: Mapping[str, Any], side_files: Iterable[Path]) -> None:
-    for path in side_files:
-        data, target = path.read_bytes(), folder / side_name(path)
-        if path.suffix == ".json":  # transformers reads plain UTF-8 only, unlike Windows editors
+def describe(entries: Iterable[Entry]) -> dict[str, Any]:
+    """The scheme and method of most weights, for people and catalogues. Readers use manifests."""
+    weights = Counter[tuple[Scheme, str]]()
+    for entry in filter(is_packed, entries):
+        weights[entry.packing.scheme, entry.packing.method] += entry.source.numel
+    if not weights:
+        return {}
+    (scheme, method), _ = weights.most_common(1)[0]
+    return {"scheme": scheme.name, **asdict(scheme), "method": method}
+
+
+def write_side_files(folder: Path, config: Mapping[str, Any], side_files: SideFiles) -> None:
+    for name, origin in side_files.items():
+        data = origin.encode() if isinstance(origin, str) else origin.read_bytes()
+        if (
+            target := folder / name
+        ).suffix == ".json":  # transformers reads plain UTF-8 only, unlike Windows editors
             data = data.decode(json.detect_encoding(data), "surrogateescape").encode(
                 errors="surrogateescape"
             )
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(data)
     if config:
         write_json(folder / CONFIG, config)

@@ -1,7 +1,9 @@
 """From a config to its transformers class, and from that class to the roles of a checkpoint."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import PreTrainedModel
+from transformers.utils import logging
 
 from quantkit.errors import QuantkitError
 from quantkit.hf.compat import get_class_from_dynamic_module, modeling_auto, read_config
@@ -23,6 +26,11 @@ _CLASSES_BY_TYPE: tuple[Mapping[str, Any], ...] = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_MAPPING_NAMES,
 )
+# What distributed training, activation checkpointing and torch.compile put into keys.
+_WRAPPERS = re.compile(
+    r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module|forward_module)\."
+)
+_DEEPEST_PREFIX = 3
 
 
 def model_class(
@@ -67,6 +75,46 @@ def class_by_model_type(config: Mapping[str, Any], shapes: Shapes) -> str | None
     return min(unused, key=unused.__getitem__, default=None)
 
 
+def unwrapped_keys(
+    config: Mapping[str, Any], shapes: Shapes, trusted: Path | None = None
+) -> dict[str, str]:
+    """Each key without what a trainer put in front, such as `module.`, if more then load."""
+    as_stored = {key: key for key in shapes}
+    base = modeling_auto.MODEL_MAPPING_NAMES.get(str(config.get("model_type")))
+    cls = model_class(config, trusted) or model_class({"architectures": [base]})
+    if cls is None or ("auto_map" in config and not model_class(config, trusted)):
+        return as_stored
+    state = (model := build_on_meta(cls, config)).state_dict()
+
+    def loaded(names: dict[str, str]) -> int:
+        matches = match_keys(model, names.values())
+        return sum(m.target in state for m in matches.values()) * (len(matches) == len(names))
+
+    if (already := loaded(as_stored)) == len(shapes):
+        return as_stored
+    candidates = [{key: _WRAPPERS.sub("", key) for key in shapes}]
+    for _ in range(_DEEPEST_PREFIX):  # a trainer's own tensors may stand beside the model's
+        names = candidates[-1]
+        ((first, _),) = Counter(name.partition(".")[0] for name in names.values()).most_common(1)
+        candidates.append({key: name.removeprefix(f"{first}.") for key, name in names.items()})
+    best = max(candidates, key=lambda names: (loaded(names), len(state.keys() & names.values())))
+    return best if loaded(best) > already else as_stored
+
+
+def tied_copies(
+    config: Mapping[str, Any], shapes: Shapes, trusted: Path | None = None
+) -> dict[str, str]:
+    """Each key whose parameter is tied to that of another key, and that other key."""
+    if (cls := model_class(config, trusted)) is None:
+        return {}
+    model = build_on_meta(cls, config)
+    if not (ties := model.all_tied_weights_keys):
+        return {}
+    matches = match_keys(model, shapes).items()
+    keys = {match.target: key for key, match in matches if not match.converter}
+    return {keys[a]: keys[b] for a, b in ties.items() if a in keys and b in keys and b not in ties}
+
+
 def checkpoint_roles(
     config: Mapping[str, Any], shapes: Shapes, trusted: Path | None = None
 ) -> tuple[dict[str, Role], list[str]]:
@@ -81,8 +129,11 @@ def checkpoint_roles(
         own_code = ["Its own code was not run: that takes trust_remote_code."]
         roles = {key: guess_role(key, shape) for key, shape in shapes.items()}
         return roles, [note, *(own_code if "auto_map" in config else [])]
-    model = build_on_meta(cls, config)
-    known = roles_in(model)
+    return roles_of_keys(build_on_meta(cls, config), shapes)
+
+
+def roles_of_keys(model: PreTrainedModel, shapes: Shapes) -> tuple[dict[str, Role], list[str]]:
+    known, cls = roles_in(model), type(model)
     routes = find_routes(model, known, shapes)
     roles = dict.fromkeys(shapes, Role("unused", f"{cls.__name__} does not load it"))
     for route in routes:
@@ -138,3 +189,12 @@ def build_on_meta(cls: type[PreTrainedModel], config: Mapping[str, Any]) -> PreT
         raise QuantkitError(
             f"config.json does not describe a {cls.__name__} ({error}); repair it"
         ) from None
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    previous = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)

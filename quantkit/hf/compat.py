@@ -103,3 +103,8 @@ def float32_patterns(model: Any) -> list[str]:
 def has_adapter(model: nn.Module) -> bool:
     """Whether transformers itself put a PEFT adapter into the model."""
     return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def may_be_missing(model: Any) -> list[str]:
+    """Patterns of the keys that `from_pretrained` does not ask of a checkpoint."""
+    return list(model._keys_to_ignore_on_load_missing or ())

@@ -13,11 +13,12 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from quantkit.checkpoint import manifest
-from quantkit.checkpoint.manifest import CODES, Entry, PackedEntry, is_packed, join_parts
+from quantkit.checkpoint.manifest import CODES, PackedEntry, join_parts
 from quantkit.checkpoint.reader import load_weights
 from quantkit.errors import QuantkitError
 from quantkit.hf.assembly import Assembler, Build, gather_codes, gather_groups
-from quantkit.hf.key_mapping import Route, find_routes, renamed_keys
+from quantkit.hf.key_mapping import find_routes, renamed_keys
+from quantkit.hf.loadable import packed_sources
 from quantkit.hf.packing import (
     adapt_to_packed_layers,
     pack_parameter,
@@ -52,7 +53,7 @@ class QuantkitQuantizer(HfQuantizer):
         self._builds: dict[str, Build] = {}
         stored_as: dict[str, list[PackedEntry]] = {}
         for route in find_routes(model, roles, shapes):
-            sources = _packed_sources(model, route, entries)
+            sources = packed_sources(model, route, entries)
             stored_as |= dict.fromkeys(route.targets, sources)
             if not sources:
                 continue
@@ -97,29 +98,6 @@ class QuantkitQuantizer(HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return True
-
-
-def _packed_sources(
-    model: PreTrainedModel, route: Route, entries: Mapping[str, Entry]
-) -> list[PackedEntry]:
-    """All of the route's sources if they are packed, or none if they are dense."""
-    packed = list(filter(is_packed, (entries[key] for key in route.sources)))
-    if not packed:
-        return []
-    obstacle = route.obstacle
-    kinds = {(entry.packing.scheme, entry.packing.transposed) for entry in packed}
-    if len(packed) < len(route.sources) or len(kinds) > 1:
-        obstacle = "it is joined to a tensor of another scheme"
-    elif packed[0].packing.transposed != route.transposed:
-        obstacle = "it is grouped along its outputs"
-    elif route.converter and any(entry.packing.ordered for entry in packed):
-        obstacle = "it has an activation order, and is rearranged on loading"
-    if obstacle:
-        raise QuantkitError(
-            f"{packed[0].name} is packed, but {type(model).__name__} cannot run it so "
-            f"({obstacle}); quantize again, with this config beside the weights or it kept dense"
-        )
-    return packed
 
 
 def _build(

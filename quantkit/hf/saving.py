@@ -49,7 +49,7 @@ def save_pretrained(model: PreTrainedModel, save_directory: Location, **options:
         draft = Path(name)
         if model.can_generate():
             model.generation_config.save_pretrained(draft)
-        side_files = list(draft.iterdir())
+        side_files = {path.name: path for path in draft.iterdir()}
         write_checkpoint(draft, entries, lambda entry: [values[entry.name]], config, side_files)
         stale = {folder / SINGLE, *folder.glob("model-*-of-*.safetensors")}
         # The index goes last, and names each shard's checksum: a mixed folder does not load.

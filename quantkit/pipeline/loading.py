@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.utils import logging
 
 from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.manifest import FORMAT_NAME, Entry
@@ -23,7 +22,8 @@ from quantkit.checkpoint.sources.hub import Location
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError
 from quantkit.generation import fast_path
-from quantkit.hf.architecture import model_class
+from quantkit.hf.architecture import model_class, no_progress_bars
+from quantkit.hf.loadable import refuse_missing
 from quantkit.hf.quantizer import QuantkitConfig, QuantkitQuantizer
 
 _FUSE = ContextVar("fuse", default=True)  # from_pretrained passes a quantizer no options
@@ -85,7 +85,7 @@ def load(
     report: dict[str, set[str]]
     # Only made if the device_map sends something to disk.
     spill = Path(tempfile.gettempdir(), f"quantkit-{uuid.uuid4().hex}")
-    with _loading(fuse):
+    with no_progress_bars(), _fusing(fuse):
         model, report = cls.from_pretrained(  # type: ignore[misc]
             folder,
             dtype=compute_dtype or "auto",
@@ -95,24 +95,17 @@ def load(
             output_loading_info=True,
         )
     weakref.finalize(model, shutil.rmtree, spill, ignore_errors=True)
-    if missing := sorted(report["missing_keys"]):
-        raise QuantkitError(
-            f"{folder} lacks {len(missing)} tensors that {cls.__name__} needs, such as "
-            f"{missing[0]}; quantize a complete source"
-        )
+    refuse_missing(model, list(report["missing_keys"]))
     return model
 
 
 @contextmanager
-def _loading(fuse: bool) -> Iterator[None]:
-    """Hide transformers' progress bars, and tell the quantizer whether to fuse."""
-    previous = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+def _fusing(fuse: bool) -> Iterator[None]:
     token = _FUSE.set(fuse)
     try:
         yield
     finally:
         _FUSE.reset(token)
-        logging.set_tqdm_hook(previous)
 
 
 def _float_elements(entry: Entry) -> int:

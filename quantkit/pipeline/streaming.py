@@ -11,7 +11,7 @@ from quantkit import __version__
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.journal import Journal
 from quantkit.checkpoint.manifest import Entry
-from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.sources.hub import Location, as_path
 from quantkit.checkpoint.sources.source import Source, open_source
 from quantkit.checkpoint.staging import check_output, staged
 from quantkit.checkpoint.summary import Summary, summarize
@@ -19,6 +19,8 @@ from quantkit.checkpoint.writer import finish_checkpoint, split_into_shards
 from quantkit.devices import choose_device
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import CALIBRATED
+from quantkit.pipeline.model_card import CARD, model_card
+from quantkit.pipeline.opening import as_model
 from quantkit.pipeline.plan import Recipe, check_ties, pinned_names, plan
 from quantkit.pipeline.ranks import TEAM, Team
 from quantkit.pipeline.writing import Calibrated, write_entries
@@ -37,6 +39,9 @@ def quantize_checkpoint(
     dtype: torch.dtype | str | None = None,
     calibration: Location | None = None,
     target_size: int | str | None = None,
+    adapter: Location | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
     device: torch.device | str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -46,27 +51,26 @@ def quantize_checkpoint(
     """Quantize a model folder, a weights file or a Hugging Face id into the folder `output`.
 
     `overrides` maps glob patterns to a scheme or to "dense", and `dtype` is that of the scales.
+    `adapter` is a LoRA to merge into the source as it is read.
     The output appears whole or not at all, and the same call resumes a run that was killed.
     """
     recipe = Recipe.of(bits, group_size, method, zero_point, embeddings, overrides, dtype)
     team = TEAM.get() or Team()
+    calibration = None if calibration is None else as_path(calibration)
     _check_calibration(method, calibration, target_size, team)
     place = team.place(choose_device(device))
     check_output(Path(output), [Path(source)], overwrite)  # before a download, not after it
-    opened = open_source(source, headers_only=dry_run and target_size is None)
+    opened = open_source(source, revision, subfolder, headers_only=dry_run and target_size is None)
+    trusted = opened.path if trust_remote_code else None
+    opened = as_model(opened, adapter, trusted)
     check_output(Path(output), opened.files, overwrite)
 
-    # Slow to import, so bad input fails first.
-    from quantkit.hf.architecture import checkpoint_roles, class_by_model_type
+    from quantkit.hf.architecture import checkpoint_roles  # slow to import: bad input fails first
 
     specs = {name: tensor.spec for name, tensor in opened.tensors.items()}
-    shapes = {name: spec.shape for name, spec in specs.items()}
-    if name := class_by_model_type(opened.config, shapes):
-        opened.config["architectures"] = [name]
-        opened.notes.append(f"config.json names no known class; the tensors fit {name}.")
-    trusted = opened.path if trust_remote_code else None
-    roles, notes = checkpoint_roles(opened.config, shapes, trusted)
-    entries = plan(specs, roles, recipe)
+    roles, notes = checkpoint_roles(opened.config, opened.shapes, trusted)
+    entries = [entry for entry in plan(specs, roles, recipe) if entry.name not in opened.copies]
+    opened = replace(opened, tensors={entry.name: opened.tensors[entry.name] for entry in entries})
     if target_size is not None:
         from quantkit.calibration.budget import fit_to_size
 
@@ -79,8 +83,12 @@ def quantize_checkpoint(
     if team.rank:
         _follow(team, opened, entries, place)
     else:
+        files = {"--calibration": calibration, "--adapter": adapter}
+        options = {"--target-size": target_size, "--revision": revision, "--subfolder": subfolder}
+        options |= {flag: Path(file).name for flag, file in files.items() if file}
+        card = model_card(opened, entries, recipe, options)
         entries, reused = _lead(
-            team, opened, entries, Path(output), calibration, place, overwrite, progress
+            team, opened, entries, card, Path(output), calibration, place, overwrite, progress
         )
         notes += [f"Resumed: {reused} tensors came from an earlier run."] if reused else []
     team.meet()
@@ -108,6 +116,7 @@ def _lead(
     team: Team,
     source: Source,
     entries: list[Entry],
+    card: str,
     output: Path,
     calibration: Location | None,
     device: torch.device,
@@ -119,7 +128,7 @@ def _lead(
     text = calibration and manifest.file_checksum(Path(calibration))
     # A copy can keep a file's mtime, but never its ctime.
     changes = [path.stat().st_ctime_ns for path in sorted(source.weight_files)]
-    sides = [manifest.file_checksum(path) for path in source.side_files]
+    sides = [manifest.file_checksum(path) for path in source.side_files.values()]
     key = manifest.text_checksum(json.dumps([job, stamps, changes, sides, text]))
     nbytes = sum(entry.nbytes for entry in entries)
     with staged(output, source.files, overwrite, nbytes, key) as folder:
@@ -144,7 +153,8 @@ def _lead(
         if _stamps(source.weight_files) != stamps:
             raise QuantkitError(f"{source.path} changed while it was being read; run again")
         journal.finish()
-        finish_checkpoint(folder, shards, source.config, source.side_files)
+        merged = {"quantization_config": {"merged": "lora"}} if source.is_merged else {}
+        finish_checkpoint(folder, shards, source.config | merged, {**source.side_files, CARD: card})
     return entries, reused
 
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from quantkit.checkpoint.blocks import Block, blocks, read_block
 from quantkit.checkpoint.journal import Journal
-from quantkit.checkpoint.manifest import Entry, PackedEntry, is_packed
+from quantkit.checkpoint.manifest import Entry, PackedEntry, Piece, is_packed
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.sources.source import Source
 from quantkit.checkpoint.tensor_file import StoredTensor
+from quantkit.checkpoint.wide import is_wide, round_in_slabs
 from quantkit.checkpoint.workers import in_order
 from quantkit.errors import QuantkitError
 from quantkit.methods.quantize import quantize
@@ -41,7 +42,7 @@ def write_entries(
         if not is_packed(entry):
             for start, count in tensor.spans():
                 yield partial(_copy, entry, tensor, start, count)
-        elif entry.packing.method != CALIBRATED:
+        elif entry.packing.method != CALIBRATED and not is_wide(entry):
             for block in blocks(entry.shape, entry.packing.transposed, device):
                 yield partial(_round, entry, tensor, block, device)
 
@@ -54,6 +55,8 @@ def write_entries(
             if entry.packing and entry.packing.method == CALIBRATED:
                 weight, record = calibrated[entry.name]
                 journal.note(writer.write(entry, [weight], record))
+            elif is_packed(entry) and is_wide(entry):
+                journal.note(writer.write(entry, _wide(entry, source.tensors[entry.name], device)))
             else:
                 journal.note(writer.write(entry, islice(pieces, sum(1 for _ in jobs(entry)))))
             bar.update(entry.source.nbytes)
@@ -76,6 +79,11 @@ def _round(
 ) -> QuantizedWeight:
     weight = round_weight(entry, read_block(tensor, entry.packing.transposed, block, device))
     return weight if device.type == "cpu" else weight.to("cpu")
+
+
+def _wide(entry: PackedEntry, tensor: StoredTensor, device: torch.device) -> Iterator[Piece]:
+    for block in blocks(entry.shape, entry.packing.transposed, device):
+        yield from round_in_slabs(entry, tensor, block, device, partial(round_weight, entry))
 
 
 def _copy(entry: Entry, tensor: StoredTensor, start: int, count: int) -> Tensor:

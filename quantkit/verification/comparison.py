@@ -3,18 +3,22 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
+from itertools import chain, starmap
 from typing import ClassVar
 
 import torch
 
-from quantkit.checkpoint.blocks import Block, blocks, read_block
+from quantkit.checkpoint.blocks import Block, blocks
 from quantkit.checkpoint.manifest import PackedEntry
 from quantkit.checkpoint.reader import Checkpoint
-from quantkit.checkpoint.tensor_file import StoredTensor, as_bytes
+from quantkit.checkpoint.tensor_file import StoredTensor
+from quantkit.checkpoint.wide import read_slabs
 from quantkit.checkpoint.workers import in_order
 from quantkit.display import number
 from quantkit.verification.bounds import channel_bound, element_bound
+
+# The largest error, the squared norms of error and source, and any fault.
+_Found = tuple[float, float, float, list[str]]
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class TensorError:
     """How far a dequantized weight is from its source. A figure that is not finite is None.
 
     `relative_error` is |error| / |source| in the Frobenius norm, and `sqnr_db` is -20 log10 of it.
+    `loss_share` is its part of the model's loss of quality, measured for a report page.
     """
 
     name: str
@@ -30,6 +35,7 @@ class TensorError:
     relative_error: float | None
     sqnr_db: float | None
     within_bound: bool
+    loss_share: float | None = None
 
     COLUMNS: ClassVar = "scheme", "max error", "relative", "SQNR dB", "bound"
 
@@ -40,41 +46,40 @@ class TensorError:
         return [self.name, self.scheme, *starmap(number, styles), bound]
 
 
-def compare_dense(stored: StoredTensor, source: StoredTensor) -> bool:
-    """Whether the bytes are the same, so that NaN equals NaN."""
-    pairs = zip(stored.pieces(), source.pieces(), strict=True)
-    return all(bytes(as_bytes(ours)) == bytes(as_bytes(theirs)) for ours, theirs in pairs)
-
-
 def compare_packed(
     checkpoint: Checkpoint, entry: PackedEntry, source: StoredTensor, device: torch.device
 ) -> tuple[TensorError, list[str]]:
     """Hold the weight to a bound that is worked out from the source, never from our scales."""
     packing = entry.packing
 
-    def compare(block: Block) -> tuple[float, float, float, list[str]]:
-        """The largest error, the squared norms of error and source, and any fault."""
-        original = read_block(source, packing.transposed, block, device).float()
-        error = checkpoint.read_block(entry, block).to(device).dequantize(torch.float32)
-        error.sub_(original).abs_()
-        figures = error.amax().item(), _squared_norm(error), _squared_norm(original)
+    def compare_slabs(block: Block) -> list[_Found]:
+        return [compare(block, *slab) for slab in read_slabs(entry, source, block, device)]
+
+    def compare(block: Block, inputs: range, front: int, values: torch.Tensor) -> _Found:
+        original = values.float()
+        error = checkpoint.read_block(entry, block, inputs).to(device).dequantize(torch.float32)
+        error.sub_(original[:, front:]).abs_()
+        figures = error.amax().item(), _squared_norm(error), _squared_norm(original[:, front:])
         if packing.method == "gptq":
             error, bound = error.norm(dim=1)[:, None], channel_bound(original, packing)[:, None]
         else:
-            bound = element_bound(original, packing)  # in place: a third buffer misses the cache
+            bound = element_bound(original, packing)[:, front:]  # in place, to stay in the cache
         if bound.sub_(error).amin() >= 0:  # NaN fails
             return *figures, []
         row, column = spot = (~(bound >= 0)).nonzero()[0].tolist()
         place = f"expert {block.expert}, " if len(entry.shape) == 3 else ""
-        place += f"channel {block.start + row}" + f", input {column}" * (packing.method != "gptq")
+        place += f"channel {block.start + row}"
+        place += "" if packing.method == "gptq" else f", input {inputs[column]}"
         return *figures, [
             f"{entry.name} differs from its source by {error[*spot]:.3g} at {place}, "
             f"where {packing.method} allows {bound[*spot] + error[*spot]:.3g}"
         ]
 
-    jobs = (partial(compare, block) for block in blocks(entry.shape, packing.transposed, device))
+    jobs = (
+        partial(compare_slabs, block) for block in blocks(entry.shape, packing.transposed, device)
+    )
     with in_order(jobs, device) as results:
-        peaks, noise, signal, found = zip(*results, strict=True)
+        peaks, noise, signal, found = zip(*chain.from_iterable(results), strict=True)
     faults: list[str] = next(filter(None, found), [])
     largest = math.nan if any(map(math.isnan, peaks)) else max(peaks)
     relative = math.sqrt(sum(noise) / sum(signal)) if sum(signal) else math.inf if largest else 0.0

@@ -1,18 +1,21 @@
 """A report as one HTML page, with no script and nothing to fetch."""
 
+import glob
 import html
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from quantkit.checkpoint.summary import Summary
-from quantkit.display import number, printable, size
+from quantkit.display import printable, size
 from quantkit.verification.comparison import TensorError
 
 if TYPE_CHECKING:
     from quantkit.verification.report import Report
 
 _WORST_SHOWN = 15
+_SPARSEST = 4  # cells of a grid for each that is filled
 _FAULTS_SHOWN = 200
 _IN_LAYER = re.compile(r"(.*?)\.?\b([0-9]{1,9})\.(.+?)(?:\.weight)?", re.DOTALL)
 _STYLE = """
@@ -43,8 +46,11 @@ def render_page(report: "Report", summary: Summary) -> str:
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">",
         f"<title>{verdict}: {_text(report.path)}</title><style>{_STYLE}</style></head><body>",
-        f'<h1><span class="verdict {verdict.lower()}">{verdict}</span> {_text(report.path)}</h1>',
-        f"<p>quantkit checked: {', '.join(report.checks)}.</p>",
+        f'<h1><span class="verdict {verdict.lower()}">{verdict}</span> {_text(report.path)}',
+        f", quality {report.grade}</h1>" if report.grade else "</h1>",
+        f"<p>Checked: {', '.join(report.checks)}.</p>",
+        *(f"<p>Not checked: {_text(item)}.</p>" for item in report.unchecked),
+        *(f"<p>{_text(note)}</p>" for note in report.notes),
         *_faults(report.faults),
         *_quality(report),
         *_sizes(summary),
@@ -70,10 +76,13 @@ def _faults(faults: Sequence[str]) -> Iterator[str]:
 def _quality(report: "Report") -> Iterator[str]:
     yield "<h2>Quality</h2>"
     if report.quality:
-        yield _tiles(report.quality.figures())
-        yield f"<p>On {report.quality.tokens:,} tokens of text.</p>"
+        grade = [("grade", report.grade)] if report.grade else []
+        yield _tiles([*grade, *report.quality.figures()])
+        yield f"<p>On {_text(report.quality.measured_on)}.</p>"
     else:
-        yield "<p>Not measured. That takes <code>--text FILE</code> and a sound checkpoint.</p>"
+        yield "<p>Not measured.</p>"
+    if report.advice:
+        yield f"<p>To lose less, try <code>{_text(report.advice)}</code></p>"
 
 
 def _sizes(summary: Summary) -> Iterator[str]:
@@ -89,51 +98,67 @@ def _sizes(summary: Summary) -> Iterator[str]:
 
 
 def _errors(tensors: Sequence[TensorError]) -> Iterator[str]:
-    yield "<h2>Error by layer</h2>"
+    has_shares = any(tensor.loss_share is not None for tensor in tensors)
+    yield f"<h2>{'Share of the loss' if has_shares else 'Error'} by layer</h2>"
     if not tensors:
         yield "<p>Not measured. That takes <code>--against SOURCE</code>.</p>"
         return
-    yield (
-        "<p>Each weight's distance from its source, in percent of its norm. Darker is further, and "
-        "red is a fault. A cell of several experts shows the worst. gptq moves weights further "
-        "than rounding does, so that outputs move less.</p>"
-    )
-    yield from _maps(tensors)
-    yield f"<h2>Worst {min(len(tensors), _WORST_SHOWN)} of {len(tensors)} packed tensors</h2>"
+    if has_shares:
+        costliest = sorted(tensors, key=lambda tensor: -(tensor.loss_share or 0))[:3]
+        share = sum(tensor.loss_share or 0 for tensor in costliest)
+        flags = shlex.join(w for t in costliest for w in ("--set", f"{glob.escape(t.name)}=int8"))
+        yield (
+            "<p>How much of the loss of quality each weight causes. Darker is more, and red is a "
+            f"fault. A cell of several experts shows their sum. The top three cause {share:.0%}; "
+            f"to keep them at int8, add <code>{_text(flags)}</code></p>"
+        )
+    else:
+        yield (
+            "<p>Each weight's distance from its source, in percent of its norm. Darker is further, "
+            "and red is a fault. A cell of several experts shows the worst. With "
+            "<code>--quality</code>, this shows which layers cost the model most.</p>"
+        )
+    yield from _maps(tensors, has_shares)
+    yield f"<h2>Furthest {min(len(tensors), _WORST_SHOWN)} of {len(tensors)} packed tensors</h2>"
     yield _table(["tensor", *TensorError.COLUMNS], *map(TensorError.cells, tensors[:_WORST_SHOWN]))
 
 
-def _maps(tensors: Sequence[TensorError]) -> Iterator[str]:
+def _maps(tensors: Sequence[TensorError], has_shares: bool) -> Iterator[str]:
     """One grid for each list of layers, such as an encoder and a decoder. Worst tensors first."""
-    grids: dict[str, dict[tuple[int, str], TensorError]] = {}
+    grids: dict[str, dict[tuple[int, str], list[TensorError]]] = {}
     for tensor in tensors:
         match = _IN_LAYER.fullmatch(tensor.name)
         stack, layer, name = match.groups() if match else ("outside the layers", 0, tensor.name)
         column = re.sub(r"(?<=experts\.)[0-9]+(?=\.)", "*", name)
-        grids.setdefault(stack, {}).setdefault((int(layer), column), tensor)
-    errors = [t.relative_error for t in tensors if t.within_bound and t.relative_error is not None]
-    low, high = min(errors, default=0), max(errors, default=0)
+        grids.setdefault(stack, {}).setdefault((int(layer), column), []).append(tensor)
+
+    def value(cell: list[TensorError]) -> float:
+        return sum(t.loss_share or 0 for t in cell) if has_shares else cell[0].relative_error or 0
+
+    values = [value(c) for grid in grids.values() for c in grid.values() if c[0].within_bound]
+    low, high = 0 if has_shares else min(values, default=0), max(values, default=0)
+
+    def td(cell: list[TensorError] | None) -> str:
+        if cell is None:
+            return "<td></td>"
+        look, title = 'class="fault"', _text(f"{cell[0].name}, {cell[0].scheme}")
+        if cell[0].relative_error is not None and cell[0].within_bound:
+            depth = max(value(cell) - low, 0) / (high - low or 1)
+            look = f'style="background: hsl(210 80% {96 - 40 * depth**0.5:.0f}%)"'
+        return f'<td {look} title="{title}">{value(cell):.1%}</td>'
+
     for stack, grid in sorted(grids.items()):
-        columns = sorted({column for _, column in grid})
-        titles = (_text(column).replace(".", ".<wbr>") for column in columns)
-        yield f'<h3>{_text(stack)}</h3><div class="scroll"><table class="map"><tr><th>layer</th>'
-        yield "".join(f"<th>{title}</th>" for title in titles) + "</tr>"
-        for row in sorted({layer for layer, _ in grid}):
-            cells = (_cell(grid.get((row, column)), low, high) for column in columns)
-            yield f"<tr><th>{row}</th>{''.join(cells)}</tr>"
+        rows, columns = (sorted(set(axis)) for axis in zip(*grid, strict=True))
+        yield f'<h3>{_text(stack)}</h3><div class="scroll"><table class="map">'
+        if len(rows) * len(columns) > _SPARSEST * len(grid):  # layers that have little in common
+            for (row, column), cell in sorted(grid.items()):
+                yield f"<tr><th>{row}.{_text(column)}</th>{td(cell)}</tr>"
+        else:
+            titles = (_text(column).replace(".", ".<wbr>") for column in ["layer", *columns])
+            yield "<tr>" + "".join(f"<th>{title}</th>" for title in titles) + "</tr>"
+            for row in rows:
+                yield f"<tr><th>{row}</th>{''.join(td(grid.get((row, c))) for c in columns)}</tr>"
         yield "</table></div>"
-
-
-def _cell(tensor: TensorError | None, low: float, high: float) -> str:
-    if tensor is None:
-        return "<td></td>"
-    if tensor.relative_error is None or not tensor.within_bound:
-        look = 'class="fault"'
-    else:
-        depth = (tensor.relative_error - low) / (high - low or 1)
-        look = f'style="background: hsl(210 80% {96 - 40 * depth:.0f}%)"'
-    title = _text(f"{tensor.name}, {tensor.scheme}")
-    return f'<td {look} title="{title}">{number(tensor.relative_error, ".1%")}</td>'
 
 
 def _tiles(figures: Iterable[tuple[str, str]]) -> str:

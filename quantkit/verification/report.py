@@ -1,31 +1,46 @@
-"""Run every check on a checkpoint, and collect the faults."""
+"""Run every check on a checkpoint, and give the verdict."""
 
 import math
-from dataclasses import dataclass
+import shlex
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.manifest import IMPORTED, is_packed
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
-from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.sources.hub import Location, as_path, is_local, locate
 from quantkit.checkpoint.sources.source import Source, open_source
 from quantkit.checkpoint.summary import summarize
+from quantkit.checkpoint.tensor_file import same_bytes
+from quantkit.checkpoint.writer import describe
 from quantkit.devices import choose_device
 from quantkit.errors import QuantkitError
-from quantkit.verification.comparison import TensorError, compare_dense, compare_packed
+from quantkit.pipeline.opening import as_model
+from quantkit.verification.comparison import TensorError, compare_packed
+from quantkit.verification.folder import side_file_faults, source_faults
 from quantkit.verification.kernels import kernel_faults
+from quantkit.verification.layout import layout_faults
 from quantkit.verification.page import render_page
-from quantkit.verification.quality import Quality, QualityCheck
+from quantkit.verification.quality import GRADES, Quality
+from quantkit.verification.weights import Weights
 from quantkit.weight import QuantizedWeight
+
+if TYPE_CHECKING:
+    from quantkit.verification.language import LanguageCheck
+    from quantkit.verification.outputs import OutputCheck
 
 
 @dataclass(frozen=True)
 class Report:
-    """`checks` names what was checked. `tensors`, worst first, is empty without a source.
+    """`ok` says that there are no `faults`, and `grade` how much of the model's quality is left.
 
-    `quality` is None without a text, and for a checkpoint too damaged to run.
+    `checks` names what was checked, and `unchecked` what was not and why. `tensors`, worst first,
+    is empty without a source. `quality` is None unless asked for, and if the model cannot run.
     """
 
     path: str
@@ -34,6 +49,10 @@ class Report:
     faults: list[str]
     tensors: list[TensorError]
     quality: Quality | None = None
+    grade: str | None = None
+    advice: str | None = None
+    unchecked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def verify(
@@ -41,106 +60,278 @@ def verify(
     against: Location | None = None,
     *,
     text: Location | None = None,
+    quality: bool = False,
+    inputs: Location | None = None,
     max_kl: float | None = None,
     report: Location | None = None,
+    adapter: Location | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
     device: torch.device | str | None = None,
     progress: bool = False,
 ) -> Report:
     """Check completeness and checksums; with a source, every value; on a GPU, the kernels too.
 
-    `text` is a file to score the model on, and a KL from the source above `max_kl` is a fault.
-    `report` names an HTML page to write.
+    `quality` measures and grades the loss, on `text` or `inputs` if given, and a KL from the source
+    above `max_kl` is a fault. `report` names an HTML page to write. `adapter`, `revision` and
+    `subfolder` are those that `quantize` got; without a source, the last two are the checkpoint's.
 
     A damaged checkpoint gives a report whose `ok` is false. Only unusable arguments raise.
     """
-    _check_options(against, text, max_kl, report)
-    place = choose_device(device)
-    opened = Checkpoint(checkpoint)
-    source = None if against is None else open_source(against)
-    checks = ["completeness", "checksums"]
-    faults = opened.faults + opened.side_file_faults()
-    # Other tools rescale and cast weights, as AWQ does, so only their predictions compare.
-    is_imported = any(e.packing and e.packing.method == IMPORTED for e in opened.entries.values())
-    if source and is_imported and text is None:
-        raise QuantkitError(
-            f"{opened.folder} was quantized by another tool, so no bound holds for its weights; "
-            "add --text FILE and --max-kl to compare its predictions with the original's"
-        )
-    originals = None if is_imported else source
-    if originals:
-        checks.append("source")
-        faults += _unmatched_tensors(opened, originals)
-    if place.type == "cuda":
-        checks.append("kernels")
-    scoring = QualityCheck(opened, source, text, place) if text and not faults else None
-    errors = []
-    with progress_bar("Verifying", opened.entries.values(), progress) as bar:
-        for name, entry in opened.entries.items():
-            damage = opened.checksum_faults(entry)
-            faults += damage
-            scoring = None if damage else scoring
-            original = originals.tensors.get(name) if originals else None
-            if original and original.spec == entry.source:
-                if is_packed(entry):
-                    error, beyond_bound = compare_packed(opened, entry, original, place)
-                    errors.append(error)
-                    faults += beyond_bound
-                elif not compare_dense(opened.stored[name], original):
-                    faults.append(f"{name} is dense, but differs from its source")
-            if "kernels" in checks and entry.packing and not damage:
-                weight = opened[name]
-                assert isinstance(weight, QuantizedWeight)
-                faults += kernel_faults(name, weight.to(place))
-            bar.update(entry.source.nbytes)
-    errors.sort(key=_worst_first)
-    quality = None
-    if scoring:
-        checks.append("quality")
-        try:
-            quality = scoring.measure(progress)
-        except QuantkitError as error:
-            if not faults:
-                raise
-            faults.append(f"the text could not be scored: {error}")
-    if quality and quality.kl is not None and max_kl is not None and quality.kl > max_kl:
-        faults.append(f"the KL divergence is {quality.kl:.4g}, above the limit of {max_kl:g}")
-    result = Report(str(opened.folder), not faults, checks, faults, errors, quality)
-    if report is not None:
+    file, folder, page = (None if p is None else as_path(p) for p in (text, inputs, report))
+    _check_options(against, adapter, file, quality, folder, max_kl, page)
+    place, measures = choose_device(device), bool(quality or file or folder)
+    of_source = against is not None and (not is_local(against) or is_local(checkpoint))
+    opened = Checkpoint(
+        locate(checkpoint, None if of_source else revision, subfolder if against is None else None)
+    )
+    run = _Verification(opened, place, progress)
+    if against is not None:
+        source = open_source(against, revision if of_source else None, subfolder)
+        run.compare_with(as_model(source, adapter, None, opened.entries), measures)
+    else:
+        run.unchecked.append("the weights against the original's: pass --against")
+    scoring = run.prepare_scoring(file, folder) if measures and run.can_run else None
+    errors = run.check_tensors()
+    measured = run.measure(scoring) if scoring and run.can_run else None
+    if measured and scoring and page and errors:
+        shares = scoring.loss_shares(progress)
+        total = sum(shares.get(error.name, 0) for error in errors)
+        if total > 0:
+            errors = [replace(e, loss_share=shares.get(e.name, 0) / total) for e in errors]
+    if not measured:
+        why = "the checkpoint is too damaged" if measures else "pass --against and --quality"
+        run.unchecked.append(f"the model's quality, and that it runs: {why}")
+    elif max_kl is not None and measured.kl is None:
+        raise QuantkitError("this model predicts no choices, so it has no KL; leave out --max-kl")
+    elif max_kl is not None and measured.kl is not None and measured.kl > max_kl:
+        run.faults.append(f"the KL divergence is {measured.kl:.4g}, above the limit of {max_kl:g}")
+    grade = measured.grade() if measured else None
+    advice = None
+    if grade in GRADES[2:] and scoring:
+        flags = {"--adapter": adapter, "--revision": revision, "--subfolder": subfolder}
+        given = [str(word) for flag in flags.items() if flag[1] for word in flag]
+        options = _better_options(opened, scoring.can_calibrate)
+        advice = shlex.join(["quantkit", "quantize", str(against), "OUTPUT", *given, *options])
+    result = Report(
+        path=str(opened.folder),
+        ok=not run.faults,
+        checks=run.checks,
+        faults=run.faults,
+        tensors=errors,
+        quality=measured,
+        grade=grade,
+        advice=advice,
+        unchecked=run.unchecked,
+        notes=run.notes,
+    )
+    if page:
         summary = summarize(opened.folder, list(opened.entries.values()))
-        Path(report).write_text(render_page(result, summary), encoding="utf-8")
+        page.write_text(render_page(result, summary), encoding="utf-8")
     return result
 
 
+class _Verification:
+    """What has been found so far. Making one checks all but the tensors' bytes."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, progress: bool) -> None:
+        self.checkpoint, self.device, self.progress = checkpoint, device, progress
+        self.source: Source | None = None
+        self.checks, self.unchecked = ["completeness", "checksums"], list[str]()
+        faults, self.notes = side_file_faults(checkpoint)
+        self.faults = checkpoint.faults + faults
+        self._cls: Any = None
+        self._config: dict[str, Any] | None = None
+        if not checkpoint.faults:
+            self._check_loading()
+        self.can_run = not self.faults
+
+    def _check_loading(self) -> None:
+        try:
+            self._config = config = self.checkpoint.config()
+            if config.get("architectures"):
+                from quantkit.hf.architecture import build_on_meta, model_class  # slow to import
+                from quantkit.hf.loadable import check_loadable
+
+                if cls := model_class(config):
+                    self._cls = cls
+                    self.checks.append("loading")
+                    check_loadable(build_on_meta(cls, config), self.checkpoint.entries)
+                    return
+            self.unchecked.append(f"that it loads: {CONFIG} names no class that transformers ships")
+        except QuantkitError as error:
+            if not any(fault.startswith(CONFIG) for fault in self.faults):
+                self.faults.append(f"load would refuse it: {error}")
+
+    def compare_with(self, source: Source, measures: bool) -> None:
+        checkpoint, self.source = self.checkpoint, source
+        if any(e.packing and e.packing.method == IMPORTED for e in checkpoint.entries.values()):
+            # Other tools rescale and cast weights, as AWQ does, so only their predictions compare.
+            if not measures:
+                raise QuantkitError(
+                    f"{checkpoint.folder} was quantized by another tool, so no bound holds for its "
+                    "weights; add --text FILE or --quality to compare the two models' predictions"
+                )
+            self.unchecked.append("each weight against the original's: another tool rounded them")
+            return
+        self.checks.append("source")
+        faults = _unmatched_tensors(checkpoint, source)
+        self.can_run &= not faults
+        self.faults += faults
+        if self._config is not None:
+            if self._config.get("quantization_config", {}).get("merged") and not source.is_merged:
+                raise QuantkitError(
+                    f"an adapter was merged into {checkpoint.folder}; name it with --adapter"
+                )
+            faults, unchecked = source_faults(checkpoint, source)
+            self.faults += faults
+            self.unchecked += unchecked
+
+    def prepare_scoring(
+        self, text: Path | None, inputs: Path | None
+    ) -> "LanguageCheck | OutputCheck":
+        from quantkit.hf.architecture import build_on_meta  # slow to import
+        from quantkit.verification.language import LanguageCheck
+        from quantkit.verification.outputs import OutputCheck
+
+        cls, ours = self._cls, Weights.of_checkpoint(self.checkpoint, self.device)
+        if cls is None:
+            raise QuantkitError(
+                f"measuring quality needs a model class that transformers ships, and {ours.folder} "
+                "names none; leave that option out"
+            )
+        original = Weights.of_source(self.source) if self.source else None
+        if original:  # quantizing fills in the class, if the source named none
+            original.config["architectures"] = ours.config["architectures"]
+        is_causal = (
+            cls.can_generate() and not build_on_meta(cls, ours.config).config.is_encoder_decoder
+        )
+        if is_causal and not inputs:
+            return LanguageCheck(ours, original, text, self.device)
+        if not original:
+            raise QuantkitError(
+                f"{cls.__name__} is no causal language model, so it has no perplexity; "
+                "pass --against to compare its outputs with the original's"
+            )
+        return OutputCheck(cls, ours, original, text, inputs, self.device)
+
+    def check_tensors(self) -> list[TensorError]:
+        checkpoint, errors = self.checkpoint, []
+        originals = self.source.tensors if self.source and "source" in self.checks else {}
+        if self.device.type == "cuda":
+            self.checks.append("kernels")
+        else:
+            self.unchecked.append("the GPU kernels: this ran on a CPU")
+        with progress_bar("Verifying", checkpoint.entries.values(), self.progress) as bar:
+            for name, entry in checkpoint.entries.items():
+                damage = checkpoint.checksum_faults(entry)
+                self.faults += damage
+                self.can_run &= not damage
+                if (original := originals.get(name)) and original.spec == entry.source:
+                    if is_packed(entry):
+                        error, faults = compare_packed(checkpoint, entry, original, self.device)
+                        errors.append(error)
+                        self.faults += faults
+                    elif not same_bytes(checkpoint.stored[name], original):
+                        self.faults.append(f"{name} is dense, but differs from its source")
+                if is_packed(entry) and not damage:
+                    self.faults += layout_faults(checkpoint, entry)
+                    if "kernels" in self.checks:
+                        weight = checkpoint[name]
+                        assert isinstance(weight, QuantizedWeight)
+                        self.faults += kernel_faults(name, weight.to(self.device))
+                bar.update(entry.source.nbytes)
+        return sorted(errors, key=_worst_first)
+
+    def measure(self, scoring: "LanguageCheck | OutputCheck") -> Quality | None:
+        from quantkit.pipeline.loading import load
+        from quantkit.verification.running import fits
+
+        try:
+            quality = scoring.measure(self.progress)
+        except QuantkitError as error:
+            if not self.faults:
+                raise
+            self.faults.append(f"the model could not be scored: {error}")
+            return None
+        self.checks.append("quality")
+        if not fits(sum(entry.nbytes for entry in self.checkpoint.entries.values()), self.device):
+            self.unchecked.append(f"that the loaded model runs: it does not fit on {self.device}")
+            return quality
+        try:
+            self.faults += scoring.running_faults(
+                partial(load, self.checkpoint.folder, self.device)
+            )
+        except torch.OutOfMemoryError:
+            self.unchecked.append(f"that the loaded model runs: {self.device} ran out of memory")
+            return quality
+        except Exception as error:  # whatever it is, the user would meet it too
+            self.faults.append(f"the loaded model does not run: {error!r}")
+        self.checks.append("running")
+        return quality
+
+
 def _check_options(
-    against: Location | None, text: Location | None, max_kl: float | None, report: Location | None
+    against: Location | None,
+    adapter: Location | None,
+    text: Path | None,
+    quality: bool,
+    inputs: Path | None,
+    max_kl: float | None,
+    page: Path | None,
 ) -> None:
-    if max_kl is not None and (against is None or text is None):
-        raise QuantkitError("--max-kl compares two models on a text; pass --against and --text")
+    if max_kl is not None and (against is None or not (text or quality or inputs)):
+        raise QuantkitError("--max-kl compares two models; pass --against and --text or --quality")
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise QuantkitError(f"--max-kl must be a number from 0 up, such as 0.1, not {max_kl}")
-    if text is not None and not Path(text).is_file():
+    for flag, given in {
+        "--quality": quality and not text,
+        "--inputs": inputs,
+        "--adapter": adapter,
+    }.items():
+        if given and against is None:
+            raise QuantkitError(f"{flag} needs the original model; name it with --against")
+    if text and inputs:
+        raise QuantkitError("pass --text or --inputs, not both")
+    if text and not text.is_file():
         raise QuantkitError(f"there is no text file {str(text)!r}; name a file on disk")
-    if report is not None:
-        page = Path(report)
-        if page.suffix.lower() not in (".html", ".htm"):  # so that a slip overwrites no weights
-            raise QuantkitError(
-                f"the report is a web page; end its name in .html, not {page.name!r}"
-            )
-        if page.is_dir() or not page.parent.is_dir():
-            raise QuantkitError(f"{page} cannot be written; name a file in a folder that exists")
+    if inputs and not inputs.is_dir():
+        raise QuantkitError(f"there is no folder {str(inputs)!r}; name one with the model's inputs")
+    if page and page.suffix.lower() not in (
+        ".html",
+        ".htm",
+    ):  # so that a slip overwrites no weights
+        raise QuantkitError(f"the report is a web page; end its name in .html, not {page.name!r}")
+    if page and (page.is_dir() or not page.parent.is_dir()):
+        raise QuantkitError(f"{page} cannot be written; name a file in a folder that exists")
 
 
 def _unmatched_tensors(checkpoint: Checkpoint, source: Source) -> list[str]:
     faults = []
     for name, entry in checkpoint.entries.items():
         if name not in source.tensors:
-            faults.append(f"{name} is not in the source")
+            faults += [f"{name} is not in the source"] * (entry.role != "buffer")
         elif (spec := source.tensors[name].spec) != entry.source:
             faults.append(f"{name} was made from {entry.source}, but the source has {spec}")
-    if not checkpoint.faults:  # else these would only repeat that a shard is lost
-        absent = [name for name in source.tensors if name not in checkpoint]
-        faults += [f"{name} of the source is not in the checkpoint" for name in absent]
+    absent = [name for name in source.tensors if name not in checkpoint]
+    absent = [name for name in absent if name not in source.copies]
+    if absent and not checkpoint.faults:  # else these would only repeat that a shard is lost
+        from quantkit.hf.architecture import checkpoint_roles  # slow to import
+
+        roles, _ = checkpoint_roles(source.config, source.shapes)
+        needed = [name for name in absent if roles[name].name != "unused"]  # saving drops the rest
+        faults += [f"{name} of the source is not in the checkpoint" for name in needed]
     return faults
+
+
+def _better_options(checkpoint: Checkpoint, can_calibrate: bool) -> list[str]:
+    """The next step up in quality from the options that made it."""
+    made = describe(checkpoint.entries.values())
+    if made.get("bits") == 8:
+        return ["--bits", "8", "--group-size", "32"]
+    if can_calibrate and made.get("method") != "gptq":
+        return ["--method", "gptq", "--group-size", "32" if made.get("group_size") == 32 else "64"]
+    return ["--bits", "8"]
 
 
 def _worst_first(error: TensorError) -> tuple[bool, float]:

@@ -1,5 +1,6 @@
 """Read FP8 weights as the dense values they stand for, and refuse every other quantized source."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,9 @@ from quantkit.errors import QuantkitError
 from quantkit.layout import ceil_div
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_FP8_METHODS = ("fp8", "fbgemm_fp8")
-_FP8_FORMATS = ("float-quantized", "naive-quantized")  # of compressed-tensors
+_FP8_METHODS = ("fp8", "fbgemm_fp8", "mxfp8")
+_FP8_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized")  # of compressed-tensors
+_FP8_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8")  # of ModelOpt
 _PACKED_NAMES = (".qweight", ".weight_packed", ".W_q", "_proj_blocks", ".absmax", ".SCB")
 _ACTIVATION_SCALES = (
     *("input_scale", "input_scale_ub", "output_scale", "activation_scale", ".scale_input"),
@@ -42,6 +44,8 @@ class ScaledTensor(DerivedTensor):
         )
         first, last = int(bands.min()), int(bands.max())
         scales = self.scales.read(first * self.grid[2], (last + 1 - first) * self.grid[2])
+        if scales.dtype == torch.uint8:  # powers of two, as their exponents alone
+            scales = scales.view(torch.float8_e8m0fnu)
         scales = scales.float().view(-1, self.grid[2])
         if self.grid[2] > 1:
             scales = scales[:, torch.arange(columns.start, columns.stop) // self.block[2]]
@@ -58,7 +62,7 @@ def check_config(config: Mapping[str, Any], path: Path) -> None:
     is_fp8 = (
         method in _FP8_METHODS
         or settings.get("format") in _FP8_FORMATS
-        or settings.get("quant_algo") == "FP8"
+        or settings.get("quant_algo") in _FP8_ALGORITHMS
     )
     if settings and (not is_fp8 or settings.get("transform_config")):
         if advice := import_advice(settings, path):
@@ -91,12 +95,28 @@ def as_dense(
                 f"{name} in {tensor.path} is FP8, but has no scale such as {name}_scale; "
                 "name the folder with all the shards, or use the dense original"
             )
+    _refuse_companions(tensors, used)
     if not used:
         return tensors, []
     note = f"{len(used)} FP8 weights were read as {dtype_name(dtype)}"
     used |= {name for name in tensors if name.endswith(_ACTIVATION_SCALES)}
     kept = {name: tensor for name, tensor in tensors.items() if name not in used}
     return kept, [f"{note}; scales for activations were dropped."]
+
+
+def _refuse_companions(tensors: Mapping[str, StoredTensor], scales: set[str]) -> None:
+    """Anything else that stands beside an FP8 weight may change what its values are."""
+    weights = [name for name, tensor in tensors.items() if isinstance(tensor, ScaledTensor)]
+    owners = {name.removesuffix(".weight"): name for name in weights}
+    for name in tensors.keys() - scales - {*weights} if weights else ():
+        if not name.endswith(("bias", *_ACTIVATION_SCALES)):
+            for mark in re.finditer("[._]", name):
+                owner = owners.get(stem := name[: mark.start()])
+                if owner and (mark[0] == "." or owner == stem):
+                    raise QuantkitError(
+                        f"{owner} is FP8, and what {name} does to it is not known; "
+                        "use the dense original"
+                    )
 
 
 def _already_quantized(path: Path, evidence: str) -> QuantkitError:
@@ -124,7 +144,7 @@ def _blocks(
     declared = [1, *(_declared_block(settings_in(config)) or (None, None))]
     block = tuple(map(_extent, shape, grid, declared))
     fits = rank <= 3 and grid[0] * grid[1] * grid[2] == scales.numel > 0 and all(block)
-    if not fits or not scales.dtype.is_floating_point:
+    if not fits or not (scales.dtype.is_floating_point or scales.dtype == torch.uint8):
         raise QuantkitError(
             f"{name} is {codes}, and its scales, {scales}, do not say which values each serves; "
             "give quantization_config.weight_block_size in config.json, or use the dense original"
@@ -149,4 +169,6 @@ def _declared_block(settings: Mapping[str, Any]) -> Sequence[int] | None:
                 return n, k
             case {"weights": {"block_structure": [int(n), int(k)]}} if min(n, k) > 0:
                 return n, k
+            case {"weights": {"group_size": int(k)}} if k > 0:
+                return 1, k
     return None

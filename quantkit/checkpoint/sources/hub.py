@@ -1,14 +1,14 @@
-"""Fetch from Hugging Face only the files that a job needs."""
+"""Find a model on disk, or fetch from Hugging Face only the files that a job needs."""
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from glob import escape
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub
+from huggingface_hub.errors import LocalEntryNotFoundError, RevisionNotFoundError
 
 from quantkit.checkpoint import files
 from quantkit.checkpoint.tensor_file import StoredTensor, parse_spec
@@ -17,10 +17,14 @@ from quantkit.errors import QuantkitError
 Location = str | os.PathLike[str]
 
 
+def as_path(location: Location) -> Path:
+    return Path(os.path.expanduser(location))
+
+
 def is_local(location: Location) -> bool:
     """False for what can only be a Hugging Face id."""
     name = os.fspath(location)
-    if name and Path(name).exists():
+    if name and as_path(name).exists():
         return True
     is_id = isinstance(location, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
     if not is_id or name.endswith(files.WEIGHT_SUFFIXES):
@@ -28,63 +32,107 @@ def is_local(location: Location) -> bool:
     return False
 
 
-def locate(location: Location) -> Path:
-    """A local path, downloaded first if need be."""
-    if is_local(location):
-        return Path(location)
-    repo = os.fspath(location)
-    return fetch_weights(repo, fetch_side_files(repo))
+class Origin:
+    """A local path, or a repository at one commit whose files come to `path` as they are needed.
+
+    Making one fetches only the small files: enough to refuse a model before its weights.
+    """
+
+    def __init__(
+        self, location: Location, revision: str | None = None, subfolder: str | None = None
+    ) -> None:
+        inside = PurePosixPath(subfolder or "")
+        if inside.is_absolute() or ".." in inside.parts:
+            raise QuantkitError(
+                f"the subfolder {subfolder!r} lies outside the model; name one in it"
+            )
+        self.repo = "" if is_local(location) else os.fspath(location)
+        self._prefix = "".join(f"{part}/" for part in inside.parts)
+        self._commit, self._listed = "", list[str]()
+        if not self.repo and revision not in (None, "main"):
+            raise QuantkitError(f"{location} is on disk, so it has no revision {revision!r}")
+        self.path = (self._fetch_small_files(revision) if self.repo else as_path(location)) / inside
+        if subfolder and not self.path.exists():
+            raise QuantkitError(f"{location} has no model in the subfolder {subfolder!r}")
+
+    def _fetch_small_files(self, revision: str | None) -> Path:
+        prefix, download = escape(self._prefix), huggingface_hub.snapshot_download
+        with _explained(self.repo, revision):
+            try:
+                patterns = [prefix + pattern for pattern in files.SIDE_FILES]
+                root = download(
+                    self.repo,
+                    revision=revision,
+                    allow_patterns=patterns,
+                    ignore_patterns=f"{prefix}*/*",
+                )
+            except LocalEntryNotFoundError:
+                # Offline, the client refuses a snapshot that lacks a file of the patterns, and
+                # transformers fetches no licence or model card.
+                root = download(
+                    self.repo, revision=revision, allow_patterns=[], local_files_only=True
+                )
+            else:
+                with suppress(Exception):  # unreachable: what the cache holds will have to do
+                    listed = huggingface_hub.list_repo_files(self.repo, revision=Path(root).name)
+                    inside = (name for name in listed if name.startswith(self._prefix))
+                    self._listed = [name.removeprefix(self._prefix) for name in inside]
+        self._commit = Path(root).name
+        return Path(root)
+
+    def names(self, folder: Path) -> list[str]:
+        """The model's files, fetched or not."""
+        return self._listed or files.names_in(folder)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        absent = [escape(self._prefix + name) for name in names if not (self.path / name).exists()]
+        if self.repo and absent:
+            with _explained(self.repo):
+                huggingface_hub.snapshot_download(
+                    self.repo, revision=self._commit, allow_patterns=absent
+                )
+
+    def fetch_weights(self, name: str) -> None:
+        """A weights file, or the shards of an index."""
+        if self.repo:
+            self.fetch(files.weight_files(self.path, name))
+
+    def fetch_headers(self, name: str) -> dict[str, StoredTensor]:
+        """The tensors of safetensors files, which cannot be read since they are not fetched."""
+        tensors = {}
+        for file in files.weight_files(self.path, name):
+            with _explained(self.repo):
+                header = huggingface_hub.HfApi().parse_safetensors_file_metadata(
+                    self.repo, self._prefix + file, revision=self._commit
+                )
+                for key, tensor in header.tensors.items():
+                    spec = parse_spec(tensor.dtype, tensor.shape)
+                    tensors[key] = StoredTensor(spec, self.path / file, 0)
+        return tensors
 
 
-def fetch_side_files(repo: str) -> Path:
-    """The config, the indexes and the tokenizer: enough to refuse a model before its weights."""
-    download = partial(huggingface_hub.snapshot_download, repo)
-    with _explained(repo):
-        folder = Path(download(allow_patterns=list(files.SIDE_FILES), ignore_patterns="*/*"))
-        if (folder / "chat_template.jinja").exists():
-            download(revision=folder.name, allow_patterns=f"{files.TEMPLATES}/*.jinja")
-    return folder
-
-
-def fetch_weights(repo: str, folder: Path) -> Path:
-    """One copy of the weights, from the commit that `folder` holds."""
-    names = [_weights_name(repo, folder)]
-    if names[0].endswith(files.INDEX_SUFFIX):
-        names = sorted(set(files.read_weight_map(folder / names[0]).values()))
-    if absent := [escape(name) for name in names if not (folder / name).exists()]:
-        with _explained(repo):
-            huggingface_hub.snapshot_download(repo, revision=folder.name, allow_patterns=absent)
-    return folder
-
-
-def fetch_headers(repo: str, folder: Path) -> dict[str, StoredTensor] | None:
-    """Tensors that cannot be read, from headers alone. None unless the weights are safetensors."""
-    if _weights_name(repo, folder) not in (files.SINGLE, files.INDEX):
-        return None
-    with _explained(repo):
-        found = huggingface_hub.get_safetensors_metadata(repo, revision=folder.name)
-        return {
-            name: StoredTensor(parse_spec(tensor.dtype, tensor.shape), folder / file, 0)
-            for file, header in found.files_metadata.items()
-            for name, tensor in header.tensors.items()
-        }
-
-
-def _weights_name(repo: str, folder: Path) -> str:
-    names = os.listdir(folder)
-    if not {files.SINGLE, files.INDEX} & set(names) and not huggingface_hub.is_offline_mode():
-        with _explained(repo):
-            names = huggingface_hub.list_repo_files(repo, revision=folder.name)
-    return files.choose_weights([name for name in names if "/" not in name], repo)
+def locate(location: Location, revision: str | None = None, subfolder: str | None = None) -> Path:
+    """A local path, with the whole model downloaded first if need be."""
+    origin = Origin(location, revision, subfolder)
+    if origin.repo:
+        names = origin.names(origin.path)
+        origin.fetch(files.choose_side_files(origin.path, names))
+        origin.fetch_weights(files.choose_weights(names, location))
+    return origin.path
 
 
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def _explained(repo: str, revision: str | None = None) -> Iterator[None]:
     try:
         yield
+    except RevisionNotFoundError:
+        raise QuantkitError(
+            f"{repo} has no revision {revision!r}; name one of its branches, tags or commits"
+        ) from None
     except Exception as error:  # the client lets its HTTP library's own errors through
         cause = str(error).strip().partition("\n")[0]
+        at = f" at the revision {revision!r}" if revision else ""
         raise QuantkitError(
-            f"{repo} is not a local path, and Hugging Face did not serve it ({cause}); "
+            f"{repo} is not a local path, and Hugging Face did not serve it{at} ({cause}); "
             "check the name, or run `hf auth login` if the model is gated"
         ) from None

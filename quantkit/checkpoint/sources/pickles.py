@@ -1,4 +1,4 @@
-"""Find where the tensors of a .bin, .pt or .pth file lie, without loading them or running code.
+"""Find where the tensors of a .bin, .pt or .ckpt file lie, without loading them or running code.
 
 This drives the unpickler behind `torch.load(weights_only=True)` with storages on the meta device.
 `torch.load` itself would read the older of torch's two formats whole.
@@ -6,13 +6,15 @@ This drives the unpickler behind `torch.load(weights_only=True)` with storages o
 
 import io
 import mmap
+import os
+import pickletools
 import re
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import torch
 from torch import Tensor
@@ -20,6 +22,7 @@ from torch import Tensor
 from quantkit.checkpoint import tensor_file
 from quantkit.checkpoint.tensor_file import DTYPE_NAMES, DerivedTensor, StoredTensor, TensorSpec
 from quantkit.compat import WeightsOnlyUnpickler
+from quantkit.display import some_of
 from quantkit.errors import QuantkitError
 
 MAX_PICKLE_BYTES = 100_000_000  # of structure, not data; safetensors' limit for a header
@@ -53,34 +56,32 @@ class StridedTensor(DerivedTensor):
         return torch.cat(parts, 1)
 
 
-def read_pickle(path: Path) -> dict[str, StoredTensor]:
+def read_pickle(path: Path) -> tuple[dict[str, StoredTensor], list[str]]:
+    """The model's tensors, and a note of whatever else the file holds."""
     tensor_file.check_fetched(path)
-    storages = _Storages()
+    storages, others = _Storages(path), list[str]()
     with path.open("rb") as file:
         try:
             read = _read_zip if file.peek(2)[:2] == b"PK" else _read_legacy
             saved, offsets = read(file, storages)
-            found = dict(_named_tensors(_unwrap(saved), ""))
+            found = dict(_named_tensors(_unwrap(saved, others), "", others))
             tensor_file.check_tensor_count(len(found), path)
-            return {name: storages.place(name, t, path, offsets) for name, t in found.items()}
+            tensors = {name: storages.place(name, t, offsets) for name, t in found.items()}
         except QuantkitError:
             raise
         except Exception as error:  # a damaged pickle can fail in any way
-            wanted = re.search(r"GLOBAL (\S+)", str(error))
-            if wanted and file.read(1):  # else the file ended in the middle of a name
-                raise QuantkitError(
-                    f"{path} wants to run the code {wanted[1]}, which is never allowed; "
-                    "if you trust the file, load it yourself and save its tensors as safetensors"
-                ) from None
             raise QuantkitError(
                 f"{path} is truncated or is not a PyTorch weights file ({error}); fetch it again"
             ) from None
+    note = f"These other entries of {path.name} were left out: {some_of(others)}."
+    return tensors, [note] if others else []
 
 
 class _Storages:
     """Hands out meta storages, and remembers which key of the file each stands for."""
 
-    def __init__(self) -> None:
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.nbytes: dict[str, int] = {}
         self.itemsize: dict[str, int] = {}
         self._keys: dict[torch.UntypedStorage, str] = {}
@@ -88,7 +89,29 @@ class _Storages:
     def unpickle(self, file: IO[bytes]) -> Any:
         unpickler: Any = WeightsOnlyUnpickler(file, encoding="utf-8")
         unpickler.persistent_load = self._storage
-        return unpickler.load()
+        start = file.tell()
+        try:
+            return unpickler.load()
+        except Exception as error:
+            file.seek(start)
+            for _ in pickletools.genops(file):  # raises, and runs nothing, if the pickle is cut
+                pass
+            wanted = re.search(r"GLOBAL (\S+)", str(error))
+            why = (
+                f"wants to run the code {wanted[1]}, which"
+                if wanted
+                else f"holds something ({error}) that"
+            )
+            raise QuantkitError(
+                f"{self.path} {why} torch cannot load safely; if you trust the file, "
+                "load it yourself and save its tensors as safetensors"
+            ) from None
+
+    def too_large(self) -> QuantkitError:
+        return QuantkitError(
+            f"the pickle in {self.path} is over the limit of {MAX_PICKLE_BYTES:,} bytes, tensors' "
+            "data aside; save the tensors as safetensors"
+        )
 
     def _storage(self, saved_id: tuple[Any, ...]) -> torch.TypedStorage:
         _, kind, key, _, count, *view = saved_id
@@ -100,7 +123,8 @@ class _Storages:
         self._keys[storage] = key
         return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
 
-    def place(self, name: str, tensor: Tensor, path: Path, offsets: dict[str, int]) -> StoredTensor:
+    def place(self, name: str, tensor: Tensor, offsets: dict[str, int]) -> StoredTensor:
+        path = self.path
         is_plain = tensor.layout == torch.strided and not tensor.is_neg() and not tensor.is_conj()
         key = self._keys.get(tensor.untyped_storage()) if is_plain else None
         if key is None or tensor.dtype not in DTYPE_NAMES:
@@ -120,9 +144,12 @@ def _read_zip(file: IO[bytes], storages: _Storages) -> tuple[Any, dict[str, int]
     with zipfile.ZipFile(file) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "constants.pkl" in records:
-            raise ValueError("it is a TorchScript program")
+            raise QuantkitError(
+                f"{storages.path} is a TorchScript program, which torch cannot load safely; "
+                "if you trust it, save its state_dict as safetensors"
+            )
         if records["data.pkl"].file_size > MAX_PICKLE_BYTES:
-            raise ValueError(f"its pickle is over the limit of {MAX_PICKLE_BYTES:,} bytes")
+            raise storages.too_large()
         if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
             raise ValueError("it is big-endian")
         saved = storages.unpickle(io.BytesIO(archive.read(records["data.pkl"])))
@@ -141,9 +168,19 @@ def _read_zip(file: IO[bytes], storages: _Storages) -> tuple[Any, dict[str, int]
 
 def _read_legacy(file: IO[bytes], storages: _Storages) -> tuple[Any, dict[str, int]]:
     """Five pickles, and then each storage's element count and bytes."""
-    if storages.unpickle(file) != torch.serialization.MAGIC_NUMBER:
-        raise ValueError("torch.save did not write it")
-    _protocol, _system, saved, keys = (storages.unpickle(file) for _ in range(4))
+    # Mapped, so that the limit holds however long a string the pickle asks for.
+    size = min(os.fstat(file.fileno()).st_size, MAX_PICKLE_BYTES)
+    with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) as mapped:
+        head = cast(IO[bytes], mapped)
+        try:
+            if storages.unpickle(head) != torch.serialization.MAGIC_NUMBER:
+                raise ValueError("torch.save did not write it")
+            _protocol, _system, saved, keys = (storages.unpickle(head) for _ in range(4))
+        except ValueError:
+            if head.tell() < MAX_PICKLE_BYTES:
+                raise
+            raise storages.too_large() from None
+        file.seek(head.tell())
     offsets = {}
     for key in keys:
         if int.from_bytes(file.read(8), "little") * storages.itemsize[key] != storages.nbytes[key]:
@@ -155,16 +192,23 @@ def _read_legacy(file: IO[bytes], storages: _Storages) -> tuple[Any, dict[str, i
     return saved, offsets
 
 
-def _unwrap(saved: Any) -> Mapping[Any, Any]:
+def _unwrap(saved: Any, others: list[str]) -> Mapping[Any, Any]:
     if not isinstance(saved, Mapping):
         raise ValueError(f"it holds a {type(saved).__name__}, not a state dict")
-    inner = next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), Mapping)), None)
-    return saved if inner is None else _unwrap(inner)
+    wrapper = next((key for key in _WRAPPERS if isinstance(saved.get(key), Mapping)), None)
+    if wrapper is None:
+        return saved
+    others += [str(key) for key in saved if key != wrapper]
+    return _unwrap(saved[wrapper], others)
 
 
-def _named_tensors(saved: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Tensor]]:
+def _named_tensors(
+    saved: Mapping[Any, Any], prefix: str, others: list[str]
+) -> Iterator[tuple[str, Tensor]]:
     for key, value in saved.items():
         if isinstance(value, Tensor):
             yield f"{prefix}{key}", value
         elif isinstance(value, Mapping):
-            yield from _named_tensors(value, f"{prefix}{key}.")
+            yield from _named_tensors(value, f"{prefix}{key}.", others)
+        else:
+            others.append(f"{prefix}{key}")

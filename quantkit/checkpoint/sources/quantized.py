@@ -11,7 +11,9 @@ CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
 def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
-    found: object = next((config[key] for key in CONFIG_KEYS if config.get(key)), {})
+    """At the top of the config, or in a part of it such as `text_config`."""
+    parts = [part for part in (config, *config.values()) if isinstance(part, Mapping)]
+    found: object = next((part[key] for part in parts for key in CONFIG_KEYS if part.get(key)), {})
     return found if isinstance(found, dict) else {"quant_method": found}
 
 

@@ -13,7 +13,16 @@ from quantkit.checkpoint.sources.hub import Location as Location
 from quantkit.checkpoint.sources.pickles import read_pickle
 from quantkit.checkpoint.sources.quantized import CONFIG_KEYS
 from quantkit.checkpoint.tensor_file import StoredTensor, check_fetched, read_header, read_json
+from quantkit.display import some_of
 from quantkit.errors import QuantkitError
+
+_FIELD_TYPES: dict[str, type] = {
+    "architectures": list,
+    "auto_map": dict,
+    "model_type": str,
+    "dtype": str,
+    "torch_dtype": str,
+}
 
 
 @dataclass(frozen=True)
@@ -23,75 +32,114 @@ class Source:
     path: Path
     tensors: dict[str, StoredTensor]
     config: dict[str, Any]
-    side_files: list[Path]
+    side_files: dict[str, Path]
     weight_files: set[Path] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+    repo: str = ""  # its Hugging Face id, if it came from there
+    copies: frozenset[str] = frozenset()  # of tied tensors, which need not be stored again
+    is_merged: bool = False  # with an adapter
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.spec.shape for name, tensor in self.tensors.items()}
 
     @property
     def files(self) -> set[Path]:
-        return {self.path, *self.side_files, *self.weight_files}
+        return {self.path, *self.side_files.values(), *self.weight_files}
 
 
-def open_source(location: Location, *, headers_only: bool = False) -> Source:
+def open_source(
+    location: Location,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    *,
+    headers_only: bool = False,
+) -> Source:
     """With `headers_only`, weights are not downloaded, so the tensors may not be read."""
-    source = open_stored(location, fp8.check_config, headers_only)
+    source = open_stored(location, fp8.check_config, headers_only, revision, subfolder)
     tensors, notes = fp8.as_dense(source.tensors, source.config, source.path)
-    return replace(source, tensors=tensors, config=plain_config(source.config), notes=notes)
+    config = plain_config(source.config)
+    return replace(source, tensors=tensors, config=config, notes=[*source.notes, *notes])
 
 
 def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Without what describes the source's weights, or would send transformers to their file."""
-    return {k: v for k, v in config.items() if k not in (*CONFIG_KEYS, "transformers_weights")}
+    return {
+        key: plain_config(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in (*CONFIG_KEYS, "transformers_weights")
+    }
 
 
 def open_stored(
     location: Location,
     check_config: Callable[[Mapping[str, Any], Path], object],
     headers_only: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> Source:
     """The tensors as they lie in their files. The config is checked before any weights download."""
-    repo = None if hub.is_local(location) else os.fspath(location)
-    path = hub.fetch_side_files(repo) if repo else Path(location)
-    is_folder = path.is_dir()
+    origin = hub.Origin(location, revision, subfolder)
+    path, is_folder = origin.path, origin.path.is_dir()
     folder = path if is_folder else path.parent
     is_whole_model = is_folder or path.name in (files.SINGLE, files.INDEX, files.PICKLE)
     has_config = is_whole_model and os.path.lexists(folder / CONFIG)  # a dead link is reported
     config = read_json(folder / CONFIG) if has_config else {}
+    _check_types(config, folder / CONFIG)
     check_config(config, path)
-    side_files = files.side_files(folder) if is_folder or config else []
-    for side_file in side_files:
+    names = origin.names(folder) if is_folder or config else []
+    name = files.choose_weights(names, folder) if is_folder else path.name
+    side_files = {side: folder / side for side in files.choose_side_files(folder, names)}
+    adapter = [file for file in files.ADAPTER_WEIGHTS if {file, files.ADAPTER_CONFIG} <= {*names}]
+    origin.fetch([*side_files, *adapter])
+    for side_file in side_files.values():
         check_fetched(side_file)
         if side_file.name.endswith("config.json"):
             read_json(side_file)
-    stored = hub.fetch_headers(repo, folder) if repo and headers_only else None
-    if stored is None:
-        if repo:
-            hub.fetch_weights(repo, folder)
-        name = files.choose_weights(os.listdir(folder), folder) if is_folder else path.name
-        stored = _read_weights(folder / name)
+    if origin.repo and headers_only and ".safetensors" in name:
+        stored, notes = origin.fetch_headers(name), list[str]()
+    else:
+        origin.fetch_weights(name)
+        stored, notes = read_weights(folder / name)
     if not stored:
         raise QuantkitError(f"{path} holds no tensors; name the model's weights")
     weight_files = {tensor.path for tensor in stored.values()}
-    return Source(folder if config else path, stored, config, side_files, weight_files)
+    taken = {name, *side_files, *adapter, *(file.name for file in weight_files)}
+    if left := files.left_behind(names, taken):
+        notes.append(f"Left behind, as no part of the model that we know: {some_of(left)}.")
+    path = folder if config else path
+    return Source(path, stored, config, side_files, weight_files, notes, origin.repo)
 
 
-def _read_weights(path: Path) -> dict[str, StoredTensor]:
+def _check_types(config: Mapping[str, Any], path: Path) -> None:
+    """The fields that are read before transformers sees the config."""
+    for field_name, kind in _FIELD_TYPES.items():
+        value = config.get(field_name)
+        items = value if isinstance(value, list) else []
+        if not isinstance(value, kind | None) or not all(isinstance(item, str) for item in items):
+            raise QuantkitError(f"{path} has {value!r:.80} for {field_name}; repair it")
+
+
+def read_weights(path: Path) -> tuple[dict[str, StoredTensor], list[str]]:
+    """The tensors of a file or an index, and anything that the user should be told."""
+    if path.suffix == ".gguf":
+        raise QuantkitError(f"{path} is a GGUF file; use the model's safetensors or .bin weights")
+    if path.suffix in files.PICKLE_SUFFIXES:
+        return read_pickle(path)
     if not path.name.endswith(files.INDEX_SUFFIX):
-        return _read_file(path)
+        return read_header(path)[0], []
     weight_map = files.read_weight_map(path)
-    tensors = {}
+    tensors, notes = {}, []
     for file in sorted(set(weight_map.values())):
-        for name, tensor in _read_file(path.parent / file).items():
+        if file.endswith(files.INDEX_SUFFIX):
+            raise QuantkitError(f"{path} lists the index {file} as a shard; fetch it again")
+        found, said = read_weights(path.parent / file)
+        notes += said
+        for name, tensor in found.items():
             if weight_map.get(name) != file:
                 raise QuantkitError(f"{file} holds {name}, but {path} disagrees; fetch both again")
             tensors[name] = tensor
     for name, file in weight_map.items():
         if name not in tensors:
             raise QuantkitError(f"{path} puts {name} in {file}, which lacks it; fetch both again")
-    return tensors
-
-
-def _read_file(path: Path) -> dict[str, StoredTensor]:
-    if path.suffix == ".gguf":
-        raise QuantkitError(f"{path} is a GGUF file; use the model's safetensors or .bin weights")
-    return read_pickle(path) if path.suffix in files.PICKLE_SUFFIXES else read_header(path)[0]
+    return tensors, notes

@@ -65,3 +65,28 @@ def test_integer_weights_are_refused_without_any_config(tmp_path, names):
     extra = {name: torch.ones(4, 4, dtype=torch.int8) for name in names}
     with pytest.raises(QuantkitError, match=r"already quantized \(a\."):
         open_source(plain_source(tmp_path / "source", **extra))
+
+
+def test_exponents_stored_as_bytes(tmp_path):
+    exponents = torch.randint(120, 130, (70, 4), dtype=torch.uint8)
+    codes = fp8_source(tmp_path / "source", (70, 128), "_scale", exponents, quant_method="mxfp8")
+    expected = codes * 2.0 ** (exponents.float() - 127).repeat_interleave(32, 1)
+    assert torch.equal(open_source(tmp_path / "source").tensors[NAME].whole(), expected)
+
+
+def test_modelopts_scale_per_channel(tmp_path):
+    settings = dict(quant_method="modelopt", quant_algo="FP8_PER_CHANNEL_PER_TOKEN")
+    codes = fp8_source(tmp_path / "source", (64, 64), "_scale", s := torch.rand(64), **settings)
+    assert torch.equal(open_source(tmp_path / "source").tensors[NAME].whole(), codes * s[:, None])
+
+
+@pytest.mark.parametrize("name", ["weight_scale_2", "weight_scale_inv", "pre_quant_scale", "bias"])
+def test_an_unknown_companion_is_refused_by_name(tmp_path, name):
+    extra = {key: torch.ones(()) for key in ("up.weight_scale", f"up.{name}", "up_norm.weight")}
+    extra[NAME] = torch.ones(4, 4).to(torch.float8_e4m3fn)
+    source = plain_source(tmp_path / "source", **extra)
+    if name == "bias":
+        assert {"up.bias", "up_norm.weight"} <= open_source(source).tensors.keys()
+    else:
+        with pytest.raises(QuantkitError, match=f"what up.{name.removesuffix('_inv')} does"):
+            open_source(source)

@@ -5,6 +5,7 @@ import torch
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.checkpoint.sources import pickles
 from quantkit.checkpoint.sources.source import open_source
 from tests.support import contents, saved_model
 
@@ -61,3 +62,30 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, save):
         path.write_bytes(data[:length])
         with pytest.raises(QuantkitError, match=r"model\.bin is truncated"):
             open_source(path)
+
+
+def test_other_entries_are_named(tmp_path, save):
+    weight = torch.randn(8, 64)
+    saved = {"state_dict": {"a.weight": weight, "sizes": [weight]}, "head": {"w": weight}}
+    save(saved, tmp_path / "last.ckpt")
+    summary = quantkit.quantize_checkpoint(tmp_path / "last.ckpt", tmp_path / "out")
+    assert [tensor.name for tensor in summary.tensors] == ["a.weight"]
+    assert "left out: head, sizes" in summary.notes[0]
+
+
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_whole_pickle_that_torch_refuses_is_not_called_truncated(tmp_path, zipped):
+    options = dict(pickle_protocol=4, _use_new_zipfile_serialization=zipped)
+    torch.save({"w": torch.ones(2)}, tmp_path / "model.pt", **options)
+    with pytest.raises(QuantkitError, match="torch cannot load safely"):
+        open_source(tmp_path / "model.pt")
+
+
+def test_the_limit_is_on_structure_not_on_data(tmp_path, save, monkeypatch):
+    monkeypatch.setattr(pickles, "MAX_PICKLE_BYTES", 2000)
+    save({"w": torch.ones(5000)}, path := tmp_path / "model.pt")
+    assert open_source(path).tensors["w"].whole().sum() == 5000
+    save({"w": torch.ones(2), "log": "x" * 5000}, path)
+    with pytest.raises(QuantkitError, match="over the limit of 2,000"):
+        open_source(path)

@@ -1,8 +1,6 @@
 import json
 import os
-import shutil
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -107,29 +105,32 @@ def test_limits(sharded, monkeypatch, limit):
         open_source(sharded)
 
 
-def test_only_one_copy_of_the_weights_is_downloaded(sharded, tmp_path_factory, monkeypatch):
-    cache = tmp_path_factory.mktemp("cache")
-    for name in ("consolidated.safetensors", "pytorch_model.bin", "vocab.txt"):
-        (sharded / name).write_text("x")
-
-    def download(repo, allow_patterns, **_):
-        if repo != "some/model":
-            raise OSError("404")
-        for pattern in allow_patterns:
-            for path in sharded.glob(pattern):
-                shutil.copy(path, cache)
-        return cache
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert set(open_source("some/model").tensors) == {"a", "b"}
-    assert set(os.listdir(cache)) == {INDEX, "one.safetensors", "two.safetensors", "vocab.txt"}
-    with pytest.raises(QuantkitError, match=r"no/model.*check the name"):
-        open_source("no/model")
-
-
 def test_a_header_over_the_librarys_limit(tmp_path):
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.write((100_000_001).to_bytes(8, "little"))
         file.truncate(100_000_009)
     with pytest.raises(QuantkitError, match="header too large"):
         open_source(tmp_path)
+
+
+def test_every_file_is_carried_or_named(tmp_path):
+    source = plain_source(tmp_path / "source")
+    carried = ["2_Dense/model.safetensors", "text/vocab.txt", "no\u00a0break\\.txt", "a/b/own.py"]
+    for name in [*carried, "onnx/model.onnx", "onnx/config.json", "text/x.npz", ".git/a.txt"]:
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_text("{}")
+    (source / "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
+    summary = quantkit.quantize_checkpoint(source, output := tmp_path / "out")
+    quantkit.convert(output, tmp_path / "dense")
+    assert all((tmp_path / "dense" / name).is_file() for name in carried)
+    assert summary.notes[0].endswith(": onnx/, text/x.npz.")
+    assert not (output / "onnx").exists() and quantkit.verify(output, source, device="cpu").ok
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(plain_source(tmp_path / "source"))
+    quantkit.quantize_checkpoint("~/source", "~/out")
+    assert quantkit.verify("~/out", "~/source", report="~/page.html", device="cpu").ok
+    quantkit.convert("~/out", "~/dense")
+    assert sorted(os.listdir(tmp_path)) == ["dense", "out", "page.html", "source"]

@@ -1,0 +1,136 @@
+"""Check all that a model loads but its tensors' values: configs, tokenizer and other side files."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from quantkit.checkpoint import files
+from quantkit.checkpoint.files import CONFIG
+from quantkit.checkpoint.manifest import file_checksum
+from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.sources.source import Source, plain_config
+from quantkit.checkpoint.tensor_file import read_json
+from quantkit.errors import QuantkitError
+
+_OF_TOKENIZER = re.compile(
+    r"(tokenizer.*|vocab.*|merges\.txt|(special_tokens_map|added_tokens)\.json|.*\.(model|spm)"
+    r"|chat_template\..*|additional_chat_templates/.*)"
+)
+_OF_PROCESSOR = re.compile(r"\w*processor_config\.json")
+_ALSO_LOADED = re.compile(r"(adapter|generation)_config\.json|modules\.json|custom_generate/.*")
+_SAYS_NOTHING = {"transformers_version", "architectures", "torch_dtype"}
+
+
+def side_file_faults(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
+    """Faults, and notes. A tokenizer or processor may be saved beside a model that had none."""
+    faults, notes, listed = [], [], checkpoint.file_checksums
+    for name, expected in listed.items():
+        if files.is_document(name):
+            continue
+        if not (path := checkpoint.folder / name).is_file():
+            faults.append(f"{name} is missing")
+        elif file_checksum(path) != expected:
+            faults.append(f"{name} has changed since the checkpoint was written")
+    for name in files.names_in(checkpoint.folder) if listed else ():
+        kind = next((k for k in (_OF_TOKENIZER, _OF_PROCESSOR) if k.fullmatch(name)), None)
+        if name in listed or re.search(r"\.old\d*$", name):
+            continue
+        if _ALSO_LOADED.fullmatch(name) or (kind and any(map(kind.fullmatch, listed))):
+            faults.append(f"{name} was added since, and changes what loads; move it away")
+        elif kind:
+            notes.append(f"{name} was saved apart from the weights, and has no checksum.")
+    return faults, notes
+
+
+def source_faults(checkpoint: Checkpoint, source: Source) -> tuple[list[str], list[str]]:
+    """Where the two differ in meaning, however each was saved; and what could not be compared."""
+    ours, theirs = files.side_files(checkpoint.folder), source.side_files
+    faults = list(_config_faults(plain_config(checkpoint.config()), source.config))
+    differing = [
+        name
+        for name in sorted(ours.keys() | theirs.keys())
+        if name not in ours.keys() & theirs.keys()
+        or file_checksum(ours[name]) != file_checksum(theirs[name])
+    ]
+    for name in differing:
+        if name in ours and name in theirs and not files.is_document(name):
+            faults += [] if _OF_TOKENIZER.fullmatch(name) else _file_faults(name, ours, theirs)
+    changed = [name for name in differing if _OF_TOKENIZER.fullmatch(name)]
+    if not all(any(map(_OF_TOKENIZER.fullmatch, side)) for side in (ours, theirs)):
+        return faults, ["the tokenizer, which only one of the two has"] if changed else []
+    if changed and not all(_same_json(ours.get(name), theirs.get(name)) for name in changed):
+        faults += _tokenizer_faults(checkpoint.folder, source.path, changed[0])
+    return faults, []
+
+
+def _config_faults(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
+    if not theirs or not any(_differences(ours, theirs)):
+        return
+    from quantkit.hf.architecture import build_on_meta, model_class  # slow to import
+
+    if cls := model_class(ours):  # saving fills in defaults, and renames older fields
+        unnamed = {} if theirs.get("dtype") or theirs.get("torch_dtype") else {"dtype": None}
+        with suppress(QuantkitError):
+            ours, theirs = (
+                build_on_meta(cls, c).config.to_dict() | unnamed for c in (ours, theirs)
+            )
+    for key, one, other in _differences(ours, theirs):
+        yield f"{CONFIG} has {one!r:.60} for {key}, but the source has {other!r:.60}"
+
+
+def _differences(
+    ours: Mapping[str, Any], theirs: Mapping[str, Any], prefix: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
+    for key in sorted(ours.keys() | theirs.keys(), key=str):
+        one, other = ours.get(key), theirs.get(key)
+        if key in _SAYS_NOTHING or str(key).startswith("_") or (key == "dtype" and not other):
+            continue
+        if isinstance(one, dict) and isinstance(other, dict):
+            yield from _differences(one, other, f"{prefix}{key}.")
+        elif one != other and repr(one) != repr(other):  # NaN equals NaN
+            yield f"{prefix}{key}", one, other
+
+
+def _file_faults(name: str, ours: Mapping[str, Path], theirs: Mapping[str, Path]) -> list[str]:
+    if not name.endswith("config.json"):
+        return [] if _same_json(ours[name], theirs[name]) else [f"{name} differs from the source's"]
+    # Saving adds and drops fields that hold their default, so only those in both compare.
+    return [
+        f"{name} has {one!r:.60} for {key}, but the source has {other!r:.60}"
+        for key, one, other in _differences(read_json(ours[name]), read_json(theirs[name]))
+        if None not in (one, other) and not key.endswith(("_type", "_class"))
+    ]
+
+
+def _same_json(one: Path | None, other: Path | None) -> bool:
+    with suppress(ValueError, RecursionError):
+        return bool(
+            one and other and json.loads(one.read_bytes()) == json.loads(other.read_bytes())
+        )
+    return False
+
+
+def _tokenizer_faults(ours: Path, theirs: Path, file: str) -> list[str]:
+    from quantkit.calibration.text import load_tokenizer  # slow to import
+    from quantkit.verification.sentences import SENTENCES
+
+    try:
+        both = [load_tokenizer(folder, "comparing") for folder in (ours, theirs)]
+    except QuantkitError:
+        return [f"{file} of the tokenizer differs from the source's"]
+    words = " ".join(sorted(both[1].get_vocab())[:: len(both[1]) // 1000 + 1])
+    text = "\n".join([*SENTENCES, words, "Ünï  1234 漢字\t🙂"])
+    traits = {
+        "vocabulary": [tokenizer.get_vocab() for tokenizer in both],
+        "special tokens": [(t.bos_token_id, t.eos_token_id, t.pad_token_id) for t in both],
+        "chat template": [tokenizer.chat_template for tokenizer in both],
+        "way of splitting text": [tokenizer.encode(text, verbose=False) for tokenizer in both],
+    }
+    return [
+        f"the tokenizer differs from the source's in its {trait}; see {file}"
+        for trait, (one, other) in traits.items()
+        if one != other
+    ]

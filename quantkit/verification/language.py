@@ -1,0 +1,163 @@
+"""Score a causal language model in float32, with one block in memory at a time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from quantkit.calibration.blockwise import BlockModel
+from quantkit.calibration.text import read_windows, sample_windows, window_length
+from quantkit.errors import QuantkitError, warn_once
+from quantkit.verification.quality import Quality, divergence, loss_share
+from quantkit.verification.running import decoding_faults
+from quantkit.verification.weights import Weights
+
+_PURPOSE = "measuring quality"
+_WINDOWS = 16
+_WINDOWS_FOR_SHARES = 8  # each keeps every block's input
+_WRITTEN_LENGTH = 256
+_SEED = 1 << 30  # far from any that calibration takes
+
+
+class LanguageCheck:
+    """Making one reads the text, so that bad input is reported before any long work."""
+
+    can_calibrate = True
+
+    def __init__(
+        self, ours: Weights, original: Weights | None, text: Path | None, device: torch.device
+    ) -> None:
+        both = filter(None, (ours, original))
+        self.models = [BlockModel(w.config, w.shapes, w.read, device, _PURPOSE) for w in both]
+        self._text = text
+        if original and len({model.vocabulary for model in self.models}) > 1:
+            raise QuantkitError(
+                f"{original.folder} has another vocabulary; name the original model"
+            )
+        if text:
+            self.windows = read_windows(self.models[0], ours.folder, text, _WINDOWS).to(device)
+            if self.windows.numel() < window_length(self.models[0]):
+                warn_once(
+                    f"{text} has only {self.windows.numel()} tokens, too few for sure figures"
+                )
+
+    @torch.no_grad()
+    def measure(self, progress: bool) -> Quality:
+        """Each window's first token is context only."""
+        for model in self.models:
+            model.probe()
+        if not self._text:
+            writer = self.models[1]
+            length = min(_WRITTEN_LENGTH, window_length(writer))
+            written = sample_windows(writer, _WINDOWS, progress, seed=_SEED, length=length)
+            self.windows = written.to(writer.device)
+        total = sum(len(model.blocks) for model in self.models)
+        with tqdm(desc="Scoring", total=total, unit="block", disable=not progress) as bar:
+            self._ends = [self._last_states(model, bar) for model in self.models]
+        with self._holding(self.models[0].outer_keys):
+            each = zip(self.windows, *self._ends, strict=True)
+            figures = torch.tensor([list(self._score(*row)) for row in each], dtype=torch.float64)
+        if not figures.isfinite().all():
+            raise QuantkitError("a model predicts NaN or Inf for this text; check its weights")
+        tokens, (loss, *compared) = self.windows[:, 1:].numel(), figures.mean(0).tolist()
+        on = f"{tokens:,} tokens of " + ("text" if self._text else "the original's own text")
+        if not compared:
+            return Quality(tokens, _perplexity(loss), measured_on=on)
+        original_loss, kl, top1 = compared
+        spread = figures[:, 2].std().item() / math.sqrt(len(figures)) if len(figures) > 1 else None
+        perplexities = _perplexity(loss), _perplexity(original_loss)
+        return Quality(tokens, *perplexities, kl, spread, top1, measured_on=on)
+
+    def _last_states(self, model: BlockModel, bar: "tqdm[NoReturn]") -> list[Tensor]:
+        batches, states = model.embed(self.windows[:, None])
+        for index in range(len(model.blocks)):
+            with model.holding(model.keys(index)):
+                states = [model.run(index, *pair) for pair in zip(states, batches, strict=True)]
+            bar.update()
+        return states
+
+    @contextmanager
+    def _holding(self, keys: list[str]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for model in self.models:
+                stack.enter_context(model.holding(key for key in keys if key in model.roles))
+            yield
+
+    def _logits(self, window: Tensor, states: Iterable[Tensor]) -> list[Tensor]:
+        pairs = zip(self.models, states, strict=True)
+        return [model.logits(hidden, window[None])[0, :-1].float() for model, hidden in pairs]
+
+    def _score(self, window: Tensor, *states: Tensor) -> Iterator[float]:
+        """Each model's loss, and then KL and agreement if there are two."""
+        logits = self._logits(window, states)
+        yield from (torch.nn.functional.cross_entropy(each, window[1:]).item() for each in logits)
+        if len(logits) == 2:
+            ours, original = logits
+            yield divergence(original, ours).mean().item()
+            yield (ours.argmax(-1) == original.argmax(-1)).float().mean().item()
+
+    def running_faults(self, load: Callable[[], Any]) -> list[str]:
+        model = self.models[0]
+
+        def reference(ids: Tensor, dtype: torch.dtype) -> Tensor:
+            blocks = range(len(model.blocks))
+            with model.holding(model.outer_keys, dtype), model.streaming(blocks, dtype):
+                logits: Tensor = model.model(input_ids=ids, use_cache=False).logits
+            return logits
+
+        return decoding_faults(load, self.windows[0], reference)
+
+    def loss_shares(self, progress: bool) -> dict[str, float]:
+        """Each stored tensor's part of the KL, from one backward pass, a block at a time."""
+        (ours, original), windows = self.models, self.windows[:_WINDOWS_FOR_SHARES]
+        batches, states = ours.embed(windows[:, None])
+        inputs, shares = [], defaultdict[str, float](float)
+        for index in range(len(ours.blocks)):
+            inputs.append([hidden.cpu() for hidden in states])
+            with torch.no_grad(), ours.holding(ours.keys(index)):
+                states = [ours.run(index, *pair) for pair in zip(states, batches, strict=True)]
+        with self._attributing(ours.outer_keys, shares):
+            for window, hidden, theirs in zip(windows, states, self._ends[1], strict=False):
+                logits = self._logits(window, (hidden.requires_grad_(), theirs))
+                divergence(logits[1], logits[0]).mean().backward()  # type: ignore[no-untyped-call]
+        for index in tqdm(
+            range(len(inputs))[::-1], "Attributing", unit="block", disable=not progress
+        ):
+            outputs, states = states, [x.to(ours.device).requires_grad_() for x in inputs.pop()]
+            with self._attributing(ours.keys(index), shares):
+                for hidden, batch, output in zip(states, batches, outputs, strict=True):
+                    ours.run(index, hidden, batch).backward(output.grad)  # type: ignore[no-untyped-call]
+        table = ours.model.get_input_embeddings()
+        path = next(path for path, module in ours.model.named_modules() if module is table)
+        looked_up = sum(map(loss_share, states, original.embed(windows[:, None])[1]))
+        self._credit(f"{path}.weight", looked_up, shares)
+        return shares
+
+    @contextmanager
+    def _attributing(self, keys: list[str], shares: dict[str, float]) -> Iterator[None]:
+        with self._holding(keys), torch.enable_grad():
+            held = [dict(m.model.named_parameters(remove_duplicate=False)) for m in self.models]
+            matrices = [key for key in keys if key in held[0] and held[0][key].ndim > 1]
+            for key in matrices:
+                held[0][key].requires_grad_(held[0][key].is_floating_point())
+            yield
+            for key in matrices:
+                self._credit(key, loss_share(held[0][key], held[1][key]), shares)
+
+    def _credit(self, key: str, share: float, shares: dict[str, float]) -> None:
+        """Tensors that load into one parameter, as experts do, get equal parts."""
+        model = self.models[0]
+        tied = (other for other in model.routes if model.roles[other].tie == model.roles[key].tie)
+        sources = model.routes[key if key in model.routes else next(tied)].sources
+        for name in sources:
+            shares[name] += share / len(sources)
+
+
+def _perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # a float ends near e^709

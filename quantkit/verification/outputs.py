@@ -1,0 +1,254 @@
+"""Compare the outputs of encoders, encoder-decoders, and vision and speech models, held whole."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+from transformers import GenerationConfig
+
+from quantkit.calibration.inputs import Inputs, read_inputs, read_passages, tokenize
+from quantkit.calibration.text import load_tokenizer
+from quantkit.errors import QuantkitError
+from quantkit.hf.architecture import build_on_meta, no_progress_bars
+from quantkit.hf.key_mapping import find_routes
+from quantkit.hf.roles import roles_in
+from quantkit.verification.quality import Quality, divergence, loss_share
+from quantkit.verification.running import allowance, fits, mismatch
+from quantkit.verification.sentences import SENTENCES
+from quantkit.verification.weights import Weights
+
+_PURPOSE = "measuring quality"
+_MOST_INPUTS = 256
+_MOST_WRITTEN_FOR = 64  # inputs, where each takes a decode loop
+_MOST_NEW_TOKENS = 96
+_INPUTS_FOR_SHARES = 32
+_NEIGHBOURS = 5
+_FEWEST_FOR_NEIGHBOURS = 20
+_SOUND = {"input_features", "input_values"}
+
+
+class _Output(NamedTuple):
+    """Logits [predictions, choices] and hidden states [positions, width], if a model has them."""
+
+    logits: Tensor | None
+    states: Tensor | None
+
+
+class OutputCheck:
+    """Making one reads the inputs, so that bad input is reported before any long work."""
+
+    can_calibrate = False
+
+    def __init__(
+        self,
+        cls: Any,
+        ours: Weights,
+        original: Weights,
+        text: Path | None,
+        inputs: Path | None,
+        device: torch.device,
+    ) -> None:
+        self._cls, self._weights, self._device = cls, (ours, original), device
+        self._skeleton = skeleton = build_on_meta(cls, ours.config)
+        most = _MOST_WRITTEN_FOR if cls.can_generate() else _MOST_INPUTS
+        self._tokenizer = None
+        with suppress(QuantkitError):
+            self._tokenizer = load_tokenizer(original.folder, _PURPOSE)
+        if inputs:
+            self._inputs, self._kind = read_inputs(original.folder, inputs, most), "inputs"
+        elif cls.main_input_name != "input_ids":
+            raise QuantkitError(
+                f"{cls.__name__} takes {cls.main_input_name}, not text; "
+                "pass --inputs with a folder of images or recordings like those it will get"
+            )
+        elif text:
+            tokenizer = self._tokenizer or load_tokenizer(ours.folder, _PURPOSE)
+            self._inputs, self._kind = read_passages(tokenizer, text, most), "lines of text"
+        else:
+            self._inputs, self._kind = self._own_inputs(skeleton)
+        if not fits(2 * 4 * skeleton.num_parameters(), device):
+            raise QuantkitError(
+                f"measuring a {cls.__name__} holds it twice in float32, which does not fit on "
+                f"{device}; choose a device with more memory"
+            )
+
+    def _own_inputs(self, skeleton: Any) -> tuple[list[Inputs], str]:
+        known = tokenize(self._tokenizer, SENTENCES) if self._tokenizer else []
+        if len({token for x in known for token in x["input_ids"][0].tolist()}) >= 20:
+            return known, "built-in English sentences"
+        shape, vocabulary = (len(SENTENCES), 1, 16), skeleton.config.get_text_config().vocab_size
+        ids = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0))
+        return [{"input_ids": row} for row in ids], "runs of random tokens, for want of a tokenizer"
+
+    def _build(self, weights: Weights) -> Any:
+        state = {name: weights.read(name) for name in weights.shapes}
+        config = build_on_meta(self._cls, weights.config).config
+        with no_progress_bars():
+            model = self._cls.from_pretrained(
+                None, config=config, state_dict=state, dtype="float32"
+            )
+        if model.can_generate() and (weights.folder / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(weights.folder)
+        return model.to(self._device).requires_grad_(False)
+
+    @torch.no_grad()
+    def measure(self, progress: bool) -> Quality:
+        ours, original = self._models = [self._build(weights) for weights in self._weights]
+        self._calls: list[Inputs] = []
+        kls, agreements, vectors, edits, words = [], [], [], 0, 0
+        for inputs in tqdm(self._inputs, "Scoring", unit="input", disable=not progress):
+            call = inputs = _on(original, inputs)
+            try:
+                if original.can_generate():  # both then predict what the original writes
+                    call = _continued(original, inputs, written := _write(original, inputs))
+                theirs = _run(original, call)
+            except (TypeError, ValueError, IndexError, RuntimeError) as error:
+                raise QuantkitError(
+                    f"{self._cls.__name__} does not run on these {self._kind} ({error})"
+                ) from None
+            self._calls.append(call)
+            found = _run(ours, call)
+            if theirs.logits is not None and found.logits is not None:
+                kls.append(divergence(theirs.logits, found.logits))
+                agreements.append(theirs.logits.argmax(-1) == found.logits.argmax(-1))
+            if theirs.states is not None and found.states is not None:
+                vectors.append(torch.stack([found.states.mean(0), theirs.states.mean(0)]))
+            if _SOUND & inputs.keys() and self._tokenizer and theirs.logits is not None:
+                assert found.logits is not None
+                heard = [each.argmax(-1) for each in (found.logits, theirs.logits)]
+                if original.can_generate():
+                    heard = [_write(ours, inputs)[0], written[0]]
+                said, meant = (self._words(ids) for ids in heard)
+                edits, words = edits + _edit_distance(said, meant), words + len(meant)
+        figures: dict[str, Any] = {"word_error": edits / words if words else None}
+        if kls:
+            means = torch.stack([kl.mean() for kl in kls])
+            figures["kl"], figures["top1"] = (
+                torch.cat(each).double().mean().item() for each in (kls, agreements)
+            )
+            if len(kls) > 1:
+                figures["kl_standard_error"] = means.std().item() / math.sqrt(len(kls))
+        if vectors:
+            figures["cosine"], figures["neighbours"] = _agreement(torch.stack(vectors, 1))
+        if not all(math.isfinite(x) for x in figures.values() if x is not None):
+            raise QuantkitError("a model computes NaN or Inf for these inputs; check its weights")
+        on = f"{len(self._inputs)} {self._kind}"
+        return Quality(sum(map(len, kls)), None, **figures, measured_on=on)
+
+    def _words(self, ids: Tensor) -> list[str]:
+        assert self._tokenizer
+        return re.findall(r"[\w']+", self._tokenizer.decode(ids, skip_special_tokens=True).lower())
+
+    @torch.no_grad()
+    def running_faults(self, load: Callable[[], Any]) -> list[str]:
+        def outputs(model: Any) -> Tensor:
+            runs = (_run(model, _on(model, call)) for call in self._calls[:4])
+            return torch.cat([next(x for x in run[::-1] if x is not None) for run in runs])
+
+        model = load()
+        found, dtype = outputs(model), model.dtype
+        del model
+        exact = outputs(self._models[0])
+        plain = (
+            exact if dtype == torch.float32 else outputs(self._build(self._weights[0]).to(dtype))
+        )
+        return mismatch("for these inputs", found, exact, allowance(plain, exact))
+
+    def loss_shares(self, progress: bool) -> dict[str, float]:
+        """Each stored tensor's part of the KL, or of the loss of cosine."""
+        ours, original = self._models
+        ours.requires_grad_()
+        for call in tqdm(self._calls[:_INPUTS_FOR_SHARES], "Attributing", disable=not progress):
+            with torch.enable_grad():
+                found, theirs = _run(ours, call), _run(original, call)
+                if found.logits is not None and theirs.logits is not None:
+                    loss = divergence(theirs.logits, found.logits).mean()
+                else:
+                    assert found.states is not None and theirs.states is not None
+                    loss = -F.cosine_similarity(found.states.mean(0), theirs.states.mean(0), 0)
+                loss.backward()  # type: ignore[no-untyped-call]
+        held = [dict(model.named_parameters(remove_duplicate=False)) for model in self._models]
+        shares: dict[str, float] = {}
+        for route in find_routes(self._skeleton, roles_in(self._skeleton), self._weights[0].shapes):
+            share = sum(loss_share(held[0][k], held[1][k]) for k in route.targets if k in held[0])
+            shares |= dict.fromkeys(route.sources, share / len(route.sources))
+        return shares
+
+
+def _on(model: Any, inputs: Inputs) -> Inputs:
+    return {
+        name: value.to(model.device, model.dtype if value.is_floating_point() else None)
+        for name, value in inputs.items()
+        if name != "token_type_ids" or not model.config.is_encoder_decoder
+    }
+
+
+def _write(model: Any, inputs: Inputs) -> Tensor:
+    """The greedy output, with all that precedes it in the decoder."""
+    room = getattr(model.config, "max_target_positions", None) or 2 * _MOST_NEW_TOKENS
+    options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
+    written = model.generate(**inputs, max_new_tokens=min(_MOST_NEW_TOKENS, room // 2), **options)
+    sequences: Tensor = written["sequences"]
+    return sequences
+
+
+def _continued(model: Any, inputs: Inputs, written: Tensor) -> Inputs:
+    if model.config.is_encoder_decoder:
+        return inputs | {"decoder_input_ids": written[:, :-1]}
+    prompt, call = inputs["input_ids"], dict(inputs)
+    for name, value in inputs.items():
+        if value.shape == prompt.shape:
+            more = written.shape[1] - 1 - prompt.shape[1]
+            call[name] = F.pad(value, (0, more), value=int(name == "attention_mask"))
+    count = written.shape[1] - prompt.shape[1]
+    scored = torch.arange(written.shape[1] - 1, device=written.device)[-count:]
+    return call | {"input_ids": written[:, :-1], "logits_to_keep": scored}
+
+
+def _run(model: Any, call: Inputs) -> _Output:
+    if model.can_generate():
+        return _Output(model(**call).logits[0].float(), None)
+    if hasattr(model, "get_text_features"):  # two towers, of which these inputs reach one
+        tower = "text" if "input_ids" in call else "audio" if _SOUND & call.keys() else "image"
+        return _Output(None, getattr(model, f"get_{tower}_features")(**call).pooler_output.float())
+    if model.config.is_encoder_decoder and model.base_model is model:
+        model = model.get_encoder()
+    output = model(**call, output_hidden_states=True)
+    logits, states = output.get("logits"), output.get("last_hidden_state")
+    if states is None:
+        states = (output.get("hidden_states") or output["decoder_hidden_states"])[-1]
+    if states.ndim == 4:  # a feature map has its channels first
+        states = states.movedim(1, -1)
+    has_choices = logits is not None and logits.ndim < 4 and logits.shape[-1] > 1
+    return _Output(
+        logits.flatten(0, -2).float() if has_choices else None, states.flatten(0, -2).float()
+    )
+
+
+def _agreement(vectors: Tensor) -> tuple[float, float | None]:
+    """The cosine between two models' [2, inputs, width] embeddings, and their common neighbours."""
+    vectors = F.normalize(vectors.double(), dim=-1)
+    cosine = (vectors[0] * vectors[1]).sum(-1).mean().item()
+    # Equal inputs would tie for every place.
+    distinct = ~((vectors[1] @ vectors[1].T).triu(1) > 1 - 1e-9).any(0)
+    vectors = vectors[:, distinct]
+    if vectors.shape[1] < _FEWEST_FOR_NEIGHBOURS:
+        return cosine, None
+    ours, theirs = (vectors @ vectors.mT).topk(_NEIGHBOURS + 1).indices[..., 1:]
+    return cosine, (ours[:, :, None] == theirs[:, None]).any(-1).double().mean().item()
+
+
+def _edit_distance(one: Sequence[str], other: Sequence[str]) -> int:
+    row = list(range(len(other) + 1))
+    for count, word in enumerate(one, 1):
+        above, row = row, [count]
+        for place, target in enumerate(other):
+            row.append(min(above[place] + (word != target), above[place + 1] + 1, row[-1] + 1))
+    return row[-1]

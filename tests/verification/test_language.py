@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+import quantkit
+from quantkit import ops
+from quantkit.calibration import text
+from quantkit.verification import language
+from tests.language import language_model, write_text
+
+DOWN = "model.layers.0.mlp.down_proj.weight"
+
+
+def quantized(folder, kind="Llama", dtype=torch.float32, change=None, **options):
+    source = language_model(folder / "source", kind, dtype, change)
+    quantkit.quantize_checkpoint(source, folder / "out", device="cpu", **options)
+    return folder / "out", source
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Mamba", "GptOss"])
+def test_quality_needs_no_text(tmp_path, device, kind):
+    output, source = quantized(tmp_path, kind, torch.bfloat16, bits=8)
+    report = quantkit.verify(output, source, quality=True, device=device)
+    assert (report.faults, report.grade, report.advice) == ([], "sound", None)
+    assert report.checks[-2:] == ["quality", "running"] and report.quality.kl > 0
+    assert ("GPU" in " ".join(report.unchecked)) == (device == "cpu")
+
+
+def test_its_text_is_not_that_of_calibration(tmp_path):
+    output, _ = quantized(tmp_path)
+    opened = language.Weights.of_checkpoint(quantkit.load_weights(output), torch.device("cpu"))
+    check = language.LanguageCheck(opened, opened, None, torch.device("cpu"))
+    check.measure(False)
+    seen = text.sample_windows(check.models[1], 64, False).tolist()
+    assert not any(window in seen for window in check.windows.tolist())
+
+
+def test_a_large_loss_is_graded_and_advised_on_but_fails_only_by_max_kl(tmp_path):
+    output, source = quantized(tmp_path, change=lambda model: model.model.norm.weight.mul_(6))
+    report = quantkit.verify(output, source, quality=True, device="cpu")
+    assert (report.ok, report.grade) == (True, "degraded")
+    assert report.advice == f"quantkit quantize {source} OUTPUT --method gptq --group-size 64"
+    assert not quantkit.verify(output, source, quality=True, max_kl=0.1, device="cpu").ok
+
+
+@pytest.mark.parametrize("embeddings", [None, 4])
+def test_a_share_is_what_keeping_that_weight_at_int8_saves(tmp_path, embeddings):
+    def outliers(model):
+        model.get_parameter(DOWN)[:, ::32] *= 5
+
+    output, source = quantized(tmp_path, change=outliers, embeddings=embeddings)
+    write_text(file := tmp_path / "text.txt", 8 * 32)
+    report = quantkit.verify(output, source, text=file, report=tmp_path / "a.html", device="cpu")
+    top = sorted(report.tensors, key=lambda tensor: -tensor.loss_share)[:3]
+    assert DOWN in [tensor.name for tensor in top]
+    assert f"--set {DOWN}=int8" in (tmp_path / "a.html").read_text()
+    options = dict(embeddings=embeddings, overrides={tensor.name: "int8" for tensor in top})
+    quantkit.quantize_checkpoint(source, output, overwrite=True, **options)
+    kl = quantkit.verify(output, source, text=file, device="cpu").quality.kl
+    assert 1 - kl / report.quality.kl == pytest.approx(sum(t.loss_share for t in top), abs=0.07)
+
+
+@pytest.mark.parametrize(("rows", "words"), [(1, "in decode steps"), (16, "over a prompt")])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fault_in_one_of_the_matmul_kernels(tmp_path, monkeypatch, dtype, rows, words):
+    output, source = quantized(tmp_path, dtype=dtype)
+    right = ops.linear
+
+    def wrong(x, *args, **kwargs):
+        return right(x, *args, **kwargs) * (1.1 if x[..., 0].numel() == rows else 1)
+
+    monkeypatch.setattr(ops, "linear", wrong)
+    assert words in quantkit.verify(output, source, quality=True, device="cpu").faults[0]
