@@ -29,9 +29,10 @@ SIGNATURES = {
     "quantize_model": f"module, {SCHEME}, *, embeddings=None, overrides=None, dtype=None",
     "quantize_checkpoint": f"source, output, {SCHEME}, *, embeddings=None, overrides=None,"
     " dtype=None, calibration=None, target_size=None, device=None, dry_run=False,"
-    " overwrite=False, trust_remote_code=False, progress=False",
+    " overwrite=False, trust_remote_code=False, progress=False, adapter=None, revision=None,"
+    " subfolder=None",
     "verify": "checkpoint, against=None, *, text=None, max_kl=None, report=None, device=None,"
-    " progress=False",
+    " progress=False, quality=False, inputs=None, adapter=None, revision=None, subfolder=None",
     "convert": "source, output, to='dense', *, overwrite=False, progress=False",
     "generate": "checkpoint, prompt, max_new_tokens=256, *, temperature=None, top_k=None,"
     " top_p=None, seed=None, chat=True, tokenizer=None, on_text=None, device=None, dtype=None",
@@ -55,8 +56,10 @@ SIGNATURES = {
 }
 COMMANDS = {
     "quantize": "source output --bits --group-size --method --zero-point --embeddings --set --dtype"
-    " --calibration --target-size --device --dry-run --overwrite --trust-remote-code --json",
-    "verify": "checkpoint --against --text --max-kl --report --device --json",
+    " --calibration --target-size --device --dry-run --overwrite --trust-remote-code --json"
+    " --adapter --revision --subfolder",
+    "verify": "checkpoint --against --text --max-kl --report --device --json --quality --inputs"
+    " --adapter --revision --subfolder",
     "inspect": "checkpoint --json",
     "convert": "source output --to --overwrite --json",
     "generate": "checkpoint prompt --max-new-tokens --temperature --top-k --top-p --seed --chat"
@@ -66,11 +69,11 @@ RESULTS = {
     "checkpoint.summary:Summary": "path source_bytes stored_bytes bits_per_weight notes tensors",
     "checkpoint.summary:TensorSummary": "name role shape dtype scheme method why_dense"
     " source_bytes stored_bytes",
-    "verification.report:Report": "path ok checks faults tensors quality",
+    "verification.report:Report": "path ok checks faults tensors quality grade advice unchecked notes",
     "verification.comparison:TensorError": "name scheme max_error relative_error sqnr_db"
-    " within_bound",
+    " within_bound loss_share",
     "verification.quality:Quality": "tokens perplexity original_perplexity kl kl_standard_error"
-    " top1",
+    " top1 cosine neighbours word_error measured_on",
     "pipeline.generation:Generation": "text token_ids prompt_tokens stopped_by tokens_per_second"
     " seconds cuda_graph",
 }

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from quantkit.checkpoint.tensor_file import check_fetched, check_tensor_count, parse_json, read_json
 from quantkit.errors import QuantkitError
@@ -31,6 +32,23 @@ _ABOUT_THE_OLD_WEIGHTS = (
 _NOT_WEIGHTS = re.compile(r"\.|adapter_model|training_args|optimizer|scheduler|scaler|rng_state")
 _ANY_WEIGHTS = (*WEIGHT_SUFFIXES, ".onnx", ".gguf", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel")
 _MOST_IN_SUBFOLDER = 200  # more is a data set or an environment, not a part of the model
+_FIELD_TYPES: dict[str, Any] = {  # of the fields that are read before transformers sees the config
+    "architectures": list,
+    "auto_map": dict,
+    "model_type": str,
+    "dtype": str | dict,
+    "torch_dtype": str | dict,
+}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / CONFIG)
+    for field, kind in _FIELD_TYPES.items():
+        value = config.get(field)
+        items = value if isinstance(value, list) else []
+        if not isinstance(value, kind | None) or not all(isinstance(item, str) for item in items):
+            raise QuantkitError(f"{folder / CONFIG} has {value!r:.80} for {field}; repair it")
+    return config
 
 
 def choose_weights(names: Collection[str], where: object) -> str:

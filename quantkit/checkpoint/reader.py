@@ -10,7 +10,7 @@ from torch import Tensor
 from quantkit import layout
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.blocks import Block
-from quantkit.checkpoint.files import CONFIG, INDEX, is_file_name, read_weight_map
+from quantkit.checkpoint.files import CONFIG, INDEX, is_file_name, read_config, read_weight_map
 from quantkit.checkpoint.manifest import CODES, ORDER, Entry, PackedEntry
 from quantkit.checkpoint.ownership import is_checkpoint
 from quantkit.checkpoint.sources.hub import Location, locate
@@ -54,7 +54,7 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
     def config(self) -> dict[str, Any]:
         if not (self.folder / CONFIG).is_file():
             self.refuse([f"{CONFIG} is missing"])
-        return read_json(self.folder / CONFIG)
+        return read_config(self.folder)
 
     @contextmanager
     def _noting_faults(self) -> Iterator[None]:

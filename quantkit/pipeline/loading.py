@@ -22,7 +22,7 @@ from quantkit.checkpoint.sources.hub import Location
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError
 from quantkit.generation import fast_path
-from quantkit.hf.architecture import model_class, no_progress_bars
+from quantkit.hf.architecture import build_on_meta, model_class, no_progress_bars
 from quantkit.hf.loadable import refuse_missing
 from quantkit.hf.quantizer import QuantkitConfig, QuantkitQuantizer
 
@@ -77,6 +77,7 @@ def load(
             f"{folder / CONFIG} names no model class that transformers knows; "
             "read the tensors with quantkit.load_weights, or pass trust_remote_code for its own"
         )
+    build_on_meta(cls, config)  # explains a bad config
     if compute_dtype is None and not (config.get("dtype") or config.get("torch_dtype")):
         # transformers would take the first float tensor's, which may be a scale.
         compute_dtype = max(opened.entries.values(), key=_float_elements).source.dtype

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from quantkit.errors import repeated_warnings
+
 _STEPS = 16
 _CACHES = "cache", "past_key_values", "cache_params", "state"  # what models call theirs
 _FLOAT32_NOISE = 1e-3
 _MARGIN = 3
+_DIFFERS = "differs from its own"
 
 
 def fits(nbytes: int, device: torch.device) -> bool:
@@ -32,8 +35,9 @@ def decoding_faults(
     model.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]
     prompt, dtype = window[None, :-steps], model.dtype
     mask = torch.ones_like(prompt)
-    ids = model.generate(prompt, attention_mask=mask, max_new_tokens=steps, do_sample=False)
-    found = [logits[0].float() for logits in _step_through(model, ids, prompt.shape[1])]
+    with repeated_warnings() as said:
+        ids = model.generate(prompt, attention_mask=mask, max_new_tokens=steps, do_sample=False)
+        found = [logits[0].float() for logits in _step_through(model, ids, prompt.shape[1])]
     del model
     exact, plain = (reference(ids, each)[0].float() for each in (torch.float32, dtype))
     start, allowed = prompt.shape[1], allowance(plain, exact)
@@ -44,7 +48,8 @@ def decoding_faults(
     shortfall = rows.amax(-1) - rows.gather(1, ids[0, start:, None])[:, 0]
     if not _typical(shortfall / rows.nan_to_num(neginf=0).std(-1)) <= _MARGIN * allowed:
         faults.append("the loaded model's generate picks other tokens than its weights call for")
-    return faults
+    # The fast path compares its first step too, and a model that it gave up on computes rightly.
+    return faults + [f"the fused step is wrong: {text}" for text in said if _DIFFERS in text]
 
 
 def _step_through(model: Any, ids: Tensor, start: int) -> Iterator[Tensor]:

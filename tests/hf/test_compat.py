@@ -33,7 +33,7 @@ OTHERS = [path for path in sorted(PACKAGE.rglob("*.py")) if path != COMPAT]
 @cache
 def their_private_names():
     """Attributes, in the code that all models share."""
-    folders = "", "integrations/", "generation/", "quantizers/", "tuners/", "tuners/lora/"
+    folders = "", "integrations/", "generation/", "quantizers/", "tuners/", "tuners/lora/", "utils/"
     roots = [Path(library.__file__).parent for library in (transformers, peft)]
     files = [path for root in roots for folder in folders for path in root.glob(f"{folder}*.py")]
     text = "".join(path.read_text(encoding="utf-8") for path in files)
@@ -64,7 +64,7 @@ def test_every_private_name_still_exists():
 @pytest.mark.parametrize("path", OTHERS, ids=lambda path: str(path.relative_to(PACKAGE)))
 def test_no_other_module_uses_one(path):
     torchs = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(torch)}
-    not_attributes = {"_scale", "_asdict", "_replace", "_fields"}  # key suffixes, NamedTuple's
+    not_attributes = {"_scale", "_asdict", "_replace", "_fields", "_getframe"}  # ours and Python's
     if path.name != "compat.py":
         assert not set(private_names(path)) & their_private_names() - torchs - not_attributes
     imported = re.findall(

@@ -40,7 +40,7 @@ def test_a_tied_weight_is_stored_once_if_its_copies_are_equal(tmp_path, factor):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("value", [5, "x", [5], {"a": 5}])
+@pytest.mark.parametrize("value", [5, "x", [5]])
 @pytest.mark.parametrize(
     "field",
     ["architectures", "auto_map", "model_type", "dtype", "hidden_size", "quantization_config"],

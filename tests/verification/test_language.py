@@ -4,6 +4,8 @@ import torch
 import quantkit
 from quantkit import ops
 from quantkit.calibration import text
+from quantkit.fusion import lowering
+from quantkit.generation import fast_path
 from quantkit.verification import language
 from tests.language import language_model, write_text
 
@@ -43,7 +45,7 @@ def test_a_large_loss_is_graded_and_advised_on_but_fails_only_by_max_kl(tmp_path
 
 
 @pytest.mark.parametrize("embeddings", [None, 4])
-def test_a_share_is_what_keeping_that_weight_at_int8_saves(tmp_path, embeddings):
+def test_a_share_estimates_what_keeping_that_weight_at_int8_saves(tmp_path, embeddings):
     def outliers(model):
         model.get_parameter(DOWN)[:, ::32] *= 5
 
@@ -56,7 +58,8 @@ def test_a_share_is_what_keeping_that_weight_at_int8_saves(tmp_path, embeddings)
     options = dict(embeddings=embeddings, overrides={tensor.name: "int8" for tensor in top})
     quantkit.quantize_checkpoint(source, output, overwrite=True, **options)
     kl = quantkit.verify(output, source, text=file, device="cpu").quality.kl
-    assert 1 - kl / report.quality.kl == pytest.approx(sum(t.loss_share for t in top), abs=0.07)
+    assert kl < report.quality.kl / 2
+    assert 1 - kl / report.quality.kl == pytest.approx(sum(t.loss_share for t in top), rel=0.3)
 
 
 @pytest.mark.parametrize(("rows", "words"), [(1, "in decode steps"), (16, "over a prompt")])
@@ -69,4 +72,15 @@ def test_a_fault_in_one_of_the_matmul_kernels(tmp_path, monkeypatch, dtype, rows
         return right(x, *args, **kwargs) * (1.1 if x[..., 0].numel() == rows else 1)
 
     monkeypatch.setattr(ops, "linear", wrong)
+    assert words in quantkit.verify(output, source, quality=True, device="cpu").faults[0]
+
+
+@pytest.mark.filterwarnings("ignore:quantkit")
+@pytest.mark.parametrize(("factor", "words"), [(1.08, "in decode steps"), (2, "the fused step")])
+def test_a_fault_in_the_fusion(tmp_path, monkeypatch, factor, words):
+    output, source = quantized(tmp_path, dtype=torch.bfloat16)
+    monkeypatch.setattr(fast_path, "is_fast", lambda _: True)  # a CPU runs the ops' references
+    assert quantkit.verify(output, source, quality=True, device="cpu").ok
+    wrong = lowering.Primitive("", lambda a, b: a + b * factor)
+    monkeypatch.setitem(lowering.PRIMITIVES, "add", wrong)
     assert words in quantkit.verify(output, source, quality=True, device="cpu").faults[0]

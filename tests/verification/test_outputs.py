@@ -16,7 +16,9 @@ from tests.language import WORDS, dense_copy, language_model
 
 def quantized(folder, name, processor=None, bits=4):
     (model := zoo.build(name)).save_pretrained(source := folder / "source")
-    processor = processor or transformers.AutoTokenizer.from_pretrained(language_model(folder / "a"))
+    processor = processor or transformers.AutoTokenizer.from_pretrained(
+        language_model(folder / "a")
+    )
     processor.save_pretrained(source)
     quantkit.quantize_checkpoint(source, folder / "out", bits, device="cpu")
     return folder / "out", source, model, type(model).from_pretrained(dense_copy(folder / "out"))

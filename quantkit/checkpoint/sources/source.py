@@ -16,14 +16,6 @@ from quantkit.checkpoint.tensor_file import StoredTensor, check_fetched, read_he
 from quantkit.display import some_of
 from quantkit.errors import QuantkitError
 
-_FIELD_TYPES: dict[str, type] = {
-    "architectures": list,
-    "auto_map": dict,
-    "model_type": str,
-    "dtype": str,
-    "torch_dtype": str,
-}
-
 
 @dataclass(frozen=True)
 class Source:
@@ -84,8 +76,7 @@ def open_stored(
     folder = path if is_folder else path.parent
     is_whole_model = is_folder or path.name in (files.SINGLE, files.INDEX, files.PICKLE)
     has_config = is_whole_model and os.path.lexists(folder / CONFIG)  # a dead link is reported
-    config = read_json(folder / CONFIG) if has_config else {}
-    _check_types(config, folder / CONFIG)
+    config = files.read_config(folder) if has_config else {}
     check_config(config, path)
     names = origin.names(folder) if is_folder or config else []
     name = files.choose_weights(names, folder) if is_folder else path.name
@@ -109,15 +100,6 @@ def open_stored(
         notes.append(f"Left behind, as no part of the model that we know: {some_of(left)}.")
     path = folder if config else path
     return Source(path, stored, config, side_files, weight_files, notes, origin.repo)
-
-
-def _check_types(config: Mapping[str, Any], path: Path) -> None:
-    """The fields that are read before transformers sees the config."""
-    for field_name, kind in _FIELD_TYPES.items():
-        value = config.get(field_name)
-        items = value if isinstance(value, list) else []
-        if not isinstance(value, kind | None) or not all(isinstance(item, str) for item in items):
-            raise QuantkitError(f"{path} has {value!r:.80} for {field_name}; repair it")
 
 
 def read_weights(path: Path) -> tuple[dict[str, StoredTensor], list[str]]:
