@@ -69,7 +69,8 @@ RESULTS = {
     "checkpoint.summary:Summary": "path source_bytes stored_bytes bits_per_weight notes tensors",
     "checkpoint.summary:TensorSummary": "name role shape dtype scheme method why_dense"
     " source_bytes stored_bytes",
-    "verification.report:Report": "path ok checks faults tensors quality grade advice unchecked notes",
+    "verification.report:Report": "path ok checks faults tensors quality"
+    " grade advice unchecked notes",
     "verification.comparison:TensorError": "name scheme max_error relative_error sqnr_db"
     " within_bound loss_share",
     "verification.quality:Quality": "tokens perplexity original_perplexity kl kl_standard_error"
