@@ -160,14 +160,16 @@ template <class T, class Mask, int kKeySize, int kValueSize> struct WarpAttentio
   }
 };
 
-// With kAppends the new key and value are written to the slot, and otherwise they lie there already.
-// kEarly promises that the cache, mask, `first` and `slot` were complete before the previous kernel
-// began, so that they can be read while it runs. A block is worth starting for kSplitTiles tiles.
+// With kAppends the new key and value are written to the slot, and otherwise they lie there
+// already. kEarly promises that the cache, mask, `first` and `slot` were complete before the
+// previous kernel began, so that they can be read while it runs. A block is worth starting for
+// kSplitTiles tiles.
 template <class T, class Mask, class Rows, int kKvHeads, int kGroup, int kKeySize, int kValueSize,
           bool kAppends, bool kEarly, int kWarps, int kSplitTiles>
 __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionArgs<T, Mask> args) {
   constexpr int kChunks = ceil_div(kGroup, 8), kHeads = ceil_div(kGroup, kChunks);
-  __shared__ __align__(16) T queries[kHeads][kKeySize + 32], new_key[kKeySize], new_value[kValueSize];
+  __shared__ __align__(16) T queries[kHeads][kKeySize + 32], new_key[kKeySize],
+      new_value[kValueSize];
   __shared__ float new_scores[kHeads];
   __shared__ bool is_last;
   extern __shared__ __align__(16) float warp_partials[][kHeads][kValueSize + 4];
@@ -216,7 +218,8 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
   attention.template store_partial<kHeads>(warp_partials[warp]);
   for (int head = kWarps - 1 - warp; takes_new && head < heads; head += kWarps) {
     float product = 0.f;
-    for (int i = lane; i < kKeySize; i += 32) product += float(queries[head][i]) * float(new_key[i]);
+    for (int i = lane; i < kKeySize; i += 32)
+      product += float(queries[head][i]) * float(new_key[i]);
     product = reduce_over_row<Sum, 32>(product, nullptr);
     if (lane == 0) new_scores[head] = score_of(args, product) + new_bias;
   }
@@ -229,18 +232,21 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
   __syncthreads();
 
   const auto finish = [&](int head, int channel, Softmax total) {
-    if (args.sinks) total.add(float(args.sinks[(first_row + head) % (kKvHeads * kGroup)]) * kLog2e, 1.f, 0.f);
+    if (args.sinks)
+      total.add(float(args.sinks[(first_row + head) % (kKvHeads * kGroup)]) * kLog2e, 1.f, 0.f);
     const float y = total.weight == 0.f ? 0.f : total.value / total.weight;  // all may be hidden
     args.out[i64(first_row + head) * kValueSize + channel] = T(y);
   };
   const auto partial = [&](int of_split, int head) {
-    return args.partials + ((i64(blockIdx.x) * gridDim.y + of_split) * kHeads + head) * (kValueSize + 2);
+    return args.partials +
+           ((i64(blockIdx.x) * gridDim.y + of_split) * kHeads + head) * (kValueSize + 2);
   };
   for (int i = threadIdx.x; i < heads * kValueSize; i += 32 * kWarps) {
     const int head = i / kValueSize, channel = i % kValueSize;
     Softmax total;
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) total.top = fmaxf(total.top, warp_partials[w][head][kValueSize]);
+    for (int w = 0; w < kWarps; ++w)
+      total.top = fmaxf(total.top, warp_partials[w][head][kValueSize]);
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) {
       const float* const row = warp_partials[w][head];

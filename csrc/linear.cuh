@@ -10,6 +10,27 @@
 
 namespace quantkit {
 
+// Where the channels are that multiply the activated ones: nowhere, in the second half, or at odd
+// places. With a gate, y has N / 2 columns.
+enum class Gate { none, halves, interleaved };
+
+// Some rows of x, sorted by expert, that all go through the same one.
+struct alignas(16) ExpertTile {
+  int expert, first, count;
+};
+
+// With these, the weight and the bias are stacks of experts. linear_decode takes `ids`, and the
+// other two kernels take `tiles`.
+struct Routes {
+  const i64* ids;  // for each row of y
+  const ExpertTile* tiles;
+  const int* tile_count;
+  int experts, copies;  // a row of x serves this many rows of y
+  int ids_are_old;      // they were complete before the previous kernel began
+  float limit, alpha, up_offset;
+  int padding[4];       // HopperArgs is a multiple of 64 bytes
+};
+
 // Rows of x start on 16 bytes, and are filled with zeros up to a multiple of 8 inputs.
 template <class T, class W> struct LinearArgs {
   W weight;
@@ -18,23 +39,50 @@ template <class T, class W> struct LinearArgs {
   T* y;
   i64 x_stride;
   int tokens;
+  Routes routes;
 };
 
-// From a channel's fp32 sum to its output. Built early, so that its loads are long done when used.
-template <class T, class W, Activation kActivation> struct Epilogue {
-  typename W::Scale scale;
-  T bias;
+// What a kernel computes, whatever its tiles.
+template <class Element, class WeightType, Activation kActivation, Gate kGateValue,
+          bool kRoutedValue>
+struct Product {
+  using T = Element;
+  using W = WeightType;
+  using Args = LinearArgs<T, W>;
+  static constexpr Gate kGate = kGateValue;
+  static constexpr bool kRouted = kRoutedValue, kGated = kGate != Gate::none;
+  static constexpr int kOutputs = kGated ? W::kN / 2 : W::kN;
+  // An expert's gated rows are the next matmul's x, so they start on 16 bytes too.
+  static constexpr int kYStride = kRouted && kGated ? 8 * ceil_div(kOutputs, 8) : kOutputs;
 
-  Epilogue() = default;
-  __device__ Epilogue(const LinearArgs<T, W>& args, int n) {
-    n = min(n, W::kN - 1);
-    if constexpr (!W::kGroup) scale = args.weight.scale(n, 0);
-    bias = args.bias ? args.bias[n] : T(0.f);
-  }
+  // From a channel's fp32 sum to its value before the activation. Built early, so that its loads
+  // are long done when used.
+  struct Affine {
+    typename W::Scale scale;
+    T bias;
 
-  __device__ float operator()(float sum) const {
-    return activate<kActivation>(sum * (W::kGroup ? kSumGain<T> : kSumGain<T> * float(scale)) +
-                                 float(bias));
+    Affine() = default;
+    __device__ Affine(const Args& args, int expert, int n) {
+      n = expert * W::kN + min(n, W::kN - 1);
+      if constexpr (!W::kGroup) scale = args.weight.scale(n, 0);
+      bias = args.bias ? args.bias[n] : T(0.f);
+    }
+
+    __device__ float operator()(float sum) const {
+      return sum * (W::kGroup ? kSumGain<T> : kSumGain<T> * float(scale)) + float(bias);
+    }
+  };
+
+  __device__ static float activated(float x) { return activate<kActivation>(x); }
+
+  // The comparisons let NaN through.
+  __device__ static float gated(const Args& args, float gate, float up) {
+    if constexpr (!kRouted) return activated(gate) * up;
+    const float limit = args.routes.limit;
+    gate = gate > limit ? limit : gate, up = up > limit ? limit : up < -limit ? -limit : up;
+    const bool has_alpha = kActivation == Activation::silu;
+    return (has_alpha ? times_sigmoid(gate, args.routes.alpha * gate) : activated(gate)) *
+           (up + args.routes.up_offset);
   }
 };
 

@@ -9,16 +9,24 @@
 
 namespace quantkit {
 
-template <class T, class W, Activation kActivation, int kTokens, int kChannels, int kSplit,
-          int kStages>
-__global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const LinearArgs<T, W> args) {
+template <class P, int kTokens, int kChannels, int kSplit, int kStages>
+__global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const typename P::Args args) {
+  using T = typename P::T;
+  using W = typename P::W;
+  using Tile = ChannelTile<P, kChannels>;
   constexpr int kLineRows = kChannels / W::kLineChannels, kFragments = kTokens / 8;
   constexpr int kSliceBytes = (kTokens + kLineRows) * 128;
   constexpr int kSliceLines = 2 * ceil_div(W::kLines, 2 * kSplit);  // even, as groups span two
   extern __shared__ __align__(128) u8 shared[];
   const int slice = threadIdx.x / kChannels, thread = threadIdx.x % kChannels, lane = thread % 32;
   const int first_channel = blockIdx.x * kChannels, first_line = slice * kSliceLines;
-  const int first_token = blockIdx.y * kTokens;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (P::kRouted && blockIdx.y >= *args.routes.tile_count) return;
+  const int dense_first = blockIdx.y * kTokens;
+  const ExpertTile tokens = P::kRouted ? args.routes.tiles[blockIdx.y]
+                                       : ExpertTile{0, dense_first, args.tokens - dense_first};
+  const W weight = args.weight.expert(tokens.expert);
   const auto stage = [&](int step) {
     return shared_address(shared) + (step % kStages * kSplit + slice) * kSliceBytes;
   };
@@ -30,32 +38,28 @@ __global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const LinearA
 #pragma unroll
       for (int i = 0; i < ceil_div(8 * kTokens, kChannels); ++i) {
         const int row = (i * kChannels + thread) / 8;
-        const bool valid = first_token + row < args.tokens && k < W::kK;
-        const T* source = valid ? args.x + (first_token + row) * args.x_stride + k : args.x;
+        const bool valid = row < tokens.count && k < W::kK;
+        const T* source = valid ? args.x + (tokens.first + row) * args.x_stride + k : args.x;
         if (row < kTokens) copy_async(stage(step) + swizzled_offset(row, chunk), source, valid);
       }
 #pragma unroll
       for (int i = 0; i < 8 / W::kLineChannels; ++i) {
-        const int row = (i * kChannels + thread) / 8,
-                  line_row = first_channel / W::kLineChannels + row;
+        const int row = (i * kChannels + thread) / 8, line_row = Tile::line_row(first_channel, row);
         const bool valid = line_row < W::kLineRows && line < W::kLines;
-        const u8* source =
-            valid ? args.weight.line(line_row, line) + 16 * chunk : args.weight.bytes;
+        const u8* source = valid ? weight.line(line_row, line) + 16 * chunk : weight.bytes;
         copy_async(stage(step) + swizzled_offset(kTokens + row, chunk), source, valid);
       }
     }
     commit_copies();
   };
 
-  wait_for_previous_kernel();
-  let_next_kernel_start();
 #pragma unroll
   for (int step = 0; step < kStages - 1; ++step) fetch(step);
   const int warp_offset = thread / 32 * 32;
-  ChannelTile<T, W, kActivation> tiles[2];
+  Tile tiles[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i)
-    tiles[i].start(args, first_channel + warp_offset + 16 * i, first_line);
+    tiles[i].start(args, tokens.expert, first_channel + warp_offset + 16 * i, first_line);
 
   Vec<f32, 4> sums[2][kFragments] = {};
 #pragma unroll 1
@@ -95,7 +99,7 @@ __global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const LinearA
 #pragma unroll
   for (int i = 0; i < 2; ++i)
     for (int f = slice; f < kFragments; f += kSplit)
-      tiles[i].template write_sum<kSplit>(args, {first_token, args.tokens - first_token}, f,
+      tiles[i].template write_sum<kSplit>(args, {tokens.first, tokens.count}, f,
                                           &partial[i][f][0][thread], kChannels);
 }
 

@@ -60,13 +60,17 @@ __device__ void store_partial(const float (&sums)[kPieces][4], float (*partial)[
 }
 
 // kDepth rounds are in flight in each warp. kPrefetchLines of each row are requested while the
-// previous kernel still runs. With kGated, the second half of the channels multiplies the activated
-// first half, and y has N / 2 columns: a tile then takes 8 channels from each half.
-template <class T, class W, Activation kActivation, int kTokens, int kTiles, int kWarps, int kDepth,
-          int kPrefetchLines, int kBlocks, bool kGated>
-__global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const LinearArgs<T, W> args) {
-  constexpr int kChannels = 16 * kTiles, kOutputs = kGated ? W::kN / 2 : W::kN;
+// previous kernel still runs. With a gate, a tile takes 8 gate channels and their 8 partners. With
+// routes, each row of blocks serves one row of y, through that row's expert.
+template <class P, int kTokens, int kTiles, int kWarps, int kDepth, int kPrefetchLines, int kBlocks>
+__global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const typename P::Args args) {
+  using T = typename P::T;
+  using W = typename P::W;
+  constexpr bool kGated = P::kGated, kHalves = P::kGate == Gate::halves;
+  constexpr int kChannels = 16 * kTiles, kOutputs = P::kOutputs;
   constexpr int kBlockOutputs = kGated ? kChannels / 2 : kChannels;
+  constexpr int kSpread = P::kGate == Gate::interleaved ? 2 : 1;  // from an output to its channel
+  constexpr int kPartner = kHalves ? kOutputs : kGated ? 1 : 8;   // from row g to row g + 8
   // With fewer than 8 tokens, the spare columns of operand B hold more of the chunk's 8-input
   // pieces: column g has piece g % kPieces of token g / kPieces. Each piece then has sums of its
   // own. That takes one load where there were kPieces.
@@ -76,13 +80,20 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int first_output = blockIdx.x * kBlockOutputs;
 
-  if (warp == 0) {
-    args.weight.prefetch_tile(first_output, kBlockOutputs, 0, kPrefetchLines, lane);
-    if (kGated)
-      args.weight.prefetch_tile(kOutputs + first_output, kBlockOutputs, 0, kPrefetchLines, lane);
+  const int row_of_y = P::kRouted ? blockIdx.y : 0, tokens = P::kRouted ? 1 : args.tokens;
+  const bool waits_first = P::kRouted && !args.routes.ids_are_old;
+  if (waits_first) wait_for_previous_kernel();
+  const i64 expert = P::kRouted ? args.routes.ids[row_of_y] : 0;
+  const bool is_absent = P::kRouted && (expert < 0 || expert >= args.routes.experts);
+  const W weight = args.weight.expert(is_absent ? 0 : expert);
+  if (warp == 0 && !waits_first && !is_absent) {
+    weight.prefetch_tile(kSpread * first_output, kSpread * kBlockOutputs, 0, kPrefetchLines, lane);
+    if (kHalves)
+      weight.prefetch_tile(kOutputs + first_output, kBlockOutputs, 0, kPrefetchLines, lane);
   }
   wait_for_previous_kernel();
   let_next_kernel_start();
+  if (is_absent) return;
 
   const auto has_iteration = [&](int iteration) {
     return iteration < kRounds / kWarps || (iteration < kIterations && warp < kRounds % kWarps);
@@ -90,14 +101,15 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
   DecodeChunks<T, W> chunks[kDepth][kTiles];
   Vec<u32, 4> inputs[kDepth][kLoads];
   // A token past the end repeats the last one, whose load the warp makes anyway.
-  const T* const x = args.x + min(g / kPieces, args.tokens - 1) * args.x_stride;
+  const int row_of_x = P::kRouted ? row_of_y / args.routes.copies : min(g / kPieces, tokens - 1);
+  const T* const x = args.x + row_of_x * args.x_stride;
   const auto fetch = [&](int slot, int iteration) {
     if (!has_iteration(iteration)) return;
     const int k = (iteration * kWarps + warp) * kRoundInputs + t * W::kChunkInputs;
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
-      const int n = first_output + kBlockOutputs / kTiles * i + g;
-      chunks[slot][i].fetch(args.weight, n, n + (kGated ? kOutputs : 8), k);
+      const int n = kSpread * (first_output + kBlockOutputs / kTiles * i + g);
+      chunks[slot][i].fetch(weight, n, n + kPartner, k);
     }
 #pragma unroll
     for (int j = 0; j < kLoads; ++j) {
@@ -109,8 +121,8 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
 #pragma unroll
   for (int slot = 0; slot < kDepth; ++slot) fetch(slot, slot);
   const int output = threadIdx.x % kBlockOutputs;
-  const Epilogue<T, W, kActivation> epilogue(args, first_output + output);
-  const Epilogue<T, W, Activation::none> up_epilogue(args, kOutputs + first_output + output);
+  const typename P::Affine affine(args, expert, kSpread * (first_output + output));
+  const typename P::Affine up_affine(args, expert, kSpread * (first_output + output) + kPartner);
 
   float sums[kTiles][kPieces][4] = {};
 #pragma unroll(kIterations <= 8 ? 8 : 1)
@@ -138,7 +150,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
 
   static_assert(32 * kWarps % kBlockOutputs == 0);
   if (first_output + output >= kOutputs) return;
-  for (int token = threadIdx.x / kBlockOutputs; token < args.tokens;
+  for (int token = threadIdx.x / kBlockOutputs; token < tokens;
        token += 32 * kWarps / kBlockOutputs) {
     const auto total = [&](int row) {
       float sum = 0.f;
@@ -147,9 +159,9 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const Line
       return sum;
     };
     const int row = kGated ? output / 8 * 16 + output % 8 : output;
-    const float y =
-        kGated ? epilogue(total(row)) * up_epilogue(total(row + 8)) : epilogue(total(row));
-    args.y[i64(token) * kOutputs + first_output + output] = T(y);
+    const float y = kGated ? P::gated(args, affine(total(row)), up_affine(total(row + 8)))
+                           : P::activated(affine(total(row)));
+    args.y[i64(row_of_y + token) * P::kYStride + first_output + output] = T(y);
   }
 }
 

@@ -22,9 +22,13 @@ template <class T, class W> struct HopperArgs {
   LinearArgs<T, W> linear;
 };
 
-template <class T, class W, Activation kActivation, int kTokens, int kChannels, int kSlices,
-          int kSplit, int kStageLines, int kStages, int kBlocks, bool kOwnInbox>
+template <class P, int kTokens, int kChannels, int kSlices, int kSplit, int kStageLines,
+          int kStages, int kBlocks, bool kOwnInbox>
 class HopperBlock {
+  using T = typename P::T;
+  using W = typename P::W;
+  static_assert(!P::kRouted || kSlices * kSplit == 1);
+
  public:
   using Args = HopperArgs<T, W>;
   static constexpr int kSliceWarps = kChannels / 16, kConsumerWarps = kSlices * kSliceWarps;
@@ -42,7 +46,7 @@ class HopperBlock {
     if (warp == kConsumerWarps && elect_one()) block.prepare();
     if constexpr (kSplit > 1) sync_cluster();
     __syncthreads();
-    if (W::kGroup && warp == kConsumerWarps) block.prefetch_first_tile();
+    if (!P::kRouted && W::kGroup && warp == kConsumerWarps) block.prefetch_first_tile();
     wait_for_previous_kernel();
 
     if (warp >= kConsumerWarps) {
@@ -56,8 +60,10 @@ class HopperBlock {
   }
 
  private:
-  using Tile = ChannelTile<T, W, kActivation>;
+  using Tile = ChannelTile<P, kChannels>;
   static constexpr int kFragments = kTokens / 8, kChannelTiles = ceil_div(W::kN, kChannels);
+  static constexpr int kHalfRows = kChannels / 2 / W::kLineChannels;
+  static constexpr int kBoxRows = P::kGate == Gate::halves ? kHalfRows : 2 * kHalfRows;
   static constexpr int kTokenBytes = kTokens * 128;
   static constexpr int kLineBytes = kTokenBytes + kChannels / W::kLineChannels * 128;
   static constexpr int kSliceBytes = kStageLines * kLineBytes, kStageBytes = kSlices * kSliceBytes;
@@ -87,7 +93,7 @@ class HopperBlock {
 
   struct Corner {
     Tokens tokens;
-    int channel;
+    int channel, expert;
   };
 
   __device__ HopperBlock(const Args& args, u8* shared)
@@ -95,7 +101,7 @@ class HopperBlock {
         shared_(shared),
         first_part_(blockIdx.x % kSplit * kSlices),
         token_tiles_(ceil_div(args.linear.tokens, kTokens)),
-        tile_tokens_(ceil_div(args.linear.tokens, token_tiles_)),
+        tile_tokens_(P::kRouted ? kTokens : ceil_div(args.linear.tokens, token_tiles_)),
         first_corner_(corner(blockIdx.x / kSplit)) {
     // Their divisions should be done while the previous kernel still runs.
     pin(first_corner_.tokens.first), pin(first_corner_.channel);
@@ -120,10 +126,27 @@ class HopperBlock {
     const u32 height = min(kBand, token_tiles_ - first);
     const int token =
         min(int(first + within % height) * tile_tokens_, args_.linear.tokens - tile_tokens_);
-    return {{token, tile_tokens_}, int(within / height) * kChannels};
+    return {{token, tile_tokens_}, int(within / height) * kChannels, 0};
+  }
+
+  // How many tiles the experts have is known only on the device. Each is looked up a tile early.
+  template <class Visit> __device__ void for_each_expert_tile(Visit visit) const {
+    const Routes& routes = args_.linear.routes;
+    const u32 tiles = *routes.tile_count * kChannelTiles;
+    const auto look_up = [&](u32 tile) {
+      const ExpertTile rows = tile < tiles ? routes.tiles[tile / kChannelTiles] : ExpertTile{};
+      return Corner{{rows.first, rows.count}, int(tile % kChannelTiles) * kChannels, rows.expert};
+    };
+    Corner next = look_up(blockIdx.x);
+    for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+      const Corner corner = next;
+      next = look_up(tile + gridDim.x);
+      visit(corner, tile + gridDim.x >= tiles);
+    }
   }
 
   template <class Visit> __device__ void for_each_tile(Visit visit) const {
+    if constexpr (P::kRouted) return for_each_expert_tile(visit);
     Corner next = first_corner_;
     for (u32 tile = blockIdx.x + gridDim.x;; next = corner(tile), tile += gridDim.x) {
       const bool last = kParts > 1 || tile >= token_tiles_ * kChannelTiles;
@@ -152,9 +175,17 @@ class HopperBlock {
                                         (first_part_ + slice) * kPartLines, 4, threadIdx.x % 32);
   }
 
+  __device__ void prefetch_scales(Corner tile) const {
+    const int half = threadIdx.x % 32, row = Tile::line_row(tile.channel, half * kHalfRows);
+    if (half < 2)
+      args_.linear.weight.expert(tile.expert)
+          .prefetch_scales(row * W::kLineChannels, kChannels / 2);
+  }
+
   __device__ void produce() const {
     Ring ring;
     for_each_tile([&](Corner tile, bool last) {
+      if constexpr (P::kRouted) prefetch_scales(tile);
 #pragma unroll 1
       for (int done = 0; done < kPartLines; done += kStageLines) {
         wait_for_phase(empty(ring.stage), ring.parity ^ 1);
@@ -173,8 +204,10 @@ class HopperBlock {
     for (int i = 0; i < kSlices * kStageLines; ++i) {
       const int line = (first_part_ + i / kStageLines) * kPartLines + done + i % kStageLines;
       const u32 target = stage_address(stage) + i * kLineBytes;
-      stream_box(target + kTokenBytes, args_.weight_map, 128 * line,
-                 tile.channel / W::kLineChannels, full(stage));
+#pragma unroll
+      for (int row = 0; row < 2 * kHalfRows; row += kBoxRows)
+        stream_box(target + kTokenBytes + 128 * row, args_.weight_map, 128 * line,
+                   tile.expert * W::kLineRows + Tile::line_row(tile.channel, row), full(stage));
       copy_box(target, args_.x_map, 64 * line, tile.tokens.first, full(stage));
     }
   }
@@ -188,7 +221,8 @@ class HopperBlock {
     Ring ring;
     for_each_tile([&](Corner corner, bool) {
       Tile tile;
-      tile.start(args_.linear, corner.channel + 16 * warp, (first_part_ + slice) * kPartLines);
+      tile.start(args_.linear, corner.expert, corner.channel + 16 * warp,
+                 (first_part_ + slice) * kPartLines);
       float sums[4 * kFragments] = {};
       multiply(warp, slice, ring, tile, sums);
       if constexpr (kParts > 1) {

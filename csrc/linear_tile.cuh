@@ -17,23 +17,40 @@ struct Tokens {
   int first, count;
 };
 
-template <class T, class W, Activation kActivation> class ChannelTile {
+// A gate in halves is the exception. There, rows g and g + 8 stand for a gate channel and its
+// partner, and a block's kChannels are half from the gate and then half from the partners.
+template <class P, int kChannels> class ChannelTile {
+  using T = typename P::T;
+  using W = typename P::W;
+  static constexpr bool kHalves = P::kGate == Gate::halves;
+  static constexpr int kPartner = kHalves ? P::kOutputs : 1;
+
  public:
-  // The tile starts at `first_channel` of the weight, and reads it from line `first_line` (even)
-  // on.
-  __device__ void start(const LinearArgs<T, W>& args, int first_channel, int first_line) {
-    channel_ = first_channel + lane() / 4 * 2;
+  // The row of lines of the weight that goes to `row` of a block's shared memory.
+  __device__ static int line_row(int block_channel, int row) {
+    constexpr int kHalfRows = kChannels / 2 / W::kLineChannels;
+    if constexpr (!kHalves) return block_channel / W::kLineChannels + row;
+    return (block_channel / 2 + row / kHalfRows * kPartner) / W::kLineChannels + row % kHalfRows;
+  }
+
+  // The tile starts at `first_channel` of the expert's weight, and reads it from line `first_line`
+  // (even) on.
+  __device__ void start(const LinearArgs<T, W>& args, int expert, int first_channel,
+                        int first_line) {
+    channel_ = kHalves ? first_channel / 2 + lane() / 4 : first_channel + lane() / 4 * 2;
+    expert_start_ = expert * W::kN;
     group_ = W::group_of(64 * first_line), taken_ = 0;
     fetch_groups(args.weight);
     if constexpr (!W::kGroup) scaling_ = fetched_groups();
-    epilogue_[0] = {args, channel_}, epilogue_[1] = {args, channel_ + 1};
+    affine_[0] = {args, expert, channel_}, affine_[1] = {args, expert, channel_ + kPartner};
   }
 
   // The four fragments of the next line. It lies in shared memory at `lines`, in which this tile
   // starts at channel `tile_offset`. `odd` is the line's parity, known when compiling.
   __device__ void dequantize(const W& weight, u32 lines, u32 tile_offset, bool odd,
                              Vec<u32, 4> (&a)[4]) {
-    const u32 channel = tile_offset + lane() % 8 * 2 + lane() / 8 % 2;
+    const u32 channel = kHalves ? tile_offset / 2 + lane() % 8 + lane() / 8 % 2 * (kChannels / 2)
+                                : tile_offset + lane() % 8 * 2 + lane() / 8 % 2;
     const u32 row = channel / W::kLineChannels;
     const u32 first_chunk = channel % W::kLineChannels * W::kChannelChunks + lane() / 16;
     Vec<u32, 4> words[W::kChannelChunks / 2];  // two chunks of both channels in each
@@ -54,13 +71,18 @@ template <class T, class W, Activation kActivation> class ChannelTile {
   // Writes fragment f of the sums of `tokens`: this tile's channels for 8 of them.
   __device__ void write(const LinearArgs<T, W>& args, Tokens tokens, int f,
                         const float* sums) const {
-    const int offset = lane() % 4 * 2, tokens_left = channel_ < W::kN ? tokens.count - offset : 0;
-    T* const corner = args.y + i64(tokens.first + offset) * W::kN + channel_;
+    const int offset = lane() % 4 * 2,
+              column = P::kGate == Gate::interleaved ? channel_ / 2 : channel_;
+    const int tokens_left = column < P::kOutputs ? tokens.count - offset : 0;
+    T* const corner = args.y + i64(tokens.first + offset) * P::kYStride + column;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const Pair<T> pair = round_pair<T>(epilogue_[0](sums[i]), epilogue_[1](sums[i + 2]));
-      T* target = corner + i64(8 * f + i) * W::kN;
-      if constexpr (W::kN % 2 == 0) {
+      const float first = affine_[0](sums[i]), second = affine_[1](sums[i + 2]);
+      const Pair<T> pair = round_pair<T>(P::activated(first), P::activated(second));
+      T* target = corner + i64(8 * f + i) * P::kYStride;
+      if constexpr (P::kGated) {
+        store_if(8 * f + i < tokens_left, target, bit_cast<u16>(T(P::gated(args, first, second))));
+      } else if constexpr (W::kN % 2 == 0) {
         store_if(8 * f + i < tokens_left, target, bit_cast<u32>(pair));
       } else if (8 * f + i < tokens_left) {
         target[0] = pair.x;
@@ -92,7 +114,7 @@ template <class T, class W, Activation kActivation> class ChannelTile {
     const int group = min(group_ + int(lane() % 4), W::kGroups - 1);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int n = min(channel_ + i, W::kN - 1);
+      const int n = expert_start_ + min(channel_ + i * kPartner, W::kN - 1);
       fetched_scales_[i] = weight.scale(n, group), fetched_zeros_[i] = weight.zero(n, group);
     }
     group_ += 4;
@@ -117,11 +139,11 @@ template <class T, class W, Activation kActivation> class ChannelTile {
     ++taken_;
   }
 
-  int channel_, group_;
+  int channel_, expert_start_, group_;
   u32 taken_, fetched_zeros_[2];
   typename W::Scale fetched_scales_[2];
   Scaling<T, W> held_, scaling_;
-  Epilogue<T, W, kActivation> epilogue_[2];
+  typename P::Affine affine_[2];
 };
 
 }  // namespace quantkit

@@ -47,6 +47,11 @@ __device__ inline void store_if(bool condition, void* target, u32 value) {
                "r"(value), "r"(u32(condition)));
 }
 
+__device__ inline void store_if(bool condition, void* target, u16 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1; }" ::"l"(target),
+               "h"(value), "r"(u32(condition)));
+}
+
 // Counts this block among `blocks`, and tells the last one, which then sees what the others wrote
 // before they arrived. The count returns to zero.
 __device__ inline bool arrive_last(u32* count, u32 blocks) {

@@ -34,6 +34,12 @@ struct Weight {
     return bytes + (i64(row) * kLines + index) * 128;
   }
 
+  // One matrix of a stack.
+  __device__ Weight expert(int index) const {
+    const i64 groups = i64(index) * kN * kGroups;
+    return {line(index * kLineRows, 0), scales + groups, kZeros ? zeros + groups : zeros};
+  }
+
   // The chunk that holds input k of channel n.
   __device__ const u8* chunk(u32 n, u32 k) const {
     return line(n / kLineChannels, k / 64) +
@@ -52,12 +58,17 @@ struct Weight {
     else return kMidpoint;
   }
 
+  __device__ void prefetch_scales(int n, int channels) const {
+    const int groups = max(min(channels, kN - n), 0) * kGroups;
+    prefetch(scales + i64(n) * kGroups, groups * sizeof(Scale));
+    if (kZeros) prefetch(zeros + i64(n) * kGroups, groups);
+  }
+
   // Asks L2 for the scales of some channels, and for the same run of lines in each of their rows.
   __device__ void prefetch_tile(int n, int channels, int first_line, int lines, int lane) const {
     channels = min(channels, kN - n), lines = min(lines, kLines - first_line);
     if (channels <= 0 || lines <= 0) return;
-    if (lane == 0) prefetch(scales + i64(n) * kGroups, channels * kGroups * sizeof(Scale));
-    if (kZeros && lane == 1) prefetch(zeros + i64(n) * kGroups, channels * kGroups);
+    if (lane == 0) prefetch_scales(n, channels);
     for (int row = lane; row * kLineChannels < channels; row += 32)
       prefetch(line(n / kLineChannels + row, first_line), lines * 128);
   }

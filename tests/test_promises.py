@@ -41,6 +41,8 @@ SIGNATURES = {
     "QuantizedWeight.to_paddle": "self, arch=80",
     "QuantizedWeight.from_paddle": "qweight, scale, bits=4, group_size=None, arch=80",
     "ops.linear": "x, w, bias=None, activation=None",
+    "ops.moe": "x, gate_up, down, topk_ids, topk_weights, activation='silu', *, gate_up_bias=None,"
+    " down_bias=None, interleaved=False, limit=float('inf'), alpha=1.0, up_offset=0.0",
     "ops.dequantize": "w, dtype=None",
     "ops.bias_gelu": "x, bias=None",
     "ops.gated": "gate, up, activation='silu'",

@@ -24,7 +24,7 @@ _LIBRARIES = sys.stdlib_module_names | {
     "transformers_modules",  # a repository's own model code
 }
 # Whatever these call is their own business, and no part of the model.
-_SEALED = "importlib", "warnings", "logging", "quantkit.ops", "quantkit.fusion", "quantkit.hf"
+_SEALED = "importlib", "warnings", "logging", "quantkit.ops", "quantkit.fusion"
 Calls = dict[CodeType, dict[str, Any]]  # the functions that ran, and their globals
 
 

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from quantkit.fusion.kernels import Kernel
+from quantkit.fusion.lowering import named_arguments
 from quantkit.fusion.matmuls import fold_gates, join_matmuls
 from quantkit.fusion.schedule import schedule
-from quantkit.fusion.tape import Buffer, Node, View, leaves, live_nodes, replace_leaves
+from quantkit.fusion.tape import Buffer, Node, View, aten, leaves, live_nodes, replace_leaves
+from quantkit.ops.top_k import WIDEST_ROW, top_k
 from quantkit.runtime.launch import load_kernels
+from quantkit.weight import FLOAT_DTYPES
 
 
 class Program:
@@ -20,6 +23,7 @@ class Program:
         self.outputs, self.device = outputs, device
         wanted = [view.buffer for view in outputs]
         nodes = fold_gates(join_matmuls(live_nodes(nodes, wanted)), wanted)
+        nodes = [_with_our_top_k(node) for node in nodes]
         self.steps = schedule(nodes, wanted, device)
         last_use = {buffer: step for step in self.steps for buffer in (*step.makes, *step.reads)}
         self.externals = [b for b in {*last_use, *wanted} if b.is_external]
@@ -52,6 +56,17 @@ class Program:
             for buffer in self._freed_after[step]:
                 del memory[buffer]
         return [view.on(memory[view.buffer]) for view in self.outputs]
+
+
+def _with_our_top_k(node: Node) -> Node:
+    if node.op is not aten.topk.default:
+        return node
+    x, named = node.args[0], named_arguments(node)
+    is_last_axis = bool(x.shape) and named["dim"] in (-1, len(x.shape) - 1)
+    fits = (
+        is_last_axis and x.dtype in FLOAT_DTYPES and node.output.numel and x.shape[-1] <= WIDEST_ROW
+    )
+    return Node(top_k, node.args[:2], outputs=node.outputs) if fits and named["largest"] else node
 
 
 def _laid_out_as(view: View, result: Tensor) -> Tensor:

@@ -193,7 +193,7 @@ class _Scheduler:
     def _attend(self, node: Node) -> None:
         q, *rest = node.args
         context, fixed = attention.Context(*rest), [view.buffer for view in leaves(View, rest)]
-        for buffer in fixed:
+        for buffer in reversed(fixed):  # so that the kernel for `first` also makes the mask
             self.require(buffer)
         while True:
             try:

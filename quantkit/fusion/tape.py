@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
 
 from quantkit import compat
 
@@ -176,7 +177,7 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
         is_on_host = all(tensor.device != self.device for tensor in given or made)
         if is_on_host or op is aten.lift_fresh.default:
             return self._record_constants(made)
-        if any(tensor.device != self.device for tensor in made):
+        if made and made[0].device != self.device:  # later ones may be an op's own notes
             raise NotReplayable("it moves values to another device during a step")
         if not made:
             return self._record_condition(op, args, result)
@@ -189,7 +190,8 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
             node.op, targets = functional, []
         node.mutates = [self.view(target).buffer for target in leaves(Tensor, targets)]
         for tensor in made:
-            is_new = (storage := tensor.untyped_storage()) not in self._buffers
+            storage = tensor.untyped_storage()
+            is_new = tensor.device == self.device and storage not in self._buffers
             if is_new:
                 self._buffers[storage] = Buffer()
             node.outputs.append(self.view(tensor) if is_new else None)
@@ -227,6 +229,15 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
         if not is_whole or view != self.view(tensor) or view.buffer.is_external:
             return None
         return _functional_twin(node.op) if view.is_dense else None
+
+
+class NoHostReads(TorchFunctionMode):
+    """These two read a tensor's memory with no op that a tape would see."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy):
+            raise NotReplayable("it reads numbers on the host during a step")
+        return func(*args, **kwargs or {})
 
 
 @cache

@@ -147,9 +147,12 @@ class StaticCache:
         ]
 
     @property
-    def tensors(self) -> list[Tensor]:
-        pairs = [(t.keys, t.values) for t in self.attention_layers]
-        return [*leaves(Tensor, pairs), *self.states]
+    def share_of_memory(self) -> float:
+        if not self.counters.is_cuda:
+            return 0
+        held = [*self.states, *(t for a in self.attention_layers for t in (a.keys, a.values))]
+        total: int = torch.cuda.get_device_properties(self.counters.device).total_memory
+        return sum(tensor.nbytes for tensor in held) / total
 
     @property
     def has_recurrent_state(self) -> bool:

@@ -62,6 +62,10 @@ def is_fast(x: Tensor) -> bool:
     return has_kernels(x)
 
 
+class _Differs(NotReplayable):
+    pass
+
+
 class _Thread(threading.local):
     is_trusted = False
     replayed = False  # in its last call
@@ -178,13 +182,15 @@ class FastPath:
             own = call_module(model, call.arguments)
         try:
             if name := foreign_code(model, calls):
-                self._steps[call.key] = None, Guard(model, calls, hf_compat.registries())
                 raise NotReplayable(f"{name} must run at each step")
             if unchanged.holds(model, frozenset()):  # or it is still setting itself up
                 with torch.inference_mode(False), torch.no_grad():
                     self._keep(call.key, *self._make_step(model, call, before, states, own, calls))
         except (NotReplayable, torch.OutOfMemoryError) as reason:
             _decline(str(reason))
+            # Rounding can send one token to another expert, so a difference gets more tries.
+            if not isinstance(reason, _Differs) or self._futile_builds >= 2:
+                self._keep(call.key, None, Guard(model, calls, hf_compat.registries()))
         return own
 
     def _make_step(
@@ -222,18 +228,14 @@ class FastPath:
         lasted = self._calls_since_build > wait + 2
         self._calls_since_build, self._futile_builds = 0, 0 if lasted else self._futile_builds + 1
 
-    def _keep(self, key: Hashable, step: Step, guard: Guard) -> None:
+    def _keep(self, key: Hashable, step: Step | None, guard: Guard) -> None:
         self._steps[key] = step, guard
-        step.when_lost(weakref.WeakMethod(self._forget))
-        device, held = step.cache.counters.device, 0
-        total = (
-            torch.cuda.get_device_properties(device).total_memory
-            if device.type == "cuda"
-            else 1 << 32
-        )
+        if step:
+            step.when_lost(weakref.WeakMethod(self._forget))
+        held = 0.0
         for age, (old_key, (old, _)) in enumerate(list(self._steps.items())[-2::-1], 1):
-            held += sum(t.nbytes for t in old.cache.tensors) if old else 0
-            if age >= _MOST_STEPS or held > _MOST_MEMORY * total:
+            held += old.cache.share_of_memory if old else 0
+            if age >= _MOST_STEPS or held > _MOST_MEMORY:
                 del self._steps[old_key]
 
 
@@ -273,4 +275,4 @@ def _check_same(found: Any, own: Any) -> None:
         tolerance = _TOLERANCES.get(b.dtype, 0)
         a, b = (t.float().nan_to_num(0, 0, 0) for t in (a, b))
         if not (a - b).norm() <= tolerance * b.norm():
-            raise NotReplayable("its step on a static cache differs from its own")
+            raise _Differs("its step on a static cache differs from its own")

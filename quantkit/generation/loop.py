@@ -39,7 +39,7 @@ def run_ahead(on_token: Callable[[int], object]) -> Callable[..., Tensor]:
         best_on_host = None
         outputs = compat.prefill(model, input_ids, generation_config, inputs)
         for length in range(start, end):
-            logits, token = outputs.logits[:, -1], text[:, length]
+            logits, token = outputs.logits[:, -1], text[0, length : length + 1]
             best = _choose(logits, text[:, :length], logits_processor, generation_config, token)
             if best_on_host is None:
                 best_on_host = torch.zeros(1, dtype=best.dtype, pin_memory=pins)

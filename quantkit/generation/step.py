@@ -13,7 +13,7 @@ from quantkit.fusion.guard import Calls, watching_calls
 from quantkit.fusion.matmuls import put_weights_side_by_side
 from quantkit.fusion.program import Program
 from quantkit.fusion.schedule import ATTEND
-from quantkit.fusion.tape import NotReplayable, Tape
+from quantkit.fusion.tape import NoHostReads, NotReplayable, Tape
 from quantkit.generation.attention import CachedAttention
 from quantkit.generation.cache import StaticCache
 from quantkit.hf.attention import attention_through
@@ -129,7 +129,12 @@ class Step:
         arguments |= self._inputs if self._mask is None else self._inputs | {_MASK: self._mask}
         tape = Tape(self._device)
         try:
-            with attention_through(CachedAttention(self.cache)), watching_calls(calls), tape:
+            with (
+                attention_through(CachedAttention(self.cache)),
+                watching_calls(calls),
+                NoHostReads(),
+                tape,
+            ):
                 output = call_module(model, arguments)
                 self.cache.counters.add_(1)
         except (NotReplayable, torch.OutOfMemoryError):

@@ -68,6 +68,11 @@ def set_experts_implementation(config: Any, name: str) -> None:
     config._experts_implementation = name
 
 
+def gate_function(experts: Any) -> Any:
+    """Unbound, so that it can be kept without keeping the module."""
+    return getattr(experts._apply_gate, "__func__", experts._apply_gate)
+
+
 def apply_gate(experts: Any, gate_up: Any) -> Any:
     return experts._apply_gate(gate_up)
 

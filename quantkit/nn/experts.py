@@ -1,14 +1,14 @@
 """Run a mixture's stacked expert matrices packed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from quantkit import ops
 from quantkit.compat import tree_map_only
 from quantkit.nn.layers import PackedLayer
+from quantkit.ops.moe.op import expert_linear
 from quantkit.weight import QuantizedWeight
 
 
@@ -23,14 +23,21 @@ class PackedExperts(PackedLayer):
         self.hold(weight, dtype, transposed)
         self.settle()
 
-    def forward(self, inputs: Sequence[Tensor], experts: Sequence[int]) -> list[Tensor]:
-        """Each input through its own expert."""
-        stack = self.packed()
-        return [ops.linear(x, stack.expert(e)) for x, e in zip(inputs, experts, strict=True)]
+    def forward(self, x: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+        return expert_linear(x, self.packed(), ids, bias)
 
     def product(self, x: Tensor, expert: int | None) -> Tensor:
-        products: list[Tensor] = self([x], [expert])
-        return products[0]
+        """Through one expert or, for x [E, ., K], each through its own."""
+        rows = x.reshape(-1, x.shape[-1])
+        if expert is not None:
+            ids = torch.full((len(rows),), expert, device=x.device)
+        else:
+            ids = torch.arange(len(x), device=x.device)[:, None].expand(x.shape[:2]).flatten()
+            if not (torch.is_grad_enabled() and x.requires_grad):
+                # Some models route by zeroing a token for the other experts, which then add zeros.
+                ids = torch.where(rows.any(-1), ids, -1)
+        y: Tensor = self(rows, ids[:, None])
+        return y.view(*x.shape[:-1], y.shape[-1])
 
     def __getattr__(self, name: str) -> Any:
         is_of_tensors = hasattr(Tensor, name) and not name.startswith("_")

@@ -39,9 +39,7 @@ class DenseView(Tensor):
 
     def after(self, x: Tensor) -> Tensor:
         """x times the transpose of each [N, K] matrix."""
-        if self.ndim == 2:
-            return self.layer.product(x, self.expert)
-        return torch.stack([self.layer.product(rows, e) for e, rows in enumerate(x)])
+        return self.layer.product(x, self.expert)
 
     def swapped(self) -> "DenseView":
         return DenseView(self.layer, self.expert, not self.transposed)

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from quantkit.methods import in_order
-from quantkit.ops import elementwise, norm
+from quantkit.ops import decode_attention, elementwise, norm, top_k
 from quantkit.ops.dequantize import kernel_spec as dequantize_spec
 from quantkit.ops.linear.kernels import HopperTile, Layer
 from quantkit.ops.linear.tiles import TOKEN_WIDTHS, choose_tile
+from quantkit.ops.moe.cuda import kernel_spec as moe_spec
+from quantkit.ops.moe.tiles import choose_tiles
 from quantkit.ops.packed import weight_type
 from quantkit.ops.ragged_embed import kernel_spec as ragged_embed_spec
 from quantkit.ops.rotary import kernel_spec as rotary_spec
@@ -39,7 +41,16 @@ def kernel_specs(gpu):
             if tile := choose_tile(m, layer, gpu):
                 yield tile.spec(layer)
     half, index = torch.bfloat16, torch.int64
-    yield choose_tile(1, layer, gpu)._replace(gated=True).spec(layer)
+    yield choose_tile(1, layer, gpu).spec(layer._replace(gate="halves"))
+    for pairs, gate in ((2, "interleaved"), (4096, "halves")):
+        routed = LAYERS[0]._replace(activation="silu", gate=gate, routed=True)
+        yield choose_tiles(pairs, 8, (routed,), gpu)[0].spec(routed)
+    yield moe_spec("sort_by_expert", index, 128)
+    yield moe_spec("scatter_rows", 256, 8)
+    yield moe_spec("combine_experts", half, index, half, 2048, 8, 8)
+    yield top_k.kernel_spec(half, 128, 8)
+    shape = decode_attention.Shape(half, torch.bool, 1, 32, 8, 128, 128)
+    yield decode_attention.kernel_spec(shape, gpu.multiprocessors, False, False)
     yield in_order.KERNEL
     yield elementwise.kernel_spec(half, "gelu_tanh", 3072, 8, True, True)
     yield ragged_embed_spec(half, weight, "DenseTable<f16, 9>", index, index, layer.k, 1)

@@ -36,7 +36,7 @@ def launch(plan: Plan, x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Te
     kernel, grid, m, k, y_shape, box_tokens, weight_matrix = plan
     y, address, stride = x.new_empty(y_shape), x.data_ptr(), k
     if k % 8 or address % 16 or not x.is_contiguous():
-        x = _aligned_rows(x.reshape(m, k))
+        x = aligned_rows(x.reshape(m, k))
         address, stride = x.data_ptr(), x.stride(0)
     bias = None if bias is None else bias.contiguous()
     _owner, pointers = packed.addressable(w)
@@ -52,7 +52,7 @@ def launch(plan: Plan, x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Te
     return y
 
 
-def _aligned_rows(x: Tensor) -> Tensor:
+def aligned_rows(x: Tensor) -> Tensor:
     """x as kernels read it: rows that start on 16 bytes and fill whole 16-byte units."""
     k = x.shape[1]
     if k % 8:
@@ -97,10 +97,9 @@ def _plan(
         return None
     gpu, layer = describe(device), Layer(n, k, Scheme(*scheme), dtype, scale_dtype, activation)
     tile = choose_tile(m, layer, gpu)
-    if gated:
-        tile = tile._replace(gated=True) if isinstance(tile, DecodeTile) else None
-    if tile is None:
+    if tile is None or (gated and not isinstance(tile, DecodeTile)):
         return None
+    layer = layer._replace(gate="halves" if gated else None)
     rows, lines, line_bytes = layout.packed_shape((n, k), layer.scheme.bits)
     box_rows = tile.channels // layout.channels_per_line(layer.scheme.bits)
     return Plan(

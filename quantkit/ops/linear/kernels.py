@@ -1,6 +1,6 @@
 """The three fused matmul kernels as plain data: template arguments, shared memory and grid."""
 
-from ctypes import Structure, c_int, c_int64, c_void_p
+from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 from typing import NamedTuple
 
 import torch
@@ -13,12 +13,22 @@ from quantkit.runtime.launch import KernelSpec, TensorMap, fields, instantiate
 from quantkit.scheme import Scheme
 
 
+class Routes(Structure):
+    _fields_ = (
+        *fields(c_void_p, "ids tiles tile_count"),
+        *fields(c_int, "experts copies ids_are_old"),
+        *fields(c_float, "limit alpha up_offset"),
+        ("padding", c_int * 4),
+    )
+
+
 class LinearArgs(Structure):
     _fields_ = (
         *WEIGHT_FIELDS,
         *fields(c_void_p, "x bias y"),
         ("x_stride", c_int64),
         ("tokens", c_int),
+        ("routes", Routes),
     )
 
 
@@ -35,12 +45,13 @@ class Layer(NamedTuple):
     dtype: torch.dtype
     scale_dtype: torch.dtype
     activation: str | None = None
+    gate: str | None = None  # "halves" or "interleaved"
+    routed: bool = False  # the weight is a stack of experts
 
     def instantiate(self, template: str, *tile: int) -> str:
         weight = weight_type(self.scheme, self.scale_dtype, self.n, self.k)
-        return instantiate(
-            template, self.dtype, weight, activation_constant(self.activation), *tile
-        )
+        form = activation_constant(self.activation), f"Gate::{self.gate or 'none'}", self.routed
+        return instantiate(template, instantiate("Product", self.dtype, weight, *form), *tile)
 
     def line_bytes(self, tokens: int, channels: int) -> int:
         """Shared memory for 64 inputs of both operands."""
@@ -56,7 +67,6 @@ class DecodeTile(NamedTuple):
     depth: int
     prefetch_lines: int
     blocks: int
-    gated: bool = False
 
     @property
     def channels(self) -> int:

@@ -14,15 +14,15 @@ TOKEN_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 176, 256)
 def choose_tile(m: int, layer: Layer, gpu: Gpu) -> Tile | None:
     """None means that dequantizing for cuBLAS is faster."""
     if m <= 8:
-        return _decode_tile(m, layer, gpu)
+        return decode_tile(m, layer, gpu)
     if gpu.capability == 90:
         tile = min(_hopper_tiles(m, layer, gpu), key=lambda t: _nanoseconds(t, m, layer, gpu))
         roomy = tile._replace(own_inbox=tile.tokens == 16 and tile.split > 1)
-        return roomy if roomy.shared_bytes(layer) <= _shared_limit(tile, gpu) else tile
+        return roomy if roomy.shared_bytes(layer) <= shared_limit(tile, gpu) else tile
     return _batch_tile(m, layer, gpu) if m <= 192 else None
 
 
-def _decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
+def decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
     """Keep as many loads in flight as registers hold, and all blocks in one wave if possible."""
     int4 = layer.scheme.bits == 4
     tokens = 2 if int4 and m <= 2 else 4 if m <= 4 else 8
@@ -63,13 +63,13 @@ def _hopper_tiles(m: int, layer: Layer, gpu: Gpu) -> Iterator[HopperTile]:
         # Where two blocks fit, the next kernel's can also get ready while this one's runs.
         for blocks in (2, 1) if tokens <= 64 and consumers <= 2 else (1,):
             tile = HopperTile(tokens, channels, slices, split, 2 if tokens <= 64 else 1, 1, blocks)
-            room = _shared_limit(tile, gpu) // tile.stage_bytes(layer)
+            room = shared_limit(tile, gpu) // tile.stage_bytes(layer)
             if room >= 3:
                 yield tile._replace(stages=min(room, _useful_stages(tile, m, layer, gpu)))
                 break
 
 
-def _shared_limit(tile: HopperTile, gpu: Gpu) -> int:
+def shared_limit(tile: HopperTile, gpu: Gpu) -> int:
     return gpu.shared_bytes // tile.blocks - 1024  # the driver keeps that much for each block
 
 

@@ -1,0 +1,1 @@
+"""`ops.moe`: its checks and torch reference, and the launches of its kernels."""

@@ -1,0 +1,49 @@
+"""Which path and tiles serve a mixture: a pure function of its shapes and the GPU."""
+
+import math
+from functools import lru_cache
+
+from quantkit.layout import ceil_div
+from quantkit.ops.linear.kernels import BatchTile, HopperTile, Layer, Tile
+from quantkit.ops.linear.tiles import TOKEN_WIDTHS, decode_tile, shared_limit
+from quantkit.runtime.gpu import Gpu
+
+_SORTING_BYTES = 24e6  # of weights, which the GPU reads in the time that sorting's kernels take
+
+
+@lru_cache(4096)
+def choose_tiles(pairs: int, experts: int, layers: tuple[Layer, ...], gpu: Gpu) -> list[Tile]:
+    """A DecodeTile reads an expert once for each of its tokens. The others need them sorted."""
+    expert_bytes = sum(layer.n * layer.k * layer.scheme.bits // 8 for layer in layers)
+    chosen = experts * (1 - (1 - 1 / experts) ** pairs)
+    if pairs <= 2 or ((pairs - chosen) * expert_bytes < _SORTING_BYTES and pairs < 1024):
+        return [decode_tile(1, layer._replace(n=layer.n * pairs), gpu) for layer in layers]
+    if gpu.capability != 90:
+        tile = BatchTile(64, 128, 2, 3) if pairs > 24 * experts else BatchTile(16, 32, 4, 4)
+        return [tile] * len(layers)
+    tokens = _tile_tokens(pairs / experts)
+    return [_hopper_tile(tokens, layer, gpu) for layer in layers]
+
+
+def _tile_tokens(mean: float) -> int:
+    """The cheapest width for experts whose counts scatter as evenly drawn ones do."""
+
+    def nanoseconds(tokens: int) -> float:
+        counts = (mean + deviations * math.sqrt(mean) for deviations in (-1, 0, 0, 1, 1, 2))
+        return sum(max(math.ceil(count / tokens), 1) for count in counts) * max(
+            37 + 1.11 * tokens, 1.4 * tokens, 100
+        )
+
+    return min(TOKEN_WIDTHS, key=nanoseconds)
+
+
+def _hopper_tile(tokens: int, layer: Layer, gpu: Gpu) -> HopperTile:
+    is_narrow = tokens <= 64
+    channels = 192 if 64 < tokens <= 176 and layer.n % 192 == 0 else 128
+    tile = HopperTile(tokens, channels, 1, 1, 2 if is_narrow else 1, 1, 2 if is_narrow else 1)
+    room = shared_limit(tile, gpu) // tile.stage_bytes(layer)
+    return tile._replace(stages=min(room, 8 // tile.stage_lines))
+
+
+def most_token_tiles(pairs: int, experts: int, tokens: int) -> int:
+    return min(pairs, ceil_div(pairs, tokens) + experts)
