@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.methods.rounding import check_method, round_to_codes
+from quantkit.methods.rounding import check_method, check_underflow, round_to_codes
 from quantkit.scheme import Scheme
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight, rows_per_piece
 
@@ -30,11 +30,20 @@ def quantize(
             "a weight must be a non-empty [N, K] or [E, N, K] tensor of float16, bfloat16 or "
             f"float32, not {list(tensor.shape)} {tensor.dtype}"
         )
-    parts = []
-    for piece in torch.split(tensor, rows_per_piece(tensor.shape[-1], tensor.device), -2):
-        try:
-            codes, scales, zeros = round_to_codes(piece, scheme, method, dtype or tensor.dtype)
-        except QuantkitError as error:
-            raise QuantkitError(f"cannot quantize the weight: {error}") from None
-        parts.append(QuantizedWeight.from_codes(codes, scales, zeros, scheme))
+    try:
+        check_underflow([tensor], scheme, dtype or tensor.dtype)
+        return round_channels(tensor, scheme, method, dtype or tensor.dtype)
+    except QuantkitError as error:
+        raise QuantkitError(f"cannot quantize the weight: {error}") from None
+
+
+def round_channels(
+    channels: Tensor, scheme: Scheme, method: str, dtype: torch.dtype
+) -> QuantizedWeight:
+    """Some or all of a weight's channels."""
+    pieces = torch.split(channels, rows_per_piece(channels.shape[-1], channels.device), -2)
+    parts = [
+        QuantizedWeight.from_codes(*round_to_codes(piece, scheme, method, dtype), scheme)
+        for piece in pieces
+    ]
     return QuantizedWeight.cat(parts) if len(parts) > 1 else parts[0]

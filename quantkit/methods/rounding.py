@@ -1,17 +1,20 @@
 """Round each weight to the nearest level of its group: `rtn` and `absmax`."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantkit.devices import dtype_name
 from quantkit.errors import QuantkitError
 from quantkit.scheme import Scheme
 
 METHODS = ("rtn", "absmax")
 CALIBRATED = "gptq"
 _JUST_UNDER_HALF = 0.5 - 2.0**-25  # adding 0.5 itself would carry this very value up to 1
+_SMALLEST_FLOAT16_SCALE = 2.0**-22  # float16 steps by 2^-24 there, so rounding adds up to a quarter
 
 
 def check_method(method: str, scheme: Scheme) -> None:
@@ -30,11 +33,11 @@ def round_to_codes(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Floats [..., K] to uint8 codes [..., K], scales [..., G] and uint8 zero points or None."""
     check_method(method, scheme)
-    groups = _split_groups(weight, scheme, copy=True)
+    groups = _split_groups(weight, scheme)
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     scales = _choose_scales(low, high, scheme, method, scale_dtype)
     divisors = scales.to(torch.float32, copy=True)
-    if not math.isfinite(divisors.abs().amax()):
+    if not math.isfinite(largest := float(divisors.abs().amax())):
         raise QuantkitError(_why_not_finite(weight, scale_dtype))
     # A zero scale means a group of zeros, or of values too small to tell from them.
     levels = groups.div_(divisors.masked_fill_(divisors == 0, torch.inf))
@@ -49,38 +52,42 @@ def round_to_codes(
         levels.round_().clamp_(-middle, middle - 1)
     # Truncates, as absmax needs. Through int8, as torch has no vector conversion to uint8.
     codes = levels.to(torch.int8).view(torch.uint8).add_(middle)
+    narrow = min(weight.dtype, scale_dtype, key=lambda dtype: torch.finfo(dtype).max)
+    if 2 * middle * largest > torch.finfo(narrow).max:
+        offsets = middle if zeros is None else zeros[..., None].float()
+        if not ((codes.float() - offsets) * scales.float()).to(narrow).isfinite().all():
+            raise QuantkitError(
+                f"its largest weight, {weight.abs().max().item():.5g}, would dequantize to "
+                f"infinity in {dtype_name(narrow)}; keep it dense, or choose a wider dtype"
+            )
     codes = codes.flatten(-2)[..., : weight.shape[-1]]
     return codes, scales.squeeze(-1), zeros
 
 
-def error_bound(
-    weight: Tensor, scheme: Scheme, method: str, scale_dtype: torch.dtype, overwrite: bool = False
-) -> Tensor:
-    """The most that each float32 dequantized value may differ from `weight`, from the source alone.
+def check_underflow(pieces: Iterable[Tensor], scheme: Scheme, scale_dtype: torch.dtype) -> None:
+    """Refuse a weight whose every scale is too small for float16. A few such groups do no harm.
 
-    That is half a step, or the distance to the end of the code range for a value beyond it.
-    With `overwrite`, the result may take the memory of `weight`.
+    The other dtypes reach as far down as any weight does. Reading ends at the first sound piece.
     """
-    groups = _split_groups(weight, scheme, copy=not overwrite)
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    scales = _choose_scales(low, high, scheme, method, scale_dtype).float()
-    step = scales.abs().nan_to_num_(torch.nan, posinf=torch.nan)  # or any value would be in bound
-    float32_rounding = torch.maximum(-low, high) * 2.0**-20
-    half_step = step / 2 + float32_rounding
-    if scheme.zero_point:  # the scale is rounded up, so no value is clipped by over half a step
-        bound = groups.copy_(half_step)
-    else:
-        # Only absmax is ever clipped at the lowest code: rtn's scales are rounded up.
-        reach = groups.abs_() if method == "absmax" else groups.mul_(scales.sign())
-        bound = reach.sub_(step * (scheme.midpoint - 1) - float32_rounding).clamp_(min=half_step)
-    return bound.flatten(-2)[..., : weight.shape[-1]]
+    if scale_dtype != torch.float16:
+        return
+    largest = 0.0
+    for piece in pieces:
+        largest = max(float(piece.detach().abs().amax()), largest)
+        if not largest < scheme.midpoint * _SMALLEST_FLOAT16_SCALE:
+            return
+    if largest:
+        raise QuantkitError(
+            f"its largest weight, {largest:.3g}, needs a scale too small for float16; "
+            "choose the dtype bfloat16 or float32"
+        )
 
 
-def _split_groups(weight: Tensor, scheme: Scheme, copy: bool) -> Tensor:
+def _split_groups(weight: Tensor, scheme: Scheme) -> Tensor:
     """Float32 [..., G, width]. Every range includes zero, so padding changes no scale."""
     k = weight.shape[-1]
     width = scheme.group_width(k)
-    wide = weight.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=copy)
+    wide = weight.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     return torch.unflatten(F.pad(wide, (0, -k % width)) if k % width else wide, -1, (-1, width))
 
 
@@ -110,5 +117,5 @@ def _why_not_finite(weight: Tensor, scale_dtype: torch.dtype) -> str:
         return f"it holds {'NaN' if bad[0].isnan() else 'Inf'}; repair it or keep it dense"
     return (
         f"its largest weight, {weight.abs().max().item():.3g}, needs a scale that does not fit "
-        f"{str(scale_dtype).removeprefix('torch.')}; choose the dtype bfloat16 or float32"
+        f"{dtype_name(scale_dtype)}; choose the dtype bfloat16 or float32"
     )

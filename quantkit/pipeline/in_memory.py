@@ -15,7 +15,7 @@ from quantkit.hf.roles import roles_in
 from quantkit.methods.rounding import check_method
 from quantkit.nn.layers import PackedLayer, as_parameters
 from quantkit.pipeline.plan import Recipe, plan
-from quantkit.pipeline.writing import round_weight
+from quantkit.pipeline.writing import check_scales, round_weight
 from quantkit.weight import QuantizedWeight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -50,6 +50,7 @@ def quantize_model(
         if dense.is_meta:
             raise QuantkitError(f"{entry.name} is on the meta device; load its weights first")
         if tie not in by_tie:
+            check_scales(entry, [dense])
             weight = round_weight(entry, dense.mT if entry.packing.transposed else dense)
             by_tie[tie] = as_parameters(weight)
         packed.append((entry, by_tie[tie]))

@@ -1,6 +1,7 @@
 """Fill a checkpoint's shards from its source, skipping what an earlier run left."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 
@@ -16,8 +17,8 @@ from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.checkpoint.wide import is_wide, round_in_slabs
 from quantkit.checkpoint.workers import in_order
 from quantkit.errors import QuantkitError
-from quantkit.methods.quantize import quantize
-from quantkit.methods.rounding import CALIBRATED
+from quantkit.methods.quantize import round_channels
+from quantkit.methods.rounding import CALIBRATED, check_underflow
 from quantkit.pipeline.plan import DENSE_BY_REQUEST
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
@@ -36,6 +37,8 @@ def write_entries(
 ) -> int:
     """Returns how many of them were already there."""
     remaining = journal.unwritten(entries)
+    for packed in filter(is_packed, remaining):
+        check_scales(packed, source.tensors[packed.name].pieces())
 
     def jobs(entry: Entry) -> Iterator[Callable[[], QuantizedWeight | Tensor]]:
         tensor = source.tensors[entry.name]
@@ -64,14 +67,23 @@ def write_entries(
 
 
 def round_weight(entry: PackedEntry, channels: Tensor) -> QuantizedWeight:
-    """Quantize some or all [channels, K] of an entry. An error names the tensor."""
-    scheme, method, dtype = entry.packing.scheme, entry.packing.method, entry.packing.scale_dtype
+    """Quantize some or all [channels, K] of an entry."""
+    packing = entry.packing
+    with _named(entry):
+        return round_channels(channels, packing.scheme, packing.method, packing.scale_dtype)
+
+
+def check_scales(entry: PackedEntry, pieces: Iterable[Tensor]) -> None:
+    with _named(entry):
+        check_underflow(pieces, entry.packing.scheme, entry.packing.scale_dtype)
+
+
+@contextmanager
+def _named(entry: Entry) -> Iterator[None]:
     try:
-        return quantize(
-            channels, scheme.bits, scheme.group_size, method, scheme.zero_point, dtype=dtype
-        )
+        yield
     except QuantkitError as error:
-        raise QuantkitError(f"{entry.name}: {error}") from None
+        raise QuantkitError(f"{entry.name}: cannot quantize the weight: {error}") from None
 
 
 def _round(

@@ -3,10 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quantkit.checkpoint.manifest import Packing
 from quantkit.errors import QuantkitError
 from quantkit.methods.quantize import quantize
-from quantkit.methods.rounding import error_bound
-from quantkit.scheme import GROUP_SIZES, Scheme
+from quantkit.scheme import GROUP_SIZES
+from quantkit.verification.bounds import element_bound
 from quantkit.weight import FLOAT_DTYPES
 
 RULES = [("rtn", False), ("rtn", True), ("absmax", False)]
@@ -26,7 +27,7 @@ def test_the_error_stays_within_its_bound(bits, group_size, rule, dtype, scale_d
     source = source.to(dtype)
     w = quantize(source, bits, group_size, *rule, dtype=scale_dtype)
     error = (w.dequantize(torch.float32).double() - source.double()).abs()
-    bound = error_bound(source, w.scheme, rule[0], scale_dtype)
+    bound = element_bound(source.float().clone(), Packing(w.scheme, rule[0], scale_dtype))
     assert (error <= bound).all()
     # Where scales are normal numbers, the bound itself is about one step at most.
     largest = source.float().abs().amax(1, keepdim=True)
@@ -63,19 +64,28 @@ def test_values_without_a_finite_scale_are_refused(rule, value, message, device)
         quantize(source, 4, 128, *rule, dtype=torch.float16)
 
 
+@pytest.mark.parametrize(("rule", "dtype"), [(RULES[1], torch.float16), (RULES[0], torch.bfloat16)])
+def test_a_value_that_would_dequantize_to_infinity_is_refused(rule, dtype):
+    source = torch.randn(8, 128).half()
+    source[:, 0] = 65504
+    with pytest.raises(QuantkitError, match="infinity in float16"):
+        quantize(source, 4, 128, *rule, dtype=dtype)
+    assert quantize(source, 4, 128).dequantize().isfinite().all()
+
+
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e9])
-def test_nothing_is_within_the_bound_of_a_group_that_would_be_refused(rule, value):
-    source = torch.randn(2, 128)
-    source[1, 70] = value
-    bound = error_bound(source, Scheme.of(4, 64, rule[1]), rule[0], torch.float16)
-    assert bound[1, 64:].isnan().all() and bound[:, :64].isfinite().all()
+def test_a_weight_whose_scales_all_underflow_is_refused(rule):
+    source = torch.randn(8, 128) * 1e-9
+    with pytest.raises(QuantkitError, match="too small for float16"):
+        quantize(source, 4, 128, *rule, dtype=torch.float16)
+    source[7] *= 1e7
+    assert quantize(source, 4, 128, *rule, dtype=torch.float16).dequantize()[7].any()
 
 
 def test_the_source_is_left_as_it_was():
     source = torch.randn(8, 128)
     before = source.clone()
-    error_bound(source, quantize(source).scheme, "rtn", source.dtype)
+    quantize(source)
     assert torch.equal(source, before)
 
 
