@@ -1,0 +1,124 @@
+"""Which of a checkpoint's tensors make one of vLLM's layers, and whether ranks can share them.
+
+A line of the layout holds 64 inputs of 16 / bits channels. Packed bytes can be cut only between
+lines, and along the inputs only between groups too.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from quantkit.checkpoint.manifest import ORDER, Entry, PackedEntry, is_packed
+from quantkit.errors import QuantkitError
+from quantkit.joined import JOINED
+from quantkit.layout import LINE_INPUTS, channels_per_line
+from quantkit.scheme import PER_CHANNEL
+
+Entries = Mapping[str, Entry]
+_DOWN = re.compile(r"\.(down_proj|w2|output_linear)\b")
+
+
+def find_linear(
+    entries: Entries, prefix: str, joined: Mapping[str, Sequence[str]]
+) -> PackedEntry | None:
+    """The first part of the layer, if it is packed. `joined` is the model's own table."""
+    candidates = [[prefix]] + [
+        [prefix.removesuffix(name) + part for part in parts]
+        for name, parts in (*joined.items(), *JOINED)
+        if f".{prefix}".endswith(f".{name}")
+    ]
+    for modules in candidates:
+        if parts := [entries[f"{m}.weight"] for m in modules if f"{m}.weight" in entries]:
+            return _alike(parts)
+    return None
+
+
+def find_table(
+    entries: Entries, prefix: str, shape: tuple[int, int], is_head: bool
+) -> PackedEntry | None:
+    """Some models give their embedding no name, and a tied head has no tensor of its own."""
+    if named := entries.get(f"{prefix}.weight"):
+        return _alike([named])
+    for role in ("head", "embedding") if is_head else ("embedding", "position table", "head"):
+        if found := [e for e in entries.values() if e.role == role and e.shape == shape]:
+            return _alike(found)
+    return None
+
+
+def find_experts(entries: Entries, prefix: str) -> tuple[PackedEntry, PackedEntry] | None:
+    """An entry for the gate and up projections of a layer's experts, and one for down."""
+    beside = prefix.rpartition(".")[0] + "."
+    parts = [
+        entry
+        for name, entry in entries.items()
+        if name.startswith(beside) and entry.role == "experts" and not name.endswith("bias")
+    ]
+    if not any(map(is_packed, parts)):
+        return None
+    gate_up = _alike([entry for entry in parts if not _DOWN.search(entry.name)])
+    down = _alike([entry for entry in parts if _DOWN.search(entry.name)])
+    if gate_up is None or down is None:
+        refuse(parts[0], "only some of these experts' projections are packed", keep_dense(parts[0]))
+    return gate_up, down
+
+
+def _alike(parts: Sequence[Entry]) -> PackedEntry | None:
+    def kind(entry: Entry) -> object:
+        packing = entry.packing
+        return packing and (packing.scheme, packing.scale_dtype, entry.checksums.get(ORDER))
+
+    first = next(filter(is_packed, parts), None)
+    if first is None:
+        return None
+    if others := [part for part in parts if kind(part) != kind(first)]:
+        refuse(
+            first,
+            f"it runs in one matmul with {others[0].name}, which is stored differently",
+            " ".join(f"--set '{p}={first.packing.scheme.name}'" for p in _patterns(parts)),
+        )
+    if first.packing.transposed:
+        refuse(first, "vLLM transposes it on loading", keep_dense(first))
+    return first
+
+
+def check_channels(entry: PackedEntry, pieces: Sequence[int]) -> None:
+    """`pieces` are the runs of channels that get cut out or put side by side."""
+    bits = entry.packing.scheme.bits
+    for piece in pieces:
+        if piece % channels_per_line(bits):
+            wider = " ".join(f"--set '{pattern}=int8'" for pattern in _patterns([entry]))
+            refuse(
+                entry,
+                f"a rank's {piece} channels are no multiple of {channels_per_line(bits)}",
+                keep_dense(entry) if piece % channels_per_line(8) else wider,
+            )
+
+
+def check_inputs(entry: PackedEntry, share: int) -> None:
+    """`share` is how many of the inputs each rank takes."""
+    size = entry.packing.scheme.group_size
+    if share == entry.shape[-1]:
+        return
+    if entry.packing.ordered or share % LINE_INPUTS:
+        why = f"a rank's {share} inputs are no multiple of {LINE_INPUTS}"
+        why = "ranks cannot share an activation order" if entry.packing.ordered else why
+        refuse(entry, why, f"{keep_dense(entry)}, or lower --tensor-parallel-size")
+    if size != PER_CHANNEL and share % size:
+        why = f"a rank's {share} inputs make no whole groups of {size}"
+        refuse(entry, why, f"--group-size {math.gcd(share, size)}")
+
+
+def refuse(entry: Entry, why: str, options: str) -> NoReturn:
+    raise QuantkitError(
+        f"vLLM cannot serve {entry.name}: {why}; quantize the original with {options}"
+    )
+
+
+def keep_dense(entry: Entry) -> str:
+    return f"--set '{_patterns([entry])[0]}=dense'"
+
+
+def _patterns(entries: Sequence[Entry]) -> list[str]:
+    """Globs for these tensors in every block."""
+    return list(dict.fromkeys(re.sub(r"\.[0-9]+(?=\.)", ".*", entry.name) for entry in entries))
