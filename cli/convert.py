@@ -17,14 +17,19 @@ def convert(
     to: Annotated[
         str,
         Option(
-            help="From one of ours: dense, or compressed-tensors for vLLM. "
+            help="From one of ours: dense, compressed-tensors for vLLM and SGLang, or gguf. "
             "From GPTQ, AWQ or compressed-tensors: quantkit."
         ),
     ],
+    converter: Annotated[
+        str | None, Option(metavar="PATH", help="For gguf: llama.cpp's convert_hf_to_gguf.py.")
+    ] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint in another format."""
-    summary = quantkit.convert(source, output, to, overwrite=overwrite, progress=True)
+    summary = quantkit.convert(
+        source, output, to, converter=converter, overwrite=overwrite, progress=True
+    )
     written = f"{summary.path}: {len(summary.tensors)} tensors, {size(summary.stored_bytes)}"
     show.emit(summary, [written, *summary.notes], as_json)

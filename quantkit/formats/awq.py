@@ -8,10 +8,10 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.formats import foreign
-from quantkit.formats.foreign import ForeignWeight, Tensors, part
+from quantkit.formats.foreign import ForeignWeight, Modules, Tensors, part
 
 
-def read(tensors: Tensors, config: Mapping[str, Any]) -> Iterator[ForeignWeight]:
+def read(tensors: Tensors, config: Mapping[str, Any], _: Modules) -> Iterator[ForeignWeight]:
     version = str(config.get("version") or config.get("format") or "gemm").lower()
     bits = config.get("bits", config.get("w_bit", 4))
     if version != "gemm" or bits != 4:

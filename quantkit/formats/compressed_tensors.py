@@ -6,35 +6,50 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantkit.checkpoint import manifest
 from quantkit.checkpoint.manifest import Entry, PackedEntry, is_packed
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.errors import QuantkitError
 from quantkit.formats import foreign
-from quantkit.formats.foreign import ForeignWeight, Tensors, pack_words, part, unpack_words
+from quantkit.formats.foreign import (
+    ForeignWeight,
+    Module,
+    Modules,
+    Tensors,
+    pack_words,
+    part,
+    unpack_words,
+)
+from quantkit.joined import joined_name, joined_sets
 from quantkit.layout import ceil_div
-from quantkit.scheme import PER_CHANNEL, Scheme
+from quantkit.scheme import GROUP_SIZES, PER_CHANNEL, Scheme
 
 METHOD, FORMAT = "compressed-tensors", "pack-quantized"
 CODES, SCALE, ZERO, SHAPE = "weight_packed", "weight_scale", "weight_zero_point", "weight_shape"
 _INDICES = (torch.int32, torch.int64)
 _EXPERTS = "experts"
-_NOTES = {
-    False: "Negative int4 scales were made positive, which took zero points.",
-    True: "Experts keep their negative scales, as transformers reads no zero points for them. "
-    "Do not serve them with VLLM_MARLIN_INPUT_DTYPE=int8, or else quantize with absmax.",
-}
+_TABLE = "an embedding"
+_FLIPPED = "Negative int4 scales were made positive, which took zero points."
+_SIGNED = (
+    "Some int4 scales stay negative, as transformers would read no zero points there. Do not serve "
+    "them with VLLM_MARLIN_INPUT_DTYPE=int8, or else quantize with absmax."
+)
+_TABLES = (
+    "For packed embeddings, vLLM needs a model whose code there quantizes them, and transformers "
+    "needs one scheme throughout and CompressedTensorsConfig(dequantize=True)."
+)
+# Layers that some runtime reads wrongly or not at all if they have zero points.
+_NO_ZERO_POINTS = {_EXPERTS: "transformers", _TABLE: "vLLM", "kv_b_proj": "SGLang"}
 
 
-def read(tensors: Tensors, config: Mapping[str, Any]) -> Iterator[ForeignWeight]:
+def read(tensors: Tensors, config: Mapping[str, Any], modules: Modules) -> Iterator[ForeignWeight]:
     for feature in ("kv_cache_scheme", "transform_config"):
         if config.get(feature):
             raise QuantkitError(f"the checkpoint has a {feature}, which quantkit cannot run")
@@ -49,17 +64,16 @@ def read(tensors: Tensors, config: Mapping[str, Any]) -> Iterator[ForeignWeight]
         if group.get("input_activations") or group.get("output_activations"):
             raise QuantkitError("the checkpoint quantizes activations too, which quantkit does not")
     for module in foreign.modules_with(tensors, CODES):
-        yield _read_layer(tensors, module, _group_of(module, groups)["weights"])
+        yield _read_layer(tensors, module, _group_of(module, modules[module], groups)["weights"])
 
 
-def _group_of(module: str, groups: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+def _group_of(module: str, built: Module, groups: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
     """A target that is the module's name wins over a pattern, and that over a class's name."""
 
     def rank(target: str) -> int:
         if target.startswith("re:"):
-            return 2 * bool(re.match(target[3:], module))
-        is_class = target == ("Embedding" if "embed" in module else "Linear")
-        return 3 if target == module else is_class
+            return 2 * any(re.match(target[3:], name) for name in (module, built.name))
+        return 3 if target in (module, built.name) else target == built.kind
 
     best = max(groups, key=lambda group: max(map(rank, group["targets"])), default=None)
     if best is None or (len(groups) > 1 and not any(map(rank, best["targets"]))):
@@ -110,81 +124,119 @@ def _read_layer(tensors: Tensors, module: str, scheme: Mapping[str, Any]) -> For
     )
 
 
-def plan_export(checkpoint: Checkpoint) -> tuple[list[Entry], list[str]]:
-    """Our entries under the schemes that they are exported in, and what to tell the user."""
-    packed = list(filter(is_packed, checkpoint.entries.values()))
+def plan_export(
+    entries: Sequence[Entry], has_negative_scales: Callable[[PackedEntry], bool]
+) -> tuple[list[Entry], list[str]]:
+    """Our entries under the schemes that they are exported in, and what to tell the user.
+
+    vLLM 0.25 reads negative int4 scales as unsigned where Marlin runs with int8 activations. int8
+    never takes that path, and with zero points it would lose Marlin altogether.
+    """
+    packed = list(filter(is_packed, entries))
     if faults := [f"{entry.name} ({why})" for entry in packed if (why := _obstacle(entry))]:
         raise QuantkitError(
             f"compressed-tensors cannot express {len(faults)} tensors, such as {faults[0]}; "
             "quantize the original with those kept dense by --set, or convert --to dense"
         )
-    negative = {entry.role == _EXPERTS for entry in packed if _is_misread(checkpoint, entry)}
-    entries = _as_exported(list(checkpoint.entries.values()), flips=False in negative)
-    return entries, [_NOTES[of_experts] for of_experts in sorted(negative)]
-
-
-def _is_misread(checkpoint: Checkpoint, entry: PackedEntry) -> bool:
-    """vLLM 0.25 reads negative int4 scales as unsigned where Marlin runs with int8 activations.
-
-    int8 never takes that path, and with zero points it would lose Marlin altogether.
-    """
-    scales = checkpoint.stored[entry.name + manifest.SCALE]
-    return entry.packing.scheme.bits == 4 and any((piece < 0).any() for piece in scales.pieces())
+    _check_joined(entries)
+    int4 = (entry for entry in packed if entry.packing.scheme.bits == 4)
+    negative = {_needs_symmetry(entry) for entry in int4 if has_negative_scales(entry)}
+    # transformers reads packed embeddings only on a path that knows no zero points.
+    has_tables = any(_needs_symmetry(entry) == _TABLE for entry in packed)
+    flips = "" in negative and not has_tables
+    notes = [_FLIPPED] * flips + [_TABLES] * has_tables
+    notes += [_SIGNED] if negative and (has_tables or _EXPERTS in negative) else []
+    asymmetric = {_needs_symmetry(entry) for entry in packed if entry.packing.scheme.zero_point}
+    notes += [
+        f"{runtime} reads no zero points for {kind}; quantize without --zero-point to use it."
+        for kind, runtime in _NO_ZERO_POINTS.items()
+        if kind in asymmetric
+    ]
+    expert_width = math.gcd(*(entry.shape[1] for entry in packed if entry.role == _EXPERTS))
+    return [_as_exported(e, flips, expert_width) if is_packed(e) else e for e in entries], notes
 
 
 def _obstacle(entry: PackedEntry) -> str:
-    if entry.role in ("embedding", "position table"):
-        return "an embedding"
     if entry.packing.transposed or len(entry.shape) != 2 or not entry.name.endswith(".weight"):
         return "not the weight of an nn.Linear"
     if entry.packing.ordered:
         return "it has an activation order"
-    if entry.packing.scheme.group_size != PER_CHANNEL and entry.shape[1] % 32:
+    if entry.packing.scheme.groups(entry.shape[1]) > 1 and entry.shape[1] % 32:
         return f"its {entry.shape[1]} inputs make no whole groups"
     return ""
 
 
-def _as_exported(entries: list[Entry], flips: bool) -> list[Entry]:
-    """All int4 layers gain zero points together, since runtimes fuse layers of one scheme only."""
-    experts = [entry for entry in entries if entry.role == _EXPERTS and len(entry.shape) == 2]
-    if len({entry.packing and entry.packing.scheme for entry in experts}) > 1:
+def _check_joined(entries: Sequence[Entry]) -> None:
+    schemes = {e.name: e.packing.scheme.name if e.packing else "dense" for e in entries}
+    experts = [entry.name for entry in entries if entry.role == _EXPERTS and len(entry.shape) == 2]
+    if len({schemes[name] for name in experts}) > 1:
         raise QuantkitError(
-            f"runtimes take one scheme for all experts, such as {experts[0].name}; "
+            f"runtimes take one scheme for all experts, such as {experts[0]}; "
             "quantize with one, as in --set '*.experts.*=int4'"
         )
-    expert_width, exported = math.gcd(*(entry.shape[1] for entry in experts)), []
-    for entry in entries:
-        if entry.packing:
-            scheme, is_expert = entry.packing.scheme, entry.role == _EXPERTS
-            size = scheme.group_size  # no last group may be short, so groups split until all fit
-            if size != PER_CHANNEL:
-                size = math.gcd(size, expert_width if is_expert else entry.shape[1])
-            zero_point = scheme.zero_point or (flips and scheme.bits == 4 and not is_expert)
-            scheme = Scheme(scheme.bits, size, zero_point)
-            entry = replace(entry, packing=replace(entry.packing, scheme=scheme))
-        exported.append(entry)
-    return exported
+    for names in joined_sets(schemes).values():
+        if len({schemes[name] for name in names}) > 1:
+            listed = ", ".join(f"{name} ({schemes[name]})" for name in names)
+            raise QuantkitError(
+                f"runtimes run {listed} as one matmul, with one scheme; give them one with --set"
+            )
 
 
-def quantization_config(
-    entries: Sequence[Entry], modules: Mapping[str, str], linears: Sequence[str]
-) -> dict[str, Any]:
-    """The experts' scheme, or else the commonest, targets every Linear: runtimes look there."""
-    schemes = {modules[e.name]: e.packing.scheme for e in entries if e.packing}
-    experts = [e.packing.scheme for e in entries if e.packing and e.role == _EXPERTS]
-    ((commonest, _),) = Counter(experts or schemes.values()).most_common(1)
-    targets = {commonest: ["Linear"]}
-    for module, scheme in schemes.items():
-        if scheme != commonest:
-            targets.setdefault(scheme, []).append(module)
-    dense = [modules[e.name] for e in entries if not e.packing and len(e.shape) == 2]
-    ignore = [name for name in dict.fromkeys([*linears, *dense]) if name not in schemes]
+def _needs_symmetry(entry: Entry) -> str:
+    """A key of `_NO_ZERO_POINTS`, or nothing."""
+    if entry.role in ("embedding", "position table"):
+        return _TABLE
+    if entry.name.endswith(".kv_b_proj.weight"):
+        return "kv_b_proj"
+    return _EXPERTS if entry.role == _EXPERTS else ""
+
+
+def _as_exported(entry: PackedEntry, flips: bool, expert_width: int) -> Entry:
+    """All int4 layers gain zero points together, since runtimes join layers of one scheme only."""
+    scheme, k = entry.packing.scheme, entry.shape[1]
+    size = PER_CHANNEL
+    if scheme.group_size != PER_CHANNEL and k % 32 == 0:  # no last group may be short
+        size = math.gcd(scheme.group_size, expert_width if entry.role == _EXPERTS else k)
+    if size not in GROUP_SIZES or (size == PER_CHANNEL and scheme.groups(k) > 1):
+        raise QuantkitError(f"no group size fits all experts, such as {entry.name}; use int8")
+    zero_point = scheme.zero_point or (flips and scheme.bits == 4 and not _needs_symmetry(entry))
+    return replace(
+        entry, packing=replace(entry.packing, scheme=Scheme(scheme.bits, size, zero_point))
+    )
+
+
+def quantization_config(entries: Sequence[Entry], modules: Modules) -> dict[str, Any]:
+    """The experts' scheme, or else the commonest, targets every Linear: runtimes look there.
+
+    Other layers go under each name that a reader may know them by: transformers has the module's,
+    vLLM maps the one on disk, and SGLang has that of the joined layer.
+    """
+    packed = {entry.name.removesuffix(".weight"): entry for entry in filter(is_packed, entries)}
+
+    def names(module: str) -> list[str]:
+        own = [module, modules[module].name]
+        return [*own, *(joined_name(f"{name}.weight").removesuffix(".weight") for name in own)]
+
+    def schemes(*roles: str) -> list[Scheme]:
+        return [entry.packing.scheme for entry in packed.values() if entry.role in roles]
+
+    # transformers takes the first group for the experts. Some of vLLM's embeddings have no name.
+    common = Counter(schemes(_EXPERTS) or schemes("linear")).most_common(1)
+    targets = {scheme: ["Linear"] for scheme, _ in common}
+    for scheme in schemes("embedding")[:1]:
+        targets.setdefault(scheme, []).append("Embedding")
+    for module, entry in packed.items():
+        # vLLM's head is no Linear, so it finds a scheme for it only by name.
+        if entry.role not in ("linear", _EXPERTS) or entry.packing.scheme != common[0][0]:
+            targets.setdefault(entry.packing.scheme, []).extend(names(module))
+    others = {e.name.removesuffix(".weight") for e in entries if len(e.shape) != 2}
+    ignore = [name for m in modules if m not in packed and m not in others for name in names(m)]
     return {
         "quant_method": METHOD,
         "format": FORMAT,
         "quantization_status": "compressed",
         "config_groups": {f"group_{n}": _group(*pair) for n, pair in enumerate(targets.items())},
-        "ignore": ignore,
+        "ignore": list(dict.fromkeys(ignore)),
     }
 
 
@@ -198,7 +250,7 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
         "group_size": None if per_channel else scheme.group_size,
         "dynamic": False,
     }
-    return {"targets": targets, "weights": weights, "format": FORMAT}
+    return {"targets": list(dict.fromkeys(targets)), "weights": weights, "format": FORMAT}
 
 
 def layer_specs(entry: PackedEntry) -> dict[str, TensorSpec]:
@@ -214,11 +266,12 @@ def layer_specs(entry: PackedEntry) -> dict[str, TensorSpec]:
     return {entry.name.removesuffix("weight") + name: spec for name, spec in specs.items()}
 
 
-def write_layer(checkpoint: Checkpoint, entry: PackedEntry, file: Tensors) -> None:
+def write_layer(checkpoint: Checkpoint, name: str, entry: PackedEntry, file: Tensors) -> None:
+    """Write the checkpoint's tensor `name` as the exported `entry`."""
     scheme, k, prefix = entry.packing.scheme, entry.shape[1], entry.name.removesuffix("weight")
     top, width = (1 << scheme.bits) - 1, scheme.group_width(k)
     file[prefix + SHAPE].write(0, torch.tensor(entry.shape))
-    for block, weight in foreign.our_blocks(checkpoint, entry.name):
+    for block, weight in foreign.our_blocks(checkpoint, name):
         groups = torch.arange(0, k, width) // weight.scheme.group_width(k)
         codes, scales = weight.codes(), weight.scales[:, groups]
         parts = {}
@@ -230,6 +283,6 @@ def write_layer(checkpoint: Checkpoint, entry: PackedEntry, file: Tensors) -> No
             codes, scales = codes ^ flip.repeat_interleave(width, 1), scales.abs()
             parts[ZERO] = pack_words((zeros ^ flip).t(), scheme.bits).t()
         parts |= {CODES: pack_words(codes, scheme.bits), SCALE: scales}
-        for name, data in parts.items():
-            row = block.start * scheme.bits // 32 if name == ZERO else block.start
-            file[prefix + name].write(row * data.shape[1], data)
+        for suffix, data in parts.items():
+            row = block.start * scheme.bits // 32 if suffix == ZERO else block.start
+            file[prefix + suffix].write(row * data.shape[1], data)

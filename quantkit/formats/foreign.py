@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,16 @@ from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 Tensors = Mapping[str, StoredTensor]
 WORD_DTYPES = (torch.int32, torch.int16, torch.int8, torch.int64)
+
+
+class Module(NamedTuple):
+    """A layer as transformers builds it, whose name may differ from the one on disk."""
+
+    name: str
+    kind: str  # "Linear" or "Embedding"
+
+
+Modules = Mapping[str, Module]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,14 @@ from torch import Tensor
 from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.formats import foreign
-from quantkit.formats.foreign import WORD_DTYPES, ForeignWeight, Tensors, part, unpack_words
+from quantkit.formats.foreign import (
+    WORD_DTYPES,
+    ForeignWeight,
+    Modules,
+    Tensors,
+    part,
+    unpack_words,
+)
 from quantkit.layout import ceil_div
 
 _ADVICE = (
@@ -19,7 +26,7 @@ _ADVICE = (
 )
 
 
-def read(tensors: Tensors, config: Mapping[str, Any]) -> Iterator[ForeignWeight]:
+def read(tensors: Tensors, config: Mapping[str, Any], modules: Modules) -> Iterator[ForeignWeight]:
     layout = config.get("checkpoint_format") or config.get("format") or "gptq"
     if layout not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
         name = "marlin" if config.get("is_marlin_format") else layout
@@ -27,13 +34,14 @@ def read(tensors: Tensors, config: Mapping[str, Any]) -> Iterator[ForeignWeight]
     if config.get("rotation") or config.get("adapter"):
         raise QuantkitError("GPTQ with a rotation or an adapter needs its own runtime")
     for module in foreign.modules_with(tensors, "qweight"):
-        yield _read_layer(tensors, module, {**config, **_overrides(module, config)}, layout)
+        overrides = _overrides((module, modules[module].name), config)
+        yield _read_layer(tensors, module, {**config, **overrides}, layout)
 
 
-def _overrides(module: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
+def _overrides(names: tuple[str, str], config: Mapping[str, Any]) -> Mapping[str, Any]:
     """Those of the first pattern under `dynamic` that matches. A "-:" pattern means dense."""
     for pattern, settings in (config.get("dynamic") or {}).items():
-        if re.match(pattern.removeprefix("+:").removeprefix("-:"), module):
+        if any(re.match(pattern.removeprefix("+:").removeprefix("-:"), name) for name in names):
             return {} if pattern.startswith("-:") else settings
     return {}
 

@@ -158,21 +158,6 @@ def transposed_keys(config: Mapping[str, Any], keys: Iterable[str]) -> set[str]:
     return {key for key, target in targets.items() if target in roles and roles[target].transposed}
 
 
-def linear_modules(
-    config: Mapping[str, Any], keys: Iterable[str]
-) -> tuple[dict[str, str], list[str]]:
-    """The module that each key's weight belongs to, and all of the model's nn.Linear modules."""
-    modules = {key: key.removesuffix(".weight") for key in keys}
-    if (cls := model_class(config)) is None:
-        return modules, []
-    model = build_on_meta(cls, config)
-    linears = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)]
-    for key, match in match_keys(model, modules).items():
-        if (name := match.target.removesuffix(".weight")) in linears:
-            modules[key] = name
-    return modules, linears
-
-
 def _absent_weights(known: Mapping[str, Role], routes: list[Route]) -> list[str]:
     if any(route.converter and route.obstacle.startswith("transformers") for route in routes):
         return []  # there is no telling which parameters such a route fills

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from quantkit.checkpoint.blocks import blocks
+from quantkit.checkpoint.files import INDEX
 from quantkit.checkpoint.manifest import IMPORTED, Entry, Packing
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.sources.hub import Location
@@ -18,11 +19,12 @@ from quantkit.checkpoint.sources.quantized import quantization_settings
 from quantkit.checkpoint.sources.source import Source, open_stored, plain_config
 from quantkit.checkpoint.staging import check_output, staged
 from quantkit.checkpoint.summary import Summary, summarize
-from quantkit.checkpoint.tensor_file import TensorSpec
+from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorSpec, parse_spec, read_json
 from quantkit.checkpoint.writer import write_checkpoint
 from quantkit.errors import QuantkitError
 from quantkit.formats import awq, compressed_tensors, foreign, gptq
 from quantkit.formats.foreign import ForeignWeight
+from quantkit.pipeline import exporting
 from quantkit.pipeline.plan import natural_order
 from quantkit.scheme import PER_CHANNEL, Scheme
 from quantkit.weight import QuantizedWeight
@@ -56,7 +58,13 @@ def import_checkpoint(location: Location, output: Path, overwrite: bool, progres
         )
         for w in weights
     }
-    entries, notes = _plan(source, layers, others)
+    provenance = _provenance(source)
+    if copies := provenance.get("copies"):
+        layers = {name: layer for name, layer in layers.items() if name not in copies}
+        source = replace(source, config=exporting.with_tying(source.config, True))
+    entries, notes = _plan(source, layers, others, provenance.get("dtypes", {}))
+    if not provenance:
+        _check_unused(source, entries)
     summary = summarize(output, entries, notes)
 
     def pieces(entry: Entry) -> Iterable[QuantizedWeight | Tensor]:
@@ -65,7 +73,9 @@ def import_checkpoint(location: Location, output: Path, overwrite: bool, progres
             return source.tensors[entry.name].pieces()
         if entry.packing:
             return _pieces(layers[entry.name])
-        dense = QuantizedWeight.cat(list(_pieces(layers[entry.name]))).dequantize()
+        dense = QuantizedWeight.cat(list(_pieces(layers[entry.name]))).dequantize(
+            entry.source.dtype
+        )
         return [dense if dense.shape == entry.shape else dense.t()]
 
     with (
@@ -90,8 +100,11 @@ def _settings(path: Path) -> dict[str, Any]:
 
 def _find_weights(source: Source, settings: Mapping[str, Any]) -> tuple[list[ForeignWeight], Specs]:
     """The packed layers, and the tensors that belong to none."""
+    from quantkit.hf.modules import modules_of  # slow to import
+
+    modules = modules_of(source.config, {f"{k.rpartition('.')[0]}.weight" for k in source.tensors})
     try:
-        weights = list(READERS[settings["quant_method"]](source.tensors, settings))
+        weights = list(READERS[settings["quant_method"]](source.tensors, settings, modules))
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise QuantkitError(
             f"the quantization config of {source.path} is malformed ({error!r}); fetch it again"
@@ -107,6 +120,33 @@ def _find_weights(source: Source, settings: Mapping[str, Any]) -> tuple[list[For
         if f"{weight.module}.weight" in source.tensors:
             foreign.refuse(weight.module, "it has a dense weight beside the packed one")
     return weights, others
+
+
+def _provenance(source: Source) -> Mapping[str, Any]:
+    match read_json(index) if (index := source.path / INDEX).is_file() else {}:
+        case {"metadata": {exporting.PROVENANCE: {"copies": dict(), "dtypes": dict()}} as found}:
+            return dict(found[exporting.PROVENANCE])
+    return {}
+
+
+def _check_unused(source: Source, entries: Sequence[Entry]) -> None:
+    """A tensor among packed layers that the model does not load belongs to the other runtime.
+
+    AWQ's `act.scales` is one: without it, the next layer's input is wrong by those factors.
+    """
+    used = [entry.name for entry in entries if entry.packing and entry.role != "unused"]
+    parents = tuple({name.rsplit(".", 2)[0] + "." for name in used})
+    for entry in entries:
+        leaf = entry.name.rpartition(".")[2]
+        is_foreign = leaf == "scales" or (entry.role == "unused" and entry.name.startswith(parents))
+        is_mask = leaf == "masked_bias" or (leaf == "bias" and len(entry.shape) == 4)
+        if is_foreign and entry.name in source.tensors and leaf != "inv_freq" and not is_mask:
+            neutral = 0 if leaf == "bias" else 1  # AutoGPTQ gives every layer a bias
+            if any((piece != neutral).any() for piece in source.tensors[entry.name].pieces()):
+                raise QuantkitError(
+                    f"{entry.name} changes what its layer computes, and transformers would not "
+                    "apply it; quantize the original instead"
+                )
 
 
 def _has_zero_points(weight: ForeignWeight) -> bool:
@@ -150,14 +190,15 @@ def _order(weight: ForeignWeight) -> Tensor | None:
 
 
 def _plan(
-    source: Source, layers: Mapping[str, _Layer], specs: Specs
+    source: Source, layers: Mapping[str, _Layer], specs: Specs, dtypes: Mapping[str, str]
 ) -> tuple[list[Entry], list[str]]:
     from quantkit.hf.architecture import checkpoint_roles, transposed_keys  # slow to import
 
     transposed = transposed_keys(source.config, layers)
     for name, layer in layers.items():
         shape = layer.weight.shape[::-1] if name in transposed else layer.weight.shape
-        specs[name] = TensorSpec(layer.weight.scales.spec.dtype, shape)
+        dtype = dtypes.get(name, DTYPE_NAMES[layer.weight.scales.spec.dtype])
+        specs[name] = parse_spec(dtype, list(shape))
     roles, notes = checkpoint_roles(source.config, {key: s.shape for key, s in specs.items()})
     entries = []
     for name in sorted(specs, key=natural_order):
@@ -166,8 +207,9 @@ def _plan(
             layer = layers[name]
             if layer.is_ordered and entry.role in ("experts", "embedding"):
                 foreign.refuse(name, f"an activation order is not supported for {entry.role}")
+            scale_dtype = layer.weight.scales.spec.dtype
             packing = Packing(
-                layer.scheme, IMPORTED, entry.source.dtype, name in transposed, layer.is_ordered
+                layer.scheme, IMPORTED, scale_dtype, name in transposed, layer.is_ordered
             )
             obstacle = roles[name].obstacle
             entry = replace(entry, packing=None if obstacle else packing, why_dense=obstacle)

@@ -1,11 +1,18 @@
 """Our exports, read by the real compressed-tensors package."""
 
+import json
+import re
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
 import quantkit
+from quantkit.pipeline.conversion import exports_possible
+from quantkit.pipeline.exporting import plain_config
+from tests import zoo
+from tests.support import edit_json, read_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
 SIZES = dict(vocab_size=64, hidden_size=192, intermediate_size=256, num_hidden_layers=2)
@@ -27,6 +34,10 @@ def quantized(folder, name="LlamaForCausalLM", sizes=None, **options):
         {"group_size": 64, "method": "absmax"},
         {"bits": 8, "group_size": 32, "zero_point": True},
         {"group_size": -1, "overrides": {"*.0.mlp.down_proj": "int8", "*.o_proj": "dense"}},
+        {"overrides": {"lm_head": "int4", "*.1.*.[qkv]_proj": "int8"}},
+        {"embeddings": 8, "bits": 8},
+        {"embeddings": 4, "group_size": 64, "sizes": {"tie_word_embeddings": True}},
+        {"sizes": {"intermediate_size": 72}},  # one short group is a scale per channel
         {"name": "Qwen3MoeForCausalLM", "sizes": {"num_experts": 8, "moe_intermediate_size": 64}},
     ],
     ids=str,
@@ -35,7 +46,9 @@ def test_the_export_has_our_logits_and_imports_without_loss(options, tmp_path):
     pytest.importorskip("compressed_tensors")
     ours, ids = quantized(tmp_path, **options), torch.arange(12).view(2, 6)
     quantkit.convert(ours, tmp_path / "export", "compressed-tensors")
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    expand = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}
+    settings = expand if "embeddings" in options else {}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export", **settings)
     with torch.no_grad():
         torch.testing.assert_close(theirs(ids).logits, quantkit.load(ours, "cpu")(ids).logits)
 
@@ -61,7 +74,9 @@ def test_only_negative_int4_scales_are_rewritten(options, has_zeros, has_negativ
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"embeddings": 8}, r"embed_tokens.weight \(an embedding\)"),
+        ({"overrides": {"*.v_proj": "int8"}}, r"v_proj.weight \(int8-pc\) as one matmul"),
+        ({"overrides": {"*.1.mlp.up_proj": "dense"}}, r"1.mlp.up_proj.weight \(dense\)"),
+        ({"name": "T5ForConditionalGeneration", "embeddings": 8}, "cannot tie the packed"),
         ({"name": "GPT2LMHeadModel"}, "c_attn.weight .* nn.Linear"),
         ({"sizes": {"intermediate_size": 200}}, "down_proj.weight .* 200 inputs"),
     ],
@@ -71,3 +86,58 @@ def test_what_cannot_be_expressed_is_named_before_writing(options, message, tmp_
     with pytest.raises(quantkit.QuantkitError, match=message):
         quantkit.convert(ours, tmp_path / "export", "compressed-tensors")
     assert not (tmp_path / "export").exists()
+    opened = quantkit.load_weights(ours)
+    foretold = exports_possible(list(opened.entries.values()), plain_config(opened))
+    assert re.search(f"Not compressed-tensors: .*{message}", foretold)
+
+
+def test_a_round_trip_keeps_the_source_dtype_beside_other_scales(tmp_path):
+    ours = quantized(tmp_path, dtype="float16")
+    quantkit.convert(ours, tmp_path / "export", "compressed-tensors")
+    quantkit.convert(tmp_path / "export", tmp_path / "back", "quantkit")
+    for name in ("ours", "back"):
+        quantkit.convert(tmp_path / name, tmp_path / f"{name}-dense")
+    card = (tmp_path / "export" / "README.md").read_text()
+    assert "quantkit quantize" in card and "quantkit.load" not in card
+    dense, again = (read_all(tmp_path / f"{name}-dense") for name in ("ours", "back"))
+    torch.testing.assert_close(again, dense, rtol=0, atol=0)
+
+
+def exported_config(ours):
+    quantkit.convert(ours, export := ours.with_name("export"), "compressed-tensors")
+    config = json.loads((export / "config.json").read_text())["quantization_config"]
+    groups = config["config_groups"].values()
+    return {name: g["weights"] for g in groups for name in g["targets"]}, config["ignore"]
+
+
+def test_layers_go_under_the_names_that_runtimes_look_for(tmp_path):
+    sizes = dict(num_key_value_heads=2, q_lora_rank=64, kv_lora_rank=64, first_k_dense_replace=1)
+    sizes |= dict(n_routed_experts=2, num_experts_per_tok=1, moe_intermediate_size=64, n_group=1)
+    options = dict(group_size=64, overrides={"lm_head": "int4-g64"})
+    targets, _ = exported_config(quantized(tmp_path, "DeepseekV3ForCausalLM", sizes, **options))
+    for name in ("self_attn.fused_qkv_a_proj", "mlp.gate_up_proj", "mlp.gate_proj"):
+        assert not targets[f"model.layers.0.{name}"]["symmetric"]
+    assert targets["Linear"]["symmetric"] and not targets["lm_head"]["symmetric"]
+    assert "model.layers.0.self_attn.kv_b_proj" not in targets  # so it is symmetric
+
+
+def test_a_vision_model_is_described_by_both_names_and_comes_back(tmp_path):
+    zoo.build("LlavaForConditionalGeneration").save_pretrained(tmp_path / "dense")
+    overrides = {"*.down_proj": "int8", "*.fc1": "dense"}
+    ours = tmp_path / "ours"
+    quantkit.quantize_checkpoint(tmp_path / "dense", ours, group_size=32, overrides=overrides)
+    targets, ignore = exported_config(ours)
+    on_disk = [key.removesuffix(".weight") for key in quantkit.load_weights(ours)]
+    assert {name for name in on_disk if name.endswith("down_proj")} <= targets.keys()
+    assert {name for name in on_disk if name.endswith("fc1")} <= set(ignore)
+    theirs = transformers.LlavaForConditionalGeneration.from_pretrained(tmp_path / "export")
+    expected = zoo.outputs(quantkit.load(ours, "cpu"))
+    torch.testing.assert_close(zoo.outputs(theirs), expected)
+
+    def name_only_modules(config):  # as llm-compressor does
+        for group in config["quantization_config"]["config_groups"].values():
+            group["targets"] = [name for name in group["targets"] if name not in on_disk]
+
+    edit_json(tmp_path / "export" / "config.json", name_only_modules)
+    quantkit.convert(tmp_path / "export", tmp_path / "back", "quantkit")
+    torch.testing.assert_close(zoo.outputs(quantkit.load(tmp_path / "back", "cpu")), expected)

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 import quantkit
 from quantkit import QuantkitError, ops
+from tests.support import rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
 SIZES = dict(vocab_size=64, hidden_size=96, intermediate_size=320, num_hidden_layers=1)
@@ -209,3 +210,15 @@ def test_loading_a_foreign_folder_names_the_command(kind, tmp_path):
     write_foreign(tmp_path, kind)
     with pytest.raises(QuantkitError, match=r"quantkit convert .* --to quantkit"):
         quantkit.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "harmless"), [("model.layers.0.mlp.act.scales", 1), (f"{DOWN}.bias", 0)]
+)
+def test_a_tensor_that_only_the_other_runtime_applies_is_refused(key, harmless, tmp_path):
+    write_foreign(theirs := tmp_path / "theirs", "awq")
+    rewrite(theirs / "model.safetensors", lambda t, _: t.update({key: torch.full((96,), harmless)}))
+    quantkit.convert(theirs, tmp_path / "ours", "quantkit")
+    rewrite(theirs / "model.safetensors", lambda t, _: t.update({key: torch.rand(96)}))
+    with pytest.raises(QuantkitError, match=f"{key} changes what its layer computes"):
+        quantkit.convert(theirs, tmp_path / "again", "quantkit")

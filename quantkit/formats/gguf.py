@@ -1,0 +1,200 @@
+"""Put our codes into a GGUF file that llama.cpp's converter wrote from the dense values.
+
+The converter renames, stacks and permutes, in its own way for each architecture. So each row that
+it wrote is looked up by a hash of its values, and replaced by our row in ggml's blocks.
+"""
+
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+
+from quantkit.checkpoint.manifest import PackedEntry, is_packed
+from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.tensor_file import as_bytes
+from quantkit.errors import QuantkitError
+from quantkit.formats.foreign import our_blocks
+from quantkit.weight import QuantizedWeight, rows_per_piece
+
+FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_BLOCK = 32  # weights
+_TYPES = {(4, False): "Q4_0", (4, True): "Q4_1", (8, False): "Q8_0"}  # by bits and zero points
+_BLOCK_BYTES = {"Q4_0": 18, "Q4_1": 20, "Q8_0": 34}
+_AUTHOR = "general.quantized_by", "quantkit"
+_CPU = torch.device("cpu")
+
+Numbers = NDArray[np.int64]
+
+
+def library() -> Any:
+    try:
+        return import_module("gguf")
+    except ImportError:
+        raise QuantkitError(
+            "GGUF needs the gguf package; install quantkit's extra, [gguf]"
+        ) from None
+
+
+def is_ours(path: Path) -> bool:
+    """`write` puts this field first, where it is found without parsing the vocabulary."""
+    with path.open("rb") as file:
+        start = file.read(200)
+    return start.startswith(b"GGUF") and all(word.encode() in start for word in _AUTHOR)
+
+
+def obstacle(entry: PackedEntry) -> str:
+    scheme = entry.packing.scheme
+    if (scheme.bits, scheme.zero_point) not in _TYPES:
+        return "ggml has no int8 with zero points"
+    if entry.shape[-1] % _BLOCK:
+        return f"their inputs are no multiple of {_BLOCK}"
+    return "they have an activation order" if entry.packing.ordered else ""
+
+
+def encode(weight: QuantizedWeight) -> Tensor:
+    """Rows of blocks: a float16 scale, Q4_1's float16 offset, and then 32 codes."""
+    n, k = weight.shape
+    groups = torch.arange(0, k, _BLOCK) // weight.scheme.group_width(k)
+    codes, scales = weight.codes().reshape(n, -1, _BLOCK), weight.scales[:, groups, None].half()
+    head = [scales]
+    if weight.zeros is not None:
+        head.append((scales.float() * -weight.zeros[:, groups, None].float()).half())
+    # A Q8_0 code is signed. A Q4 byte holds the codes j and j + 16, low nibble first.
+    body = codes ^ 128 if weight.scheme.bits == 8 else codes[..., :16] | codes[..., 16:] << 4
+    return torch.cat([torch.cat(head, -1).view(torch.uint8), body], -1).flatten(1)
+
+
+def _hashes(rows: Tensor) -> Numbers:
+    hashes = [xxhash.xxh3_64_intdigest(row) for row in rows.float().add(0).numpy()]  # -0 to 0
+    return np.array(hashes, np.uint64).view(np.int64)
+
+
+class Rows:
+    """A checkpoint's rows as ggml's blocks, in the file `store`, by the hash of their values.
+
+    `dtype` is the one that the converter is given them in.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, store: BinaryIO) -> None:
+        self.store = store
+        self.unplaced: dict[str, str] = {}  # our tensors that stay dense, and why
+        self.rounded: list[str] = []  # those whose scales float16 changed
+        self._by_name: dict[str, Numbers] = {}
+        found: dict[tuple[str, int], list[Numbers]] = {}
+        for entry in filter(is_packed, checkpoint.entries.values()):
+            if why := obstacle(entry) or self._check_scales(checkpoint, entry):
+                self.unplaced[entry.name] = why
+                continue
+            scheme, k = entry.packing.scheme, entry.shape[-1]
+            if (kind := (_TYPES[scheme.bits, scheme.zero_point], k)) not in found:
+                zeros = torch.zeros(1, _row_bytes(*kind), dtype=torch.uint8)
+                found[kind] = [self._add(torch.zeros(1, k), zeros)]  # converters pad vocabularies
+            pieces = [
+                self._add(weight.dequantize(dtype), encode(weight))
+                for _, weight in our_blocks(checkpoint, entry.name)
+            ]
+            found[kind] += pieces
+            self._by_name[entry.name] = np.concatenate([piece[0] for piece in pieces])
+        tables = {kind: np.concatenate(pieces, 1) for kind, pieces in found.items()}
+        self._tables = {kind: table[:, table[0].argsort()] for kind, table in tables.items()}
+        self._placed: list[Numbers] = []
+
+    def _check_scales(self, checkpoint: Checkpoint, entry: PackedEntry) -> str:
+        largest = error = 0.0
+        for piece in checkpoint.stored[f"{entry.name}_scale"].pieces():
+            largest = max(largest, float(piece.abs().max()))
+            error = max(error, float((piece.half().float() - piece.float()).abs().max()))
+        reach = largest * (15 if entry.packing.scheme.zero_point else 1)  # Q4_1's offset
+        if error > largest * 2.0**-8 or reach > torch.finfo(torch.float16).max:
+            return "their scales do not fit float16"
+        self.rounded += [entry.name] if error else []
+        return ""
+
+    def _add(self, values: Tensor, blocks: Tensor) -> Numbers:
+        """Each row's hash, above its place in the store."""
+        places = self.store.tell() + np.arange(len(blocks)) * blocks.shape[1]
+        self.store.write(as_bytes(blocks))
+        return np.stack([_hashes(values), places])
+
+    def find(self, hashes: Numbers, k: int) -> tuple[str, Numbers] | None:
+        """The type in which we have all of these rows, and their places."""
+        for (kind, width), (known, places) in self._tables.items():
+            at = np.searchsorted(known, hashes).clip(max=len(known) - 1)
+            if width == k and (known[at] == hashes).all():
+                self._placed.append(hashes)
+                return kind, places[at]
+        return None
+
+    def name_the_rest(self) -> None:
+        placed = np.sort(np.concatenate([*self._placed, _hashes(torch.zeros(1, 1))]))
+        for name, hashes in self._by_name.items():
+            if (placed[np.searchsorted(placed, hashes).clip(max=len(placed) - 1)] != hashes).any():
+                self.unplaced[name] = "the converter changed or left out some of their rows"
+
+
+def _row_bytes(kind: str, k: int) -> int:
+    return k // _BLOCK * _BLOCK_BYTES[kind]
+
+
+def write(dense: Path, rows: Rows, dtype: torch.dtype, output: Path) -> None:
+    """Copy the converter's file. Its tensors are not mapped, as mapped pages count as memory."""
+    gguf = library()
+    reader = gguf.GGUFReader(dense)
+    writer = gguf.GGUFWriter(output, reader.fields["general.architecture"].contents())
+    with dense.open("rb") as source:
+        found = [_find(source, tensor, rows, dtype) for tensor in reader.tensors]
+        sizes: dict[str, int] = {}
+        for tensor, match in zip(reader.tensors, found, strict=True):
+            shape, kind, nbytes = tensor.shape[::-1].tolist(), tensor.tensor_type, tensor.n_bytes
+            if match:
+                kind = gguf.GGMLQuantizationType[match[0]]
+                nbytes = len(match[1]) * _row_bytes(match[0], shape[-1])
+                sizes[match[0]] = sizes.get(match[0], 0) + nbytes
+            writer.add_tensor_info(tensor.name, shape, np.dtype(np.int8), nbytes, kind)
+        if not sizes:
+            raise QuantkitError("the converter kept no packed tensor's rows; convert --to dense")
+        writer.add_string(*_AUTHOR)
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{max(sizes, key=sizes.__getitem__)}"])
+        for key, field in reader.fields.items():
+            if not key.startswith("GGUF.") and key not in writer.kv_data[0]:
+                writer.add_key_value(key, field.contents(), *field.types)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        with output.open("ab") as target:
+            for tensor, match in zip(reader.tensors, found, strict=True):
+                target.write(bytes(-target.tell() % int(reader.alignment)))
+                if match is None:
+                    target.writelines(_pieces(source, tensor, 1 << 22))
+                    continue
+                size = _row_bytes(match[0], int(tensor.shape[0]))
+                for place in match[1].tolist():
+                    rows.store.seek(place)
+                    target.write(rows.store.read(size))
+            target.write(bytes(-target.tell() % int(reader.alignment)))
+    rows.name_the_rest()
+
+
+def _find(
+    file: BinaryIO, tensor: Any, rows: Rows, dtype: torch.dtype
+) -> tuple[str, Numbers] | None:
+    """In a 16-bit file, the converter keeps in float32 what llama.cpp wants so."""
+    if len(tensor.shape) < 2 or tensor.tensor_type.name != FLOAT_TYPES[dtype]:
+        return None
+    k = int(tensor.shape[0])
+    pieces = _pieces(file, tensor, rows_per_piece(k, _CPU) * k * dtype.itemsize)
+    hashes = [_hashes(torch.frombuffer(bytearray(p), dtype=dtype).view(-1, k)) for p in pieces]
+    return rows.find(np.concatenate(hashes), k)
+
+
+def _pieces(file: BinaryIO, tensor: Any, size: int) -> Iterator[bytes]:
+    file.seek(int(tensor.data_offset))
+    for start in range(0, tensor.n_bytes, size):
+        yield file.read(min(size, tensor.n_bytes - start))
