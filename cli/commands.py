@@ -79,9 +79,14 @@ def quantize(
     calibration: Annotated[
         str | None,
         Option(
-            metavar="FILE",
-            help="Text or JSON Lines for gptq and --target-size. [default: the model writes some]",
+            metavar="PATH",
+            help="For gptq and --target-size: text, JSON Lines, or a folder of images or sound. "
+            "[default: a language model writes its own]",
         ),
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None,
+        Option(metavar="N", help="More lose less, and take longer. [default: 24576 to 65536]"),
     ] = None,
     target_size: Annotated[
         str | None,

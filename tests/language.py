@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import quantkit
 
@@ -34,15 +34,23 @@ KINDS = {
 }
 
 
-def language_model(folder, kind="Llama", dtype=torch.float32, change=None, **settings):
+def language_model(folder, kind="Llama", dtype=torch.float32, change=None, bos=None, **settings):
     config = getattr(transformers, f"{kind}Config")(**KINDS[kind] | settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     if change:
         with torch.no_grad():
             change(model)
     model.to(dtype).save_pretrained(folder)
+    return add_tokenizer(folder, bos)
+
+
+def add_tokenizer(folder, bos=None):
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    if bos:
+        words.post_processor = processors.TemplateProcessing(
+            f"{bos} $A", None, [(bos, WORDS.index(bos))]
+        )
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
     tokenizer.chat_template = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)

@@ -28,12 +28,13 @@ SIGNATURES = {
     "quantize": f"tensor, {SCHEME}, *, dtype=None",
     "quantize_model": f"module, {SCHEME}, *, embeddings=None, overrides=None, dtype=None",
     "quantize_checkpoint": f"source, output, {SCHEME}, *, embeddings=None, overrides=None,"
-    " dtype=None, calibration=None, target_size=None, device=None, dry_run=False,"
+    " dtype=None, calibration=None, calibration_tokens=None, target_size=None, device=None,"
+    " dry_run=False,"
     " overwrite=False, trust_remote_code=False, progress=False, adapter=None, revision=None,"
     " subfolder=None",
     "verify": "checkpoint, against=None, *, text=None, max_kl=None, report=None, device=None,"
     " progress=False, quality=False, inputs=None, adapter=None, revision=None, subfolder=None",
-    "convert": "source, output, to='dense', *, overwrite=False, progress=False",
+    "convert": "source, output, to='dense', *, converter=None, overwrite=False, progress=False",
     "generate": "checkpoint, prompt, max_new_tokens=256, *, temperature=None, top_k=None,"
     " top_p=None, seed=None, chat=True, tokenizer=None, on_text=None, device=None, dtype=None",
     "QuantizedWeight.to": "self, device",
@@ -58,12 +59,13 @@ SIGNATURES = {
 }
 COMMANDS = {
     "quantize": "source output --bits --group-size --method --zero-point --embeddings --set --dtype"
+    " --calibration-tokens"
     " --calibration --target-size --device --dry-run --overwrite --trust-remote-code --json"
     " --adapter --revision --subfolder",
     "verify": "checkpoint --against --text --max-kl --report --device --json --quality --inputs"
     " --adapter --revision --subfolder",
     "inspect": "checkpoint --json",
-    "convert": "source output --to --overwrite --json",
+    "convert": "source output --to --converter --overwrite --json",
     "generate": "checkpoint prompt --max-new-tokens --temperature --top-k --top-p --seed --chat"
     " --no-chat --device --dtype --json",
 }

@@ -4,7 +4,8 @@ Two streams of hidden states pass through the block: the original model's, and t
 model's. Before a layer is rounded, it is refitted to turn the second into the first.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
@@ -13,15 +14,18 @@ import torch
 from torch import Tensor, nn
 
 from quantkit.calibration import patching
-from quantkit.calibration.blockwise import Batch, BlockModel, autocast, fast_dtype
+from quantkit.calibration.blockwise import Batch, BlockModel, autocast, fast_dtype, reaching
 from quantkit.calibration.dataflow import Dataflow, ExpertInputs, matrix_of, owner_of
-from quantkit.calibration.gradients import cross_gram, gram
+from quantkit.calibration.gradients import FIRST_POSITIONS, Sensitivity, cross_gram, gram
+from quantkit.calibration.options import Ranks
 from quantkit.calibration.patching import Form, StopForward, entered, first_tensor, replaced
 from quantkit.checkpoint.manifest import Packing
+from quantkit.errors import QuantkitError
 from quantkit.methods import gptq
 from quantkit.methods.gptq import FactoredHessian, Rounded, round_calibrated
 
 _MAX_TOKEN_NORM = 3.0  # times the median. Attention sinks are hundreds of times larger.
+_EMPHASIS = 4.0, 100.0  # the least and the most that a position counts for, if more than once
 
 
 class BlockCalibration:
@@ -35,20 +39,25 @@ class BlockCalibration:
         batches: Sequence[Batch],
         original: list[Tensor],
         quantized: list[Tensor],
+        ranks: Ranks,
     ) -> None:
         self.model, self.index, self.dataflow, self.batches = model, index, dataflow, batches
-        self.original, self.quantized = original, quantized
+        self.original, self.quantized, self.ranks = original, quantized, ranks
+        self.numbers = reaching(batches, index)
+        for number, batch in enumerate(batches):
+            if index in batch.restarts:
+                original[number] = quantized[number] = batch.restarts.pop(index)
         self.dtype = fast_dtype(model.device)
         # By batch: the original's inputs to each stage, and its residual stream there.
-        self.inputs: dict[str, list[Tensor]] = {}
-        self.streams: dict[str, list[Tensor]] = {}
+        self.inputs: dict[str, dict[int, Tensor]] = defaultdict(dict)
+        self.streams: dict[str, dict[int, Tensor]] = defaultdict(dict)
         self.outputs: dict[nn.Module, Tensor] = {}  # each branch's, in the current forward pass
         self.forms: dict[nn.Module, tuple[bool, Form]] = {}
 
     def quantize(
-        self, packings: Mapping[str, Packing], bands: Mapping[str, list[Tensor]], samples: int
+        self, packings: Mapping[str, Packing], outputs: Mapping[str, Sensitivity]
     ) -> Iterator[tuple[str, Rounded]]:
-        """Each weight's channels. `bands` are output-side Hessians, from `samples` tokens."""
+        """Each weight's channels."""
         hooks = (b.register_forward_hook(self._note_branch) for b in self.dataflow.branches)
         with entered(hooks) as stack:
             self._run_original()
@@ -56,8 +65,8 @@ class BlockCalibration:
                 if matrix_of(self.model, stage[0]).ndim == 3:
                     yield stage[0], self._round_experts(stage[0], packings[stage[0]])
                     continue
-                yield from self._round_stage(stage, packings, bands, samples)
-                if stage[0] in self.dataflow.writers:
+                yield from self._round_stage(stage, packings, outputs)
+                if stage[0] in self.dataflow.writers and self.numbers:
                     stack.enter_context(self._settled(stage[0]))
                 del self.inputs[stage[0]]
             self._advance(self.quantized)
@@ -77,7 +86,7 @@ class BlockCalibration:
             return self.model.run(self.index, self.hidden, self.batches[number])
 
     def _advance(self, states: list[Tensor]) -> None:
-        for number in range(len(states)):
+        for number in self.numbers:
             states[number] = self._run(states, number)
             self.model.check_finite(self.model.keys(self.index), states[number])
 
@@ -95,9 +104,9 @@ class BlockCalibration:
     def _run_original(self) -> None:
         def keep(key: str, module: nn.Module, args: Any) -> None:
             x = args[0].flatten(0, -2).to(self.dtype, copy=True)
-            self.inputs.setdefault(key, []).append(x)
+            self.inputs[key][self.number] = x
             if key in self.dataflow.writers:
-                self.streams.setdefault(key, []).append(self._stream())
+                self.streams[key][self.number] = self._stream()
 
         with entered(
             owner_of(self.model, stage[0]).register_forward_pre_hook(partial(keep, stage[0]))
@@ -110,7 +119,7 @@ class BlockCalibration:
         """A branch whose last layer is rounded, such as attention, need never run again."""
         branch, layer = self.dataflow.writers[key], owner_of(self.model, key)
         with autocast(self.model.device):
-            results = [layer.forward(x) for x in self.inputs[key]]
+            results = {number: layer.forward(x) for number, x in self.inputs[key].items()}
         is_batched, form = self.forms[branch]
 
         def recall(*args: Any, **kwargs: Any) -> Any:
@@ -121,75 +130,82 @@ class BlockCalibration:
 
         return replaced(branch, recall)
 
-    def _measure(self, stage: list[str]) -> tuple[Tensor, dict[str, Tensor]]:
+    def _measure(
+        self, stage: list[str], emphasis: Tensor
+    ) -> tuple[FactoredHessian, dict[str, Tensor]]:
         """The Hessian of a stage's inputs, and its weights refitted to make up their shortfall.
 
         A layer falls short by what its input lacks, and by what the stream that it adds to lacks.
+        `emphasis` multiplies the inputs at the first positions.
         """
         key, weights = stage[0], {key: matrix_of(self.model, key) for key in stage}
-        inputs, streams = self.inputs[key], self.streams.pop(key, None)
+        inputs, streams = self.inputs[key], self.streams.pop(key, {})
+        is_writer = key in self.dataflow.writers
         n, k = weights[key].shape
         hessian = weights[key].new_zeros(k, k)
-        cross = weights[key].new_zeros(n if streams else k, k)
+        cross = weights[key].new_zeros(n if is_writer else k, k)
 
         def add(module: nn.Module, args: Any) -> None:
             x = args[0].flatten(0, -2).to(self.dtype, copy=True)
             missing, inputs[self.number] = inputs[self.number] - x, x
-            if streams:
+            factors = x.new_ones(args[0].shape[:-1])
+            if factors.ndim == 2 and factors.shape[1] > len(emphasis):
+                factors[:, : len(emphasis)] = emphasis
+            factors = factors.view(-1, 1)
+            if is_writer:
                 factor = self.dataflow.branches[self.dataflow.writers[key]]
                 lag = (streams[self.number] - self._stream()) / factor
                 missing = lag + missing @ weights[key].mT
                 # The next norm divides each token by its size, and its error with it.
                 sizes = torch.linalg.vector_norm(self.original[self.number], dim=-1).view(-1, 1)
-                shrink = (_MAX_TOKEN_NORM * sizes.median() / sizes).nan_to_num_(1).clamp_(max=1)
-                x, missing = x * shrink.to(x.dtype), missing.mul_(shrink)
+                factors *= (_MAX_TOKEN_NORM * sizes.median() / sizes).nan_to_num_(1).clamp_(max=1)
+            x, missing = x * factors, missing.mul_(factors)
             hessian.add_(gram(x))
             cross.add_(cross_gram(missing, x))
             raise StopForward
 
         with owner_of(self.model, key).register_forward_pre_hook(add):
-            for number in range(len(self.batches)):
+            for number in self.numbers:
                 with suppress(StopForward):
                     self._run(self.quantized, number)
-        self.model.check_finite(self.model.keys(self.index), hessian)
-        refit = FactoredHessian(hessian, sum(map(len, inputs)), gptq.REFIT_DAMPING)
-        return hessian, {
-            key: weight + refit.solve(cross if streams else weight @ cross)
+        self.model.check_finite(self.model.keys(self.index), self.ranks.add_up(hessian))
+        tokens = sum(self.ranks.gather(sum(map(len, inputs.values()))))
+        refit, cross = (
+            FactoredHessian(hessian, tokens, gptq.REFIT_DAMPING),
+            self.ranks.add_up(cross),
+        )
+        targets = {
+            key: weight + refit.solve(cross if is_writer else weight @ cross)
             for key, weight in weights.items()
         }
+        del refit
+        return FactoredHessian(hessian, tokens, gptq.INPUT_DAMPING), targets
 
     def _round_stage(
-        self,
-        stage: list[str],
-        packings: Mapping[str, Packing],
-        bands: Mapping[str, list[Tensor]],
-        samples: int,
+        self, stage: list[str], packings: Mapping[str, Packing], outputs: Mapping[str, Sensitivity]
     ) -> Iterator[tuple[str, Rounded]]:
-        hessian, targets = self._measure(stage)
-        factored = FactoredHessian(
-            hessian, sum(map(len, self.inputs[stage[0]])), gptq.INPUT_DAMPING
-        )
-        del hessian
+        device = self.model.device
+        emphasis = _emphasis([outputs[key].energy for key in stage if key in outputs])
+        hessian, targets = self._measure(stage, emphasis.to(device))
         # Layers that are rounded alike go together: the loop over inputs is the slow part.
         kinds: dict[tuple[Any, ...], list[str]] = {}
         for key in stage:
-            kind = packings[key].scheme, packings[key].scale_dtype, key in bands
+            kind = packings[key].scheme, packings[key].scale_dtype, key in outputs
             kinds.setdefault(kind, []).append(key)
-        for (scheme, dtype, _), keys in kinds.items():
-            weights = [matrix_of(self.model, key) for key in keys]
-            outputs = [band.to(self.model.device) for key in keys for band in bands.get(key, [])]
-            rounded = round_calibrated(
-                torch.cat(weights),
-                torch.cat([targets.pop(key) for key in keys]),
-                factored,
-                [FactoredHessian(band, samples, gptq.OUTPUT_DAMPING) for band in outputs],
-                scheme,
-                dtype,
-            )
+        for keys in kinds.values():
+            weights, packing = [matrix_of(self.model, key) for key in keys], packings[keys[0]]
+            bands = [
+                FactoredHessian(band.to(device), outputs[key].tokens, gptq.OUTPUT_DAMPING)
+                for key in keys
+                if key in outputs
+                for band in outputs[key].bands
+            ]
+            target = torch.cat([targets.pop(key) for key in keys])
+            rounded = self._round(keys[0], packing, torch.cat(weights), target, hessian, bands)
             start = 0
             for key, weight in zip(keys, weights, strict=True):
                 part = rounded.take(slice(start, start := start + len(weight)))
-                weight.copy_(part.values(scheme))
+                weight.copy_(part.values(packing.scheme))
                 yield key, part
 
     def _round_experts(self, key: str, packing: Packing) -> Rounded:
@@ -201,13 +217,48 @@ class BlockCalibration:
             seen[expert].append(x.flatten(0, -2).to(self.dtype, copy=True))
 
         with ExpertInputs(stack, keep):
-            for number in range(len(self.batches)):
+            for number in self.numbers:
                 self._run(self.quantized, number)
-        parts, scheme, dtype = [], packing.scheme, packing.scale_dtype
+        parts = []
         for weight, pieces in zip(stack, seen, strict=True):
             x = torch.cat(pieces)
-            self.model.check_finite([key], hessian := gram(x))
-            factored = FactoredHessian(hessian, len(x), gptq.INPUT_DAMPING)
-            parts.append(round_calibrated(weight, weight, factored, [], scheme, dtype))
-            weight.copy_(parts[-1].values(scheme))
+            self.model.check_finite([key], hessian := self.ranks.add_up(gram(x)))
+            factored = FactoredHessian(hessian, sum(self.ranks.gather(len(x))), gptq.INPUT_DAMPING)
+            parts.append(self._round(key, packing, weight, weight, factored, []))
+            weight.copy_(parts[-1].values(packing.scheme))
         return Rounded.cat(parts)
+
+    def _round(
+        self,
+        key: str,
+        packing: Packing,
+        weight: Tensor,
+        target: Tensor,
+        hessian: FactoredHessian,
+        bands: Sequence[FactoredHessian],
+    ) -> Rounded:
+        scheme, dtype = packing.scheme, packing.scale_dtype
+        try:
+            return round_calibrated(weight, target, hessian, bands, scheme, dtype, self._share)
+        except QuantkitError as error:
+            name = next(iter(self.model.routes[key].sources))
+            raise QuantkitError(f"cannot quantize {name}: {error}") from None
+
+    def _share(self, round_some: Callable[[slice], Rounded], count: int) -> Rounded:
+        """Each rank rounds a run of the channels."""
+        if self.ranks.size == 1:
+            return round_some(slice(count))
+        start, stop = (count * n // self.ranks.size for n in (self.ranks.rank, self.ranks.rank + 1))
+        mine = [part.cpu() for part in round_some(slice(start, stop))] if stop > start else []
+        parts = [Rounded(*found) for found in self.ranks.gather(mine) if found]
+        return Rounded(*(part.to(self.model.device) for part in Rounded.cat(parts)))
+
+
+def _emphasis(energies: Sequence[Tensor]) -> Tensor:
+    """Every later token reads an attention sink, so its error can weigh as much as all others'.
+
+    Only positions that stand far out count for more, since the estimates are noisy.
+    """
+    energy = sum(energies, torch.zeros(FIRST_POSITIONS + 1))
+    ratios = (energy[:-1] / energy[-1]).nan_to_num(1)
+    return torch.where(ratios > _EMPHASIS[0], ratios, 1).clamp(max=_EMPHASIS[1]).sqrt()

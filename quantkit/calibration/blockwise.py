@@ -2,19 +2,26 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from itertools import accumulate, chain
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
+import psutil  # type: ignore[import-untyped]
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GenerationConfig
 
 from quantkit.calibration import patching
+from quantkit.calibration.forward import Inputs, Output, random_gradient
 from quantkit.calibration.patching import Form, StopForward, entered, first_tensor, replaced
 from quantkit.checkpoint.sources.source import Source
+from quantkit.checkpoint.tensor_file import read_json
 from quantkit.compat import cpu_multiplies_bfloat16
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, warn_once
 from quantkit.hf.architecture import model_class
 from quantkit.hf.compat import read_config, set_experts_implementation
 from quantkit.hf.key_mapping import Route, Shapes, find_routes
@@ -23,12 +30,42 @@ from quantkit.hf.roles import roles_in
 _PROBE_TOKENS = 16
 
 
+class UnfitError(QuantkitError):
+    """The model cannot be run in this way."""
+
+
+class Call(NamedTuple):
+    """What a block is given beside its hidden states, which go under `name` if not first."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    name: str | None
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, "Call"]:
+        if args:
+            return args[0], cls(args[1:], kwargs, None)
+        name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+        return kwargs[name], cls((), {k: v for k, v in kwargs.items() if k != name}, name)
+
+
 @dataclass(frozen=True)
 class Batch:
-    """Windows of tokens, and what the model passes to each block beside the hidden states."""
+    """The model's inputs, and its call to each block that they reach.
 
-    ids: Tensor
-    calls: list[tuple[tuple[Any, ...], dict[str, Any]]]
+    A block's hidden states come from the block before it, unless `restarts` has them.
+    """
+
+    inputs: Inputs
+    calls: dict[int, Call] = field(default_factory=dict)
+    restarts: dict[int, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, inputs: Inputs | Tensor) -> "Batch":
+        return cls({"input_ids": inputs} if isinstance(inputs, Tensor) else inputs)
+
+
+Visit = Callable[[int, Tensor, Batch], Tensor]
 
 
 class BlockModel:
@@ -37,6 +74,8 @@ class BlockModel:
     `read` gives a checkpoint's tensor by name. `purpose` says, in errors, what needs the model.
     """
 
+    folder: Path | None = None  # of the tokenizer
+
     def __init__(
         self,
         config: Mapping[str, Any],
@@ -44,33 +83,56 @@ class BlockModel:
         read: Callable[[str], Tensor],
         device: torch.device,
         purpose: str,
+        trusted: Path | None = None,
     ) -> None:
-        self.read, self.device, self.purpose = read, device, purpose
-        self.model = _build(config, purpose)
+        self.read, self.device, self.purpose, self.trusted = read, device, purpose, trusted
+        cls = known_class(config, trusted, purpose)
+        settings = read_config(cls, config)
+        set_experts_implementation(settings, "eager")  # a product per expert, which can be watched
+        with init_empty_weights(include_buffers=False):
+            self.model = cls(settings).eval().requires_grad_(False)
         self.roles = roles_in(self.model)
         routes = find_routes(self.model, self.roles, shapes)
         self.routes = {target: route for route in routes for target in route.targets}
         self._filled_by = {self.roles[key].tie or key: key for key in self.routes}
-        inside = {m for m in self.model.get_decoder().modules() if isinstance(m, nn.ModuleList)}
-        lists = {name: m for name, m in self.model.named_modules() if m in inside}
-        if not any(map(len, lists.values())):
-            raise self.refusal("has no list of blocks")
-        path = max(lists, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
-        self.blocks = list(lists[path])
-        self.prefixes = [f"{path}.{index}." for index in range(len(self.blocks))]
-        self.outer_keys = [key for key in self.roles if not key.startswith(f"{path}.")]
+        self._use_blocks(self._find_blocks())
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         self._forms: list[Form] = []
 
     @classmethod
-    def of(cls, source: Source, device: torch.device, purpose: str) -> "BlockModel":
+    def of(
+        cls, source: Source, device: torch.device, purpose: str, trusted: Path | None = None
+    ) -> Self:
         shapes = {name: tensor.spec.shape for name, tensor in source.tensors.items()}
-        return cls(source.config, shapes, lambda n: source.tensors[n].whole(), device, purpose)
+        model = cls(
+            source.config, shapes, lambda n: source.tensors[n].whole(), device, purpose, trusted
+        )
+        model.folder = source.path
+        if model.model.can_generate() and (path := source.path / "generation_config.json").exists():
+            model.model.generation_config = GenerationConfig(**read_json(path))  # type: ignore[no-untyped-call]
+        return model
 
-    def refusal(self, reason: str) -> QuantkitError:
-        return QuantkitError(
+    def _find_blocks(self) -> list[str]:
+        if not is_causal(self.model):
+            raise self.refusal("is no causal language model")
+        inside = {m for m in self.model.get_decoder().modules() if isinstance(m, nn.ModuleList)}
+        lists = {name: m for name, m in self.model.named_modules() if m in inside}
+        if not any(map(len, lists.values())):
+            raise self.refusal("has no list of blocks")
+        path = max(lists, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
+        return [f"{path}.{index}" for index in range(len(lists[path]))]
+
+    def _use_blocks(self, paths: Sequence[str]) -> None:
+        """A block that is a single layer is held with the outer keys too: its owner may read it."""
+        self.blocks: list[nn.Module] = [self.model.get_submodule(path) for path in paths]
+        self.prefixes = [f"{path}." for path in paths]
+        inner = tuple(p for p, b in zip(self.prefixes, self.blocks, strict=True) if [*b.children()])
+        self.outer_keys = [key for key in self.roles if not key.startswith(inner)]
+
+    def refusal(self, reason: str) -> UnfitError:
+        return UnfitError(
             f"{self.purpose} does not apply to {type(self.model).__name__}, which {reason}"
         )
 
@@ -119,16 +181,48 @@ class BlockModel:
     def streaming(self, blocks: Iterable[int], dtype: torch.dtype) -> AbstractContextManager[Any]:
         """Let the whole model run, with these blocks read anew for each call."""
 
-        def forward(index: int, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def held(index: int, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with self.holding(self.keys(index), dtype):
                 return run(*args, **kwargs)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if torch.is_grad_enabled():  # or autograd would keep the weights
+                return checkpoint(partial(held, **kwargs), *args, use_reentrant=False)
+            return held(*args, **kwargs)
 
         return entered(
             replaced(self.blocks[i], partial(forward, i, self.blocks[i].forward)) for i in blocks
         )
 
+    @contextmanager
+    def whole(self, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+        """Let the whole model run, holding as many of its blocks as fit."""
+        resident, count = self._blocks_that_fit(dtype), len(self.blocks)
+        if resident < count:
+            warn_once(
+                f"only {resident} of {count} blocks fit in memory, so each pass through the model "
+                "reads the others again, which is slow; a language model needs no such pass with "
+                "--calibration FILE"
+            )
+        held = chain(self.outer_keys, *map(self.keys, range(resident)))
+        with self.holding(held, dtype), self.streaming(range(resident, count), dtype):
+            yield
+
+    def _blocks_that_fit(self, dtype: torch.dtype) -> int:
+        """In two thirds of the free memory. The rest is for activations and the KV cache."""
+        on_gpu = self.device.type == "cuda"
+        free = (
+            torch.cuda.mem_get_info(self.device)[0] if on_gpu else psutil.virtual_memory().available
+        )
+        total = sum(parameter.numel() for parameter in self.model.parameters())
+        sizes = [
+            sum(parameter.numel() for parameter in block.parameters()) for block in self.blocks
+        ]
+        room = free * 2 // 3 // dtype.itemsize - (total - sum(sizes))
+        return sum(size <= room for size in accumulate(sizes))
+
     @torch.no_grad()
-    def probe(self, visit: Callable[[int, Tensor, Batch], Tensor] | None = None) -> None:
+    def probe(self, visit: Visit | None = None) -> None:
         """Prove on a few tokens that block by block gives what the whole model gives.
 
         This comes before any other run. `visit` may stand in for `run`, to look at each block.
@@ -171,9 +265,9 @@ class BlockModel:
         raise QuantkitError(f"the model computes NaN or Inf by {held[0]}; repair the source")
 
     @torch.no_grad()
-    def embed(self, windows: Iterable[Tensor]) -> tuple[list[Batch], list[Tensor]]:
+    def embed(self, windows: Iterable[Inputs | Tensor]) -> tuple[list[Batch], list[Tensor]]:
         """Each batch of [windows, tokens], and its hidden states before the first block."""
-        batches = [Batch(ids.to(self.device), []) for ids in windows]
+        batches = list(map(Batch.of, windows))
         with self.holding(self.outer_keys):
             states = [self._skip_blocks(batch, None) for batch in batches]
             self.check_finite(self.outer_keys, *states)
@@ -181,19 +275,36 @@ class BlockModel:
 
     def run(self, index: int, hidden: Tensor, batch: Batch) -> Tensor:
         """One block, which must be held. Some blocks write to their input, so they get a copy."""
-        args, kwargs = batch.calls[index]
+        args, kwargs, name = batch.calls[index]
+        if name:
+            return first_tensor(self.blocks[index](**{name: hidden.clone()}, **kwargs))
         return first_tensor(self.blocks[index](hidden.clone(), *args, **kwargs))
 
     def logits(self, hidden: Tensor, ids: Tensor) -> Tensor:
         """From the last block's output. The outer keys must be held."""
-        return self._skip_blocks(Batch(ids, []), hidden)
+        return self._skip_blocks(Batch.of(ids), hidden)
+
+    def output_gradients(
+        self, batches: Sequence[Batch], states: Sequence[Tensor], seeds: Sequence[int]
+    ) -> list[dict[int, Tensor]]:
+        """For each batch, a random gradient at the last block's output, which `states` holds."""
+        found = []
+        with self.holding(self.outer_keys), torch.enable_grad():
+            for batch, hidden, seed in zip(batches, states, seeds, strict=True):
+                with autocast(self.device):
+                    logits = self.logits(hidden.requires_grad_(), batch.inputs["input_ids"])
+                _, gradient = random_gradient(Output(logits, None), seed)
+                self.check_finite(self.outer_keys, gradient[..., 0])
+                found.append(
+                    {len(self.blocks) - 1: torch.autograd.grad(logits, hidden, gradient)[0]}
+                )
+        return found
 
     def _skip_blocks(self, batch: Batch, last: Tensor | None) -> Tensor:
         """Note each block's arguments. Give their input, or the logits if they had made `last`."""
 
         def stand_in(form: Form, *args: Any, **kwargs: Any) -> Any:
-            hidden = args[0] if args else kwargs.pop("hidden_states")
-            batch.calls.append((args[1:], kwargs))
+            hidden, batch.calls[len(batch.calls)] = Call.of(args, kwargs)
             if len(batch.calls) == len(self.blocks):
                 if last is None:
                     raise StopForward(hidden)
@@ -203,7 +314,8 @@ class BlockModel:
         pairs = zip(self.blocks, self._forms, strict=True)
         with entered(replaced(block, partial(stand_in, form)) for block, form in pairs):
             try:
-                return first_tensor(self.model(input_ids=batch.ids, use_cache=False).logits)
+                ids = batch.inputs["input_ids"].to(self.device)
+                return first_tensor(self.model(input_ids=ids, use_cache=False).logits)
             except StopForward as stop:
                 return first_tensor(stop.args)
 
@@ -223,14 +335,19 @@ def autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled, cache_enabled=False)
 
 
-def _build(config: Mapping[str, Any], purpose: str) -> Any:
-    cls: Any = model_class(config)
-    settings = cls and read_config(cls, config)
-    if not cls or not cls.can_generate() or settings.is_encoder_decoder:
+def known_class(config: Mapping[str, Any], trusted: Path | None, purpose: str) -> Any:
+    if (cls := model_class(config, trusted)) is None:
         raise QuantkitError(
-            f"{purpose} applies only to causal language models that transformers ships, and "
-            f"{cls.__name__ if cls else 'this source'} is not one; leave that option out"
+            f"{purpose} runs the model, and this source names no class that transformers ships; "
+            + ("pass --trust-remote-code" if "auto_map" in config else "leave that option out")
         )
-    set_experts_implementation(settings, "eager")  # one product per expert, which can be watched
-    with init_empty_weights(include_buffers=False):
-        return cls(settings).eval().requires_grad_(False)
+    return cls
+
+
+def is_causal(model: Any) -> bool:
+    return bool(model.can_generate() and not model.config.is_encoder_decoder)
+
+
+def reaching(batches: Sequence[Batch], index: int) -> list[int]:
+    """The numbers of the batches that run this block."""
+    return [number for number, batch in enumerate(batches) if index in batch.calls]

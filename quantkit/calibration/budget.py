@@ -2,49 +2,71 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from torch import Tensor
 
-from quantkit.calibration import gradients, text
+from quantkit.calibration import gradients
 from quantkit.calibration.blockwise import BlockModel
+from quantkit.calibration.data import GRADIENT_WINDOWS, Data, prepare
+from quantkit.calibration.options import Calibration
+from quantkit.calibration.recording import RecordedModel
 from quantkit.checkpoint.manifest import Entry, Packing, is_packed
-from quantkit.checkpoint.sources.hub import Location
 from quantkit.checkpoint.sources.source import Source
+from quantkit.checkpoint.writer import ShardWriter, split_into_shards, write_index, write_side_files
 from quantkit.errors import QuantkitError
+from quantkit.joined import joined_name
 from quantkit.layout import ceil_div
 from quantkit.methods.gptq import round_plainly
+from quantkit.methods.rounding import CALIBRATED
 from quantkit.scheme import GROUP_SIZES, Scheme
 from quantkit.weight import rows_per_piece
 
+Sizes = Sequence[Sequence[int]]  # of each unit, under each of its options
+Losses = Sequence[Sequence[float]]
+
 _PURPOSE = "--target-size"
-_JOINED = re.compile(r"(?<=\.)(?:([qkv]_proj)|(query|key|value)|(gate_proj|up_proj))(?=\.weight$)")
+# Estimates of the loss are rough. So a step down from the uniform scheme counts as this many times
+# its estimate, and is taken only for a gain that is beyond doubt.
+_CAUTION = 3.0
+_NEARLY = 1.002  # a uniform scheme this much over the budget is still the one to beat
 
 
 def fit_to_size(
     source: Source,
     entries: list[Entry],
     target_size: int | str,
-    calibration: Location | None,
-    device: torch.device,
-    progress: bool,
+    options: Calibration,
     pinned: set[str],
+    card_of: Callable[[Sequence[Entry]], str],
 ) -> list[Entry]:
     """The plan with its schemes changed to fit `target_size`. `pinned` entries keep theirs."""
     budget = parse_size(target_size)
-    model = BlockModel.of(source, device, _PURPOSE)
+    trusted = source.path if options.trust_remote_code else None
     planned = {entry.name: entry for entry in entries}
-    units = _units(model, planned, pinned)
-    options = [_options([planned[name] for name in unit], pinned) for unit in units]
-    sizes = [[sum(entry.nbytes for entry in option) for option in unit] for unit in options]
-    free = {name for unit in units for name in unit}
-    fixed = _overhead(source, entries) + sum(e.nbytes for e in entries if e.name not in free)
+    units = _units(RecordedModel.of(source, options.device, _PURPOSE, trusted), planned, pinned)
+    choices = [_choices([planned[name] for name in unit], pinned) for unit in units]
+    sizes = [[sum(entry.nbytes for entry in choice) for choice in unit] for unit in choices]
+
+    def plan_with(places: Sequence[int]) -> list[Entry]:
+        picked = (
+            entry for unit, place in zip(choices, places, strict=True) for entry in unit[place]
+        )
+        return list((planned | {entry.name: entry for entry in picked}).values())
+
+    # Headers grow with the offsets' digits and the method's name, so these are the longest.
+    largest = plan_with([size.index(max(size)) for size in sizes])
+    largest = [
+        replace(e, packing=replace(e.packing, method=CALIBRATED)) if e.packing else e
+        for e in largest
+    ]
+    fixed = _folder_size(source, largest, card_of(largest)) - sum(map(max, sizes))
     if budget < (smallest := fixed + sum(map(min, sizes))):
         dense = any(entry.role == "embedding" and not entry.packing for entry in entries)
         raise QuantkitError(
@@ -52,19 +74,18 @@ def fit_to_size(
             f"({ceil_div(smallest, 10**5) / 10}MB) with these options; raise the target"
             + (", or pack the embeddings too with --embeddings 4" if dense else "")
         )
-    windows = text.windows_from(model, source.path, calibration, gradients.WINDOWS, progress)
-    model.probe()
     packings: dict[str, list[Packing]] = {}
-    for entry in (e for unit in options for option in unit for e in option if is_packed(e)):
+    for entry in (e for unit in choices for choice in unit for e in choice if is_packed(e)):
         packings.setdefault(entry.name, []).append(entry.packing)
-    harm = _measure(model, packings, windows, progress)
+    harm = _measure(prepare(source, options, _PURPOSE, GRADIENT_WINDOWS), packings, options)
     losses = [
-        [sum(harm[name][place] for name in unit if name in harm) for place in range(len(choices))]
-        for unit, choices in zip(units, options, strict=True)
+        [sum(harm[name][place] for name in unit if name in harm) for place in range(len(size))]
+        for unit, size in zip(units, sizes, strict=True)
     ]
-    for choices, place in zip(options, allocate(sizes, losses, budget - fixed), strict=True):
-        planned |= {entry.name: entry for entry in choices[place]}
-    return list(planned.values())
+    _price_unreached(sizes, losses)
+    return plan_with(
+        allocate_cautiously(sizes, losses, budget - fixed, int(budget * (_NEARLY - 1)))
+    )
 
 
 def parse_size(size: int | str) -> int:
@@ -76,11 +97,31 @@ def parse_size(size: int | str) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
 
 
+def allocate_cautiously(sizes: Sizes, losses: Losses, budget: int, slack: int) -> list[int]:
+    """Stay near the best uniform choice, which gives every unit that has one the same option."""
+
+    def total(table: Sizes | Losses, places: Sequence[int]) -> float:
+        return sum(row[place] for row, place in zip(table, places, strict=True))
+
+    count = max(map(len, sizes), default=0)
+    uniform = [[min(place, len(size) - 1) for size in sizes] for place in range(count)]
+    uniform.sort(key=partial(total, losses))
+    near = next((u for u in uniform if total(sizes, u) <= budget + slack), None)
+    if near is not None:
+        losses = [
+            [loss + (_CAUTION - 1) * max(loss - row[place], 0) for loss in row]
+            for row, place in zip(losses, near, strict=True)
+        ]
+    starts = [None, *(u for u in uniform if total(sizes, u) <= budget)][:2]
+    found = [allocate(sizes, losses, budget, start) for start in starts]
+    return min(found, key=partial(total, losses))
+
+
 def allocate(
-    sizes: Sequence[Sequence[int]], losses: Sequence[Sequence[float]], budget: int
+    sizes: Sizes, losses: Losses, budget: int, start: list[int] | None = None
 ) -> list[int]:
     """One option for each unit: from the smallest, always the step that gains most per byte."""
-    chosen = [
+    chosen = list(start or []) or [
         min(range(len(size)), key=list(zip(size, loss, strict=True)).__getitem__)
         for size, loss in zip(sizes, losses, strict=True)
     ]
@@ -98,19 +139,17 @@ def allocate(
 
 
 def _units(model: BlockModel, planned: Mapping[str, Entry], pinned: set[str]) -> list[list[str]]:
-    """The blocks' packed tensors, in sets that get one scheme: tied, stacked or in one matmul."""
+    """The layers' packed tensors, in sets that get one scheme: tied, stacked or in one matmul."""
     units: dict[str, dict[str, None]] = {}
-    outer = {model.roles[key].tie for key in model.outer_keys}
     for route in model.routes.values():
-        tie = model.roles[route.targets[0]].tie
-        if tie not in outer:
+        role = model.roles[route.targets[0]]
+        if role.name in ("linear", "experts"):
             names = [name for name in route.sources if planned[name].packing]
-            unit = _JOINED.sub(lambda match: f"joined{match.lastindex}", tie)
-            units.setdefault(unit, {}).update(dict.fromkeys(names))
+            units.setdefault(joined_name(role.tie), {}).update(dict.fromkeys(names))
     return [list(unit) for unit in units.values() if unit.keys() - pinned]
 
 
-def _options(unit: Sequence[Entry], pinned: set[str]) -> list[list[Entry]]:
+def _choices(unit: Sequence[Entry], pinned: set[str]) -> list[list[Entry]]:
     """A unit under each scheme that it may get. A tensor fixed by --set takes the others along."""
 
     def under(entry: Entry, scheme: Scheme) -> Entry:
@@ -127,25 +166,41 @@ def _options(unit: Sequence[Entry], pinned: set[str]) -> list[list[Entry]]:
     return [[under(entry, scheme) for entry in unit] for scheme in schemes]
 
 
-def _overhead(source: Source, entries: Sequence[Entry]) -> int:
-    """More than the folder holds beside tensor data, so that the budget is one for the folder.
+def _price_unreached(sizes: Sizes, losses: list[list[float]]) -> None:
+    """Layers that the data never ran, such as a tower's, lose per byte what the others do."""
+    reached = [(size, loss) for size, loss in zip(sizes, losses, strict=True) if any(loss)]
+    if reached := [(size, loss) for size, loss in reached if len(size) > 1]:
+        rates = (
+            torch.tensor([[x / size[0] for x in loss] for size, loss in reached]).median(0).values
+        )
+        for size, loss in zip(sizes, losses, strict=True):
+            if not any(loss) and len(size) > 1:
+                loss[:] = (rates * size[0]).tolist()
 
-    A name stands in the header and the index for each of three parts, and in the manifest.
-    """
-    described = sum(8 * len(json.dumps(entry.name)) + 1000 for entry in entries)
-    config = len(json.dumps(source.config, indent=2)) + 2000
-    return (
-        described + config + sum(200 + path.stat().st_size for path in source.side_files.values())
-    )
+
+def _folder_size(source: Source, entries: Sequence[Entry], card: str) -> int:
+    """From a rehearsal, whose shards are holes."""
+    shards = split_into_shards(entries)
+    files: dict[str, Path | str] = {**source.side_files, "README.md": card}
+    with TemporaryDirectory(prefix="quantkit-") as name:
+        for shard in shards:
+            ShardWriter(Path(name), shard)
+        write_side_files(Path(name), source.config, files)
+        write_index(Path(name), shards, {})
+        size = sum(path.stat().st_size for path in Path(name).rglob("*") if path.is_file())
+    # config.json names the scheme, and the index lists a checksum for each file.
+    listed = [*files, *(shard.file for shard in shards)]
+    return size + 500 + sum(len(json.dumps(file)) + 32 for file in listed)
 
 
 def _measure(
-    model: BlockModel, packings: Mapping[str, Sequence[Packing]], windows: Tensor, progress: bool
+    data: Data, packings: Mapping[str, Sequence[Packing]], options: Calibration
 ) -> dict[str, list[float]]:
     """For each packing, a multiple of the KL that rounding would add, to second order.
 
     Tensors that fill one parameter together have it under the first of their names.
     """
+    model, ranks = data.model, options.ranks
     harm: dict[str, list[float]] = {}
 
     @contextmanager
@@ -155,9 +210,9 @@ def _measure(
         keys = [key for key, name in names.items() if name in packings]
         with gradients.squared_gradients(model, keys) as fisher:
             yield
-        for key in keys:
+        model.check_finite(keys, *map(ranks.add_up, fisher.values()))
+        for key in ranks.mine(keys):
             pair = model.model.get_parameter(key).detach(), fisher.pop(key)
-            model.check_finite(keys, pair[1])
             weight, cost = ((t.mT if model.roles[key].transposed else t) for t in pair)
             totals = harm.setdefault(names[key], [0.0] * len(packings[names[key]]))
             step = rows_per_piece(weight.shape[-1], model.device)
@@ -169,5 +224,5 @@ def _measure(
                     totals[place] += error.square_().mul_(costs).sum().item()
 
     with TemporaryDirectory(prefix="quantkit-") as folder:
-        gradients.backpropagate(model, windows, watch, Path(folder), progress)
-    return harm
+        gradients.backpropagate(model, data.measured, watch, Path(folder), options)
+    return {name: totals for share in ranks.gather(harm) for name, totals in share.items()}

@@ -61,7 +61,7 @@ def matrix_of(model: BlockModel, key: str) -> Tensor:
 
 
 def trace_blocks(model: BlockModel, wanted: Collection[str]) -> list[Dataflow]:
-    """Probe the model. A weight that does not see each token once, or is tied, is in no stage."""
+    """Probe the model. A weight that is tied, or not run once on every token, is in no stage."""
     found: list[Dataflow] = []
     ties = Counter(role.tie for role in model.roles.values())
 
@@ -100,12 +100,12 @@ def _trace_block(
     hooks = (child.register_forward_hook(note_child) for child in model.blocks[index].children())
     with entered(layers), entered(hooks):
         output = model.run(index, hidden, batch)
-    dataflow, shared = Dataflow(branches=_branches(children, (output - hidden).flatten())), None
+    dataflow, shared = Dataflow(branches=_branches(children, hidden, output)), None
     for key, seen in calls.items():
         if not seen:
             dataflow.stages.append([key])
             shared = None
-        elif len(seen) == 1 and seen[0][0].shape[:-1].numel() == batch.ids.numel():
+        elif len(seen) == 1 and _takes_every_token(seen[0][0], hidden):
             x, y = seen[0]
             if shared is None or not torch.equal(shared, x):
                 dataflow.stages.append([])
@@ -119,10 +119,18 @@ def _trace_block(
     return dataflow, output
 
 
-def _branches(children: dict[nn.Module, Tensor], change: Tensor) -> dict[nn.Module, float]:
+def _takes_every_token(x: Tensor, hidden: Tensor) -> bool:
+    """Tokens that a router picked come as a flat list, which the two streams need not agree on."""
+    return x.ndim > 2 or x.shape[:-1].numel() == hidden.shape[:-1].numel()
+
+
+def _branches(
+    children: dict[nn.Module, Tensor], hidden: Tensor, output: Tensor
+) -> dict[nn.Module, float]:
     """The children whose outputs, by least squares, add up to the block's change."""
-    if not children:
+    if not children or output.shape != hidden.shape:
         return {}
+    change = (output - hidden).flatten()
     outputs, change = torch.stack(list(children.values()), 1).cpu().double(), change.cpu().double()
     if not (outputs.isfinite().all() and change.isfinite().all()):
         return {}

@@ -1,10 +1,9 @@
-"""Quantize a causal language model against calibration text, one block at a time."""
+"""Quantize a model against calibration data, one block at a time."""
 
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from quantkit.calibration import gradients, text
+from quantkit.calibration import gradients, scratch, text
 from quantkit.calibration.block import BlockCalibration
 from quantkit.calibration.blockwise import BlockModel
+from quantkit.calibration.data import Data, prepare
 from quantkit.calibration.dataflow import Dataflow, trace_blocks
+from quantkit.calibration.gradients import Sensitivity
+from quantkit.calibration.options import Calibration, Ranks
 from quantkit.checkpoint.manifest import Entry, PackedEntry, Packing, is_packed
-from quantkit.checkpoint.sources.hub import Location
 from quantkit.checkpoint.sources.source import Source
 from quantkit.errors import QuantkitError
 from quantkit.methods.gptq import Rounded
@@ -26,30 +27,62 @@ from quantkit.weight import QuantizedWeight, rows_per_piece
 
 Result = tuple[QuantizedWeight, dict[str, float]]
 
-_WINDOWS = 32, 128
+_WINDOWS = 48, 128
 _TOKENS_PER_INPUT = 4  # of the widest layer, whose Hessian has that many dimensions to fill
-_BATCH_WINDOWS = {"cpu": 2, "cuda": 8}
 
 
 def calibrate(
-    source: Source,
-    entries: list[Entry],
-    calibration: Location | None,
-    device: torch.device,
-    scratch: Path,
-    progress: bool,
+    source: Source, entries: list[Entry], options: Calibration, folder: Path
 ) -> Mapping[str, Result]:
-    """A lazy mapping from entry name to weight and manifest record. `scratch` survives a kill.
+    """A lazy mapping from entry name to weight and manifest record. `folder` survives a kill.
 
-    It lacks the weights that text does not reach, such as a vision tower's.
+    It lacks the weights that the data does not reach. Every rank calls this with a folder of its
+    own, but only rank 0 keeps results, and may read them.
     """
-    model = BlockModel.of(source, device, CALIBRATED)
     chosen = {e.name: e for e in filter(is_packed, entries) if e.packing.method == CALIBRATED}
     count = window_count(max(entry.shape[-1] for entry in chosen.values()))
-    if not (path := scratch / "windows.pt").exists():
-        _save(text.windows_from(model, source.path, calibration, count, progress), path)
-    dataflows = trace_blocks(model, packings_by_key(model, chosen))
-    return calibrate_blocks(model, chosen, dataflows, _load(path), scratch, progress)
+    store = _Store(folder, options.ranks)
+
+    def remember(write: Callable[[], Tensor]) -> Tensor:
+        if store.has("windows"):
+            windows: Tensor = store.load("windows")
+            return windows
+        store.save("windows", windows := write())
+        return windows
+
+    data = prepare(source, options, CALIBRATED, count, remember)
+    packings = packings_by_key(data.model, chosen)
+    dataflows = trace_blocks(data.model, packings)
+    keys = [[key for stage in flow.stages for key in stage] for flow in dataflows]
+    if not any(keys):
+        raise QuantkitError("gptq finds no packed weight in the model's blocks; use rtn")
+    done = [store.has(f"block-{index}") for index in range(len(keys))]
+    if not all(is_done or store.has(f"gradients-{n}") for n, is_done in enumerate(done)):
+        _measure_gradients(data, keys, store, options)
+    if not all(done):
+        _round_blocks(data, packings, dataflows, done, store, options)
+    files = {key: store.path(f"block-{n}") for n, block in enumerate(keys) for key in block}
+    return _Results(data.model, chosen, files)
+
+
+class _Store:
+    """Rank 0's scratch files, as all ranks see them."""
+
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        self.folder, self.ranks, self.is_mine = folder, ranks, ranks.rank == 0
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}.pt"
+
+    def has(self, name: str) -> bool:
+        return self.ranks.gather(self.is_mine and scratch.is_sound(self.path(name)))[0]
+
+    def load(self, name: str) -> Any:
+        return self.ranks.gather(scratch.load(self.path(name)) if self.is_mine else None)[0]
+
+    def save(self, name: str, value: object) -> None:
+        if self.is_mine:
+            scratch.save(value, self.path(name))
 
 
 def window_count(widest: int) -> int:
@@ -65,50 +98,54 @@ def packings_by_key(model: BlockModel, entries: Mapping[str, PackedEntry]) -> di
     return {key: one for key, kinds in found.items() if len(kinds) == 1 and (one := kinds.pop())}
 
 
-@torch.no_grad()
-def calibrate_blocks(
-    model: BlockModel,
-    entries: Mapping[str, PackedEntry],
-    dataflows: Sequence[Dataflow],
-    windows: Tensor,
-    scratch: Path,
-    progress: bool,
-) -> Mapping[str, Result]:
-    packings = packings_by_key(model, entries)
-    keys = [[key for stage in dataflow.stages for key in stage] for dataflow in dataflows]
-    if not any(keys):
-        raise QuantkitError("gptq finds no packed weight in the model's blocks; use rtn")
-    results = [scratch / f"block-{index}.pt" for index in range(len(keys))]
-    hessians = [scratch / f"hessians-{index}.pt" for index in range(len(keys))]
-    measured = windows[: gradients.WINDOWS]
+def _measure_gradients(
+    data: Data, keys: Sequence[Sequence[str]], store: _Store, options: Calibration
+) -> None:
+    model = data.model
 
     @contextmanager
     def watch(index: int) -> Iterator[None]:
         layers = [key for key in keys[index] if model.model.get_parameter(key).ndim == 2]
-        with gradients.output_hessians(model, layers) as found:
+        with gradients.sensitivities(model, layers) as found:
             yield
-        model.check_finite(model.keys(index), *chain(*found.values()))
-        _save(
-            {key: [band.cpu() for band in bands] for key, bands in found.items()}, hessians[index]
-        )
+        mine = {
+            key: Sensitivity([band.cpu() for band in bands], tokens, energy.cpu())
+            for key, (bands, tokens, energy) in found.items()
+        }
+        totals: dict[str, Sensitivity] = {}
+        for key, part in (item for share in options.ranks.gather(mine) for item in share.items()):
+            model.check_finite(model.keys(index), *part.bands)
+            totals[key] = totals[key].plus(part) if key in totals else part
+        store.save(f"gradients-{index}", {key: tuple(total) for key, total in totals.items()})
 
-    if not all(a.exists() or b.exists() for a, b in zip(results, hessians, strict=True)):
-        gradients.backpropagate(model, measured, watch, scratch, progress)
-    if not all(path.exists() for path in results):
-        batches, original = model.embed(torch.split(windows, _BATCH_WINDOWS[model.device.type]))
-        quantized = list(original)
-        for index, flow in enumerate(tqdm(dataflows, "Calibrating", disable=not progress)):
-            with model.holding(model.keys(index)):
-                block = BlockCalibration(model, index, flow, batches, original, quantized)
-                if results[index].exists():
-                    saved = _load(results[index]).items()
-                    block.replay({k: Rounded(*r).values(packings[k].scheme) for k, r in saved})
-                else:
-                    found = block.quantize(packings, _load(hessians[index]), measured.numel())
-                    _save({k: [part.cpu().clone() for part in r] for k, r in found}, results[index])
-                hessians[index].unlink(missing_ok=True)
-    files = {key: path for path, block in zip(results, keys, strict=True) for key in block}
-    return _Results(model, entries, files)
+    gradients.backpropagate(model, data.measured, watch, store.folder, options)
+
+
+@torch.no_grad()
+def _round_blocks(
+    data: Data,
+    packings: Mapping[str, Packing],
+    dataflows: Sequence[Dataflow],
+    done: Sequence[bool],
+    store: _Store,
+    options: Calibration,
+) -> None:
+    model = data.model
+    batches, original = model.embed(options.ranks.mine(data.batches))
+    quantized = list(original)
+    for index, flow in enumerate(tqdm(dataflows, "Calibrating", disable=not options.progress)):
+        with model.holding(model.keys(index)):
+            block = BlockCalibration(
+                model, index, flow, batches, original, quantized, options.ranks
+            )
+            if done[index]:
+                saved = store.load(f"block-{index}").items()
+                block.replay({k: Rounded(*r).values(packings[k].scheme) for k, r in saved})
+            else:
+                outputs = {k: Sensitivity(*s) for k, s in store.load(f"gradients-{index}").items()}
+                found = block.quantize(packings, outputs)
+                store.save(f"block-{index}", {k: [p.cpu().clone() for p in r] for k, r in found})
+        store.path(f"gradients-{index}").unlink(missing_ok=True)
 
 
 class _Results(Mapping[str, Result]):
@@ -124,6 +161,7 @@ class _Results(Mapping[str, Result]):
             if files.keys() >= set((route := model.routes[key]).targets)
             for name in route.sources
         }
+        self._load = lru_cache(1)(scratch.load)
         self._numbers: tuple[object, dict[str, Tensor]] = None, {}
 
     def __iter__(self) -> Iterator[str]:
@@ -152,7 +190,7 @@ class _Results(Mapping[str, Result]):
 
     def _channels(self, name: str) -> Rounded:
         route = self.routes[name]
-        saved = {key: Rounded(*_load(self.files[key])[key]) for key in route.targets}
+        saved = {key: Rounded(*self._load(self.files[key])[key]) for key in route.targets}
         if route.converter is None:
             return saved[route.targets[0]]
         shapes = {source: self.entries[source].source.shape for source in route.sources}
@@ -167,15 +205,3 @@ class _Results(Mapping[str, Result]):
             parts.append(saved[key].take(mine))
             numbers.append(own[mine])
         return Rounded.cat(parts).take(torch.cat(numbers).argsort())
-
-
-def _save(value: object, path: Path) -> None:
-    with (partial := path.with_suffix(".partial")).open("wb") as file:
-        torch.save(value, file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def _load(path: Path) -> Any:
-    return torch.load(path, weights_only=True, mmap=True)

@@ -8,55 +8,81 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
-from quantkit.calibration.blockwise import BlockModel, autocast, fast_dtype
+from quantkit.calibration import scratch
+from quantkit.calibration.blockwise import BlockModel, autocast, fast_dtype, reaching
 from quantkit.calibration.dataflow import owner_of
+from quantkit.calibration.forward import Inputs
+from quantkit.calibration.options import Calibration
 from quantkit.calibration.patching import entered
 from quantkit.layout import ceil_div
 
-WINDOWS = 16
+FIRST_POSITIONS = 8  # where attention sinks and class tokens lie
 _BAND = 1024  # channels whose gradients are correlated with each other; memory grows with it
-_CLIP = 3.0  # times the typical token's gradient, so that a few tokens cannot decide everything
+_CLIP = 0.5  # times the mean norm. With nearly all tokens at one norm, none can decide everything.
+_MAX_NORM = 1000.0  # times the median norm of a token's gradient
+
+
+class Sensitivity(NamedTuple):
+    """Sums over the gradients at one layer's output."""
+
+    bands: list[Tensor]  # the diagonal blocks of their Gram matrix
+    tokens: int
+    energy: Tensor  # the squared norm at each of the first positions, and then at an average one
+
+    def plus(self, other: "Sensitivity") -> "Sensitivity":
+        bands = [a.add_(b) for a, b in zip(self.bands, other.bands, strict=True)]
+        return Sensitivity(bands, self.tokens + other.tokens, self.energy + other.energy)
 
 
 def backpropagate(
     model: BlockModel,
-    windows: Tensor,
+    inputs: Sequence[Inputs],
     watch: Callable[[int], AbstractContextManager[object]],
     folder: Path,
-    progress: bool,
+    options: Calibration,
 ) -> None:
     """From the last block to the first, inside `watch(block)`. Their inputs wait in `folder`."""
     count = len(model.blocks)
-    batches, states = model.embed(torch.split(windows, 2))
-    with tqdm(desc="Measuring", total=2 * count, unit="block", disable=not progress) as bar:
-        for index in range(count):
-            torch.save(states, folder / f"inputs-{index}.pt")
+    batches, states = model.embed(options.ranks.mine(inputs))
+    files = [folder / f"inputs-{index}.pt" for index in range(count)]
+    with tqdm(desc="Measuring", total=2 * count, unit="block", disable=not options.progress) as bar:
+        for index, file in enumerate(files):
+            states = [b.restarts.get(index, s) for b, s in zip(batches, states, strict=True)]
+            scratch.save(states, file)
             with model.holding(model.keys(index)), torch.no_grad(), autocast(model.device):
-                states = [model.run(index, *pair) for pair in zip(states, batches, strict=True)]
+                for number in reaching(batches, index):
+                    states[number] = model.run(index, states[number], batches[number])
                 model.check_finite(model.keys(index), *states)
             bar.update()
-        generator = torch.Generator().manual_seed(0)
-        with model.holding(model.outer_keys), torch.enable_grad():
-            pairs = zip(states, batches, strict=True)
-            gradients = [_last_gradient(model, h, batch.ids, generator) for h, batch in pairs]
-        for index in reversed(range(count)):
-            states = torch.load(path := folder / f"inputs-{index}.pt", weights_only=True)
-            path.unlink()
+        with _repeatable_attention(model.device):
+            known = model.output_gradients(batches, states, options.ranks.mine(range(len(inputs))))
+        for index, file in reversed(list(enumerate(files))):
+            states = scratch.load(file)
+            file.unlink()
             with model.holding(model.keys(index)), torch.enable_grad(), watch(index):
-                for number, (hidden, batch) in enumerate(zip(states, batches, strict=True)):
+                for hidden, batch, gradients in zip(states, batches, known, strict=True):
+                    if (gradient := gradients.pop(index, None)) is None:
+                        continue
                     with autocast(model.device), _repeatable_attention(model.device):
                         output = model.run(index, hidden.requires_grad_(), batch)
-                    output.backward(gradients[number])  # type: ignore[no-untyped-call]
-                    gradients[number] = hidden.grad
+                    output.backward(gradient.to(output))  # type: ignore[no-untyped-call]
+                    if index not in batch.restarts:
+                        gradients.setdefault(index - 1, _tamed(hidden.grad))
             bar.update()
+
+
+def _tamed(gradient: Tensor) -> Tensor:
+    """Each norm multiplies an all-zero token's gradient by 1 / sqrt(eps), until it overflows."""
+    norms = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True)
+    typical = norms[norms > 0].median().nan_to_num()
+    return gradient.mul_((_MAX_NORM * typical / norms).nan_to_num_(1).clamp_(max=1))
 
 
 def _repeatable_attention(device: torch.device) -> AbstractContextManager[Any]:
@@ -64,40 +90,31 @@ def _repeatable_attention(device: torch.device) -> AbstractContextManager[Any]:
     return sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else ExitStack()
 
 
-def _last_gradient(
-    model: BlockModel, hidden: Tensor, ids: Tensor, generator: torch.Generator
-) -> Tensor:
-    with autocast(model.device):
-        logits = model.logits(hidden.requires_grad_(), ids)
-    probs = F.softmax(logits.detach(), -1, dtype=torch.float32)
-    model.check_finite(model.outer_keys, probs[..., 0])
-    draws = torch.rand(*ids.shape, 1, generator=generator).to(model.device)
-    labels = torch.searchsorted(probs.cumsum(-1), draws).clamp_(max=probs.shape[-1] - 1)
-    probs.scatter_(-1, labels, probs.gather(-1, labels) - 1)  # cross-entropy's gradient
-    return torch.autograd.grad(logits, hidden, probs.to(logits.dtype))[0]
-
-
 @contextmanager
-def output_hessians(model: BlockModel, keys: Sequence[str]) -> Iterator[dict[str, list[Tensor]]]:
-    """Sum the Gram matrix of the gradients at these layers' outputs, in diagonal bands."""
-    hessians: dict[str, list[Tensor]] = {}
+def sensitivities(model: BlockModel, keys: Sequence[str]) -> Iterator[dict[str, Sensitivity]]:
+    found: dict[str, Sensitivity] = {}
 
     def add(key: str, gradient: Tensor) -> None:
-        rows = gradient.flatten(0, -2)
-        norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True).float()
-        limit = _CLIP * norms.square().mean().sqrt()
-        rows = rows * (limit / norms).nan_to_num_(1).clamp_(max=1).to(rows.dtype)
-        bands = [gram(b) for b in rows.tensor_split(ceil_div(rows.shape[1], _BAND), 1)]
-        if key in hessians:
-            bands = [total.add_(band) for total, band in zip(hessians[key], bands, strict=True)]
-        hessians[key] = bands
+        norms = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True, dtype=torch.float32)
+        energy = norms.new_zeros(FIRST_POSITIONS + 1)
+        if gradient.ndim == 3 and gradient.shape[1] > FIRST_POSITIONS:
+            by_position = norms.square().sum((0, 2))
+            energy[:-1], energy[-1] = (
+                by_position[:FIRST_POSITIONS],
+                by_position[FIRST_POSITIONS:].mean(),
+            )
+        shrink = (_CLIP * norms.mean() / norms).nan_to_num_(1).clamp_(max=1)
+        rows = (gradient * shrink.to(gradient.dtype)).flatten(0, -2)
+        bands = [gram(band) for band in rows.tensor_split(ceil_div(rows.shape[1], _BAND), 1)]
+        new = Sensitivity(bands, len(rows), energy)
+        found[key] = found[key].plus(new) if key in found else new
 
     def attach(key: str, module: nn.Module, args: Any, output: Any) -> None:
         if output.requires_grad:
             output.register_hook(partial(add, key))
 
     with entered(owner_of(model, key).register_forward_hook(partial(attach, key)) for key in keys):
-        yield hessians
+        yield found
 
 
 @contextmanager

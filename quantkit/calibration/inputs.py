@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AutoProcessor
+from transformers import AutoFeatureExtractor, AutoProcessor
 
+from quantkit.calibration.forward import Inputs
 from quantkit.calibration.text import WINDOW, documents
 from quantkit.display import some_of
 from quantkit.errors import QuantkitError, warn
-
-Inputs = dict[str, Tensor]  # the keyword arguments of one forward call, with a batch of one
 
 _SOUNDS = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aiff")
 _IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
@@ -24,9 +22,9 @@ _LONGEST_SECONDS = 30
 _CHARACTERS_READ = 1 << 20
 
 
-def read_inputs(model_folder: Path, folder: Path, most: int) -> list[Inputs]:
+def read_inputs(model_folder: Path, folder: Path, most: int, trusted: bool = False) -> list[Inputs]:
     """The first `most` files, by name, of the kind that the model takes. Text goes by lines."""
-    processor = _load_processor(model_folder)
+    processor = _load_processor(model_folder, trusted)
     found = sorted(path for path in folder.rglob("*") if path.is_file())
     found = [p for p in found if not any(s.startswith(".") for s in p.relative_to(folder).parts)]
     ears = getattr(processor, "feature_extractor", processor)
@@ -66,15 +64,18 @@ def tokenize(tokenizer: Any, passages: Iterable[str]) -> list[Inputs]:
     return [dict(tokenizer(passage, **options)) for passage in passages]
 
 
-def _load_processor(folder: Path) -> Any:
-    try:
-        return AutoProcessor.from_pretrained(folder, trust_remote_code=False)  # type: ignore[no-untyped-call]
-    except Exception as error:  # each kind of processor fails in its own way
-        cause = textwrap.shorten(str(error), 200)
-        raise QuantkitError(
-            f"inputs go through the processor in {folder}, which does not load ({cause}); "
-            "add its files, or install what it needs"
-        ) from None
+def _load_processor(folder: Path, trusted: bool) -> Any:
+    """A speech encoder may come without the tokenizer that its full processor wants."""
+    causes = []
+    for auto in (AutoProcessor, AutoFeatureExtractor):
+        try:
+            return auto.from_pretrained(folder, trust_remote_code=trusted)
+        except Exception as error:  # each kind of processor fails in its own way
+            causes.append(textwrap.shorten(str(error), 200))
+    raise QuantkitError(
+        f"inputs go through the model's processor, which does not load ({causes[0]}); "
+        "add its files, or install what it needs"
+    )
 
 
 def _explained(read: Callable[[Path], list[Inputs]], path: Path) -> list[Inputs]:

@@ -31,7 +31,7 @@ def replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
 
 
 def first_tensor(output: Any) -> Tensor:
-    tensor: Tensor = output[0] if isinstance(output, tuple | list) else output
+    tensor: Tensor = output if isinstance(output, Tensor) or not output else output[0]
     return tensor
 
 

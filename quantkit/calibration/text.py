@@ -1,83 +1,164 @@
-"""Windows of tokens: from a user's file, or written by the model itself."""
+"""Windows of tokens from a user's text."""
 
 import json
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import psutil  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
-from tqdm import tqdm
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer
 
-from quantkit.calibration.blockwise import BlockModel, fast_dtype
+from quantkit.calibration.blockwise import BlockModel, is_causal
+from quantkit.checkpoint.files import CONFIG, side_files
 from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.tensor_file import read_json
+from quantkit.checkpoint.writer import write_side_files
 from quantkit.errors import QuantkitError, warn_once
 
 WINDOW = 512
 _FEWEST_TO_CALIBRATE = 512
-_CHARACTERS_PER_TOKEN = 32  # far above any tokenizer's mean, so the rest of a file is not needed
-_SAMPLED_AT_ONCE = 32
+_CHARACTERS_PER_TOKEN = 16  # far above any tokenizer's mean
+_CHARACTERS_SAMPLED = 1 << 23  # the start of a file, that calibration spreads its windows over
+_CHARACTERS_AT_ONCE = 1 << 17  # a tokenizer takes some 250 bytes for each
+_LONGEST_LINE = 1 << 25
+_TEXT_SUFFIXES = ".txt", ".md", ".json", ".jsonl", ".ndjson"
 
 
 def window_length(model: BlockModel) -> int:
     limit = getattr(model.model.config.get_text_config(), "max_position_embeddings", None)
-    return min(WINDOW, limit) if limit and limit > 0 else WINDOW
+    if not limit or limit < 0:
+        return WINDOW
+    return int(min(WINDOW, limit if is_causal(model.model) else limit - 2))  # RoBERTa starts at 2
 
 
-def windows_from(
-    model: BlockModel, folder: Path, file: Location | None, count: int, progress: bool
-) -> Tensor:
-    if file is not None:
-        return calibration_windows(model, folder, file, count)
-    model.probe()  # a model that cannot be calibrated is refused before it writes
-    return sample_windows(model, count, progress)
+def spread(total: int, count: int) -> Tensor:
+    """Up to `count` numbers below `total`, evenly spaced."""
+    count = min(count, total)
+    return torch.arange(count) * total // count
 
 
 def calibration_windows(model: BlockModel, folder: Path, file: Location, count: int) -> Tensor:
-    windows = read_windows(model, folder, file, count)
-    if windows.numel() < _FEWEST_TO_CALIBRATE:
-        raise QuantkitError(
-            f"{file} has under {_FEWEST_TO_CALIBRATE} tokens, too few to calibrate on; "
-            "add text, or leave --calibration out and the model writes its own"
-        )
-    if len(windows) < count:
-        warn_once(
-            f"{file} fills {len(windows)} of {count} windows of {windows.shape[1]} tokens; "
-            "more text would give a more accurate result"
-        )
-    return windows
+    """From all over the text, since neighbouring windows say much the same."""
+    tokenizer, length = tokenizer_of(model, folder), window_length(model)
+    before = frame(tokenizer)[0]
+    rows = _sampled_rows(model, tokenizer, Path(file), count, length - len(before))
+    return _framed(rows, before, [])
+
+
+def passages(
+    model: BlockModel, folder: Path, file: Location, count: int, cuts: Iterable[int]
+) -> list[Tensor]:
+    """For an encoder: batches of texts, each made by cutting two windows into `cuts` parts."""
+    tokenizer = tokenizer_of(model, folder)
+    before, after = frame(tokenizer)
+    length = min(window_length(model), tokenizer.model_max_length) - len(before + after)
+    rows, batches = _sampled_rows(model, tokenizer, Path(file), count, length), []
+    for pair, parts in zip(torch.split(rows, 2), cuts, strict=False):
+        width = min(max(length // parts, 16), rows.shape[1])
+        batches.append(_framed(pair.unfold(1, width, width).flatten(0, 1), before, after))
+    return batches
 
 
 def read_windows(model: BlockModel, folder: Path, file: Location, count: int) -> Tensor:
     """The first `count` windows of a file, or as many as it fills, or one short window."""
-    tokenizer, length = load_tokenizer(folder, model.purpose), window_length(model)
+    tokenizer, length = tokenizer_of(model, folder), window_length(model)
+    before, needed = frame(tokenizer)[0], count * length * _CHARACTERS_PER_TOKEN
+    text = _read(Path(file), tokenizer, needed, needed // 4)
+    return _framed(_rows(model, tokenizer, text, file, length - len(before))[:count], before, [])
+
+
+def frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The tokens that the tokenizer puts before and after a text. Gemma is lost without its BOS."""
+    bare, whole = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
+    start = next((n for n in range(len(whole)) if whole[n : n + len(bare)] == bare), None)
+    if start is None or not bare:
+        return whole[:1] if whole[:1] == [tokenizer.bos_token_id] else [], []
+    return whole[:start], whole[start + len(bare) :]
+
+
+def _framed(rows: Tensor, before: list[int], after: list[int]) -> Tensor:
+    start, end = (rows.new_tensor(ids).expand(len(rows), -1) for ids in (before, after))
+    return torch.cat([start, rows, end], 1)
+
+
+def _sampled_rows(model: BlockModel, tokenizer: Any, path: Path, count: int, length: int) -> Tensor:
+    excerpt = length * _CHARACTERS_PER_TOKEN
+    text = _read(path, tokenizer, max(_CHARACTERS_SAMPLED, count * excerpt), count * length * 2)
+    if len(text) > count * excerpt:
+        starts = spread(len(text), count).tolist()
+        text = "\n".join(text[start : start + excerpt] for start in starts)
+    rows = _rows(model, tokenizer, text, path, length)
+    if rows.numel() + len(rows) * (window_length(model) - length) < _FEWEST_TO_CALIBRATE:
+        raise QuantkitError(
+            f"{path} has under {_FEWEST_TO_CALIBRATE} tokens, too few to calibrate on; "
+            "add text, or leave --calibration out and a language model writes its own"
+        )
+    if len(rows) < count:
+        warn_once(
+            f"{path} fills {len(rows)} of {count} windows of {window_length(model)} tokens; "
+            "more text would give a more accurate result"
+        )
+    return rows[spread(len(rows), count)]
+
+
+def _rows(model: BlockModel, tokenizer: Any, text: str, file: Location, length: int) -> Tensor:
     ids: list[int] = []
-    try:
-        for document in documents(Path(file), tokenizer, count * length * _CHARACTERS_PER_TOKEN):
-            ids += tokenizer(document, add_special_tokens=False, verbose=False)["input_ids"]
-            if len(ids) >= count * length:
-                break
-    except UnicodeError:
-        raise QuantkitError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    # Pieces end before white space, so that no word or special token is cut.
+    limit = _CHARACTERS_AT_ONCE
+    for piece in re.finditer(rf".{{1,{limit}}}(?:(?<=\S)(?=\s)|\Z)|.{{{limit}}}", text, re.DOTALL):
+        ids += tokenizer(piece[0], add_special_tokens=False, verbose=False)["input_ids"]
     if len(ids) < 2:
         raise QuantkitError(f"{file} holds no text to speak of; name a file with more")
     if max(ids) >= model.vocabulary:
         raise QuantkitError(
-            f"the tokenizer in {folder} gives token {max(ids)}, but the model has only "
-            f"{model.vocabulary}; use the tokenizer that belongs to these weights"
+            f"the tokenizer gives token {max(ids)}, but the model has only {model.vocabulary}; "
+            "use the tokenizer that belongs to these weights"
         )
     length = min(length, len(ids))
-    return torch.tensor(ids[: min(count, len(ids) // length) * length]).view(-1, length)
+    return torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
 
 
-def load_tokenizer(folder: Path, purpose: str) -> Any:
+def _read(path: Path, tokenizer: Any, most: int, enough: int) -> str:
+    """Up to `most` characters of a file or folder. A fault past `enough` only ends them."""
+    found = (p for p in sorted(path.rglob("[!.]*")) if p.suffix.lower() in _TEXT_SUFFIXES)
+    parts, size = [], 0
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        for file in found if path.is_dir() else [path]:
+            for document in documents(file, tokenizer, most - size):
+                parts.append(document[: most - size])
+                if (size := size + len(document)) >= most:
+                    return "".join(parts)
+            parts += ["\n\n"] * path.is_dir()
+    except QuantkitError as error:
+        if size < enough:
+            raise
+        warn_once(f"only the text before this fault is used: {error}")
+    return "".join(parts)
+
+
+@contextmanager
+def readable_copy(folder: Path) -> Iterator[Path]:
+    """A model's small files as plain UTF-8, since transformers reads no byte order mark."""
+    with TemporaryDirectory(prefix="quantkit-") as copy:
+        config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+        write_side_files(Path(copy), config, side_files(folder))
+        yield Path(copy)
+
+
+def tokenizer_of(model: BlockModel, folder: Path) -> Any:
+    return load_tokenizer(folder, model.purpose, model.trusted is not None)
+
+
+def load_tokenizer(folder: Path, purpose: str, trust_remote_code: bool = False) -> Any:
+    try:
+        with readable_copy(folder) as copy:
+            tokenizer = AutoTokenizer.from_pretrained(copy, trust_remote_code=trust_remote_code)
     except Exception as error:  # each kind of tokenizer fails in its own way
         cause = textwrap.shorten(str(error), 200)
     else:
@@ -91,15 +172,20 @@ def load_tokenizer(folder: Path, purpose: str) -> Any:
 
 
 def documents(path: Path, tokenizer: Any, most_characters: int) -> Iterator[str]:
+    """The records of JSON Lines, or plain text by its lines. None is over `most_characters`."""
     with path.open(encoding="utf-8-sig") as file:
-        head = file.read(most_characters)
-        if "\0" in head:
-            raise QuantkitError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as such")
-        if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\{ *"', head):
-            lines = chain((head + file.readline()).split("\n"), file)
-            yield from _records(path, lines, tokenizer)
-        else:
-            yield head
+        lines = iter(partial(file.readline, _LONGEST_LINE), "")
+        try:
+            if "\0" in (head := file.read(4096)):
+                raise QuantkitError(
+                    f"{path} holds NUL bytes, so it is not UTF-8 text; save it as such"
+                )
+            file.seek(0)
+            is_json = path.suffix.lower() in _TEXT_SUFFIXES[2:] or re.match(r'\s*\{ *"', head)
+            for document in _records(path, lines, tokenizer) if is_json else lines:
+                yield document[:most_characters]
+        except UnicodeError:
+            raise QuantkitError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def _records(path: Path, lines: Iterable[str], tokenizer: Any) -> Iterator[str]:
@@ -107,6 +193,8 @@ def _records(path: Path, lines: Iterable[str], tokenizer: Any) -> Iterator[str]:
         if not line.strip():
             continue
         where = f"line {number} of {path}"
+        if len(line) == _LONGEST_LINE:
+            raise QuantkitError(f"{where} has over {_LONGEST_LINE:,} characters; split it up")
         try:
             record = json.loads(line.lstrip("\ufeff"))  # joined files keep their marks
         except (ValueError, RecursionError):
@@ -136,56 +224,3 @@ def _chat(messages: list[Any], tokenizer: Any, where: str) -> str:
         return str(tokenizer.apply_chat_template(messages, tokenize=False))
     except Exception as error:  # a template may raise anything
         raise QuantkitError(f"the model's chat template rejects {where} ({error})") from None
-
-
-@torch.no_grad()
-def sample_windows(
-    model: BlockModel, count: int, progress: bool, seed: int = 0, length: int | None = None
-) -> Tensor:
-    """Text at temperature 1, so with the model's own distribution, from varied first tokens."""
-    device, dtype, length = model.device, fast_dtype(model.device), length or window_length(model)
-    resident = _blocks_that_fit(model, dtype)
-    if resident < len(model.blocks):
-        warn_once(
-            f"only {resident} of {len(model.blocks)} blocks fit in memory, so writing calibration "
-            "text reads the others again for each token; --calibration FILE is much faster"
-        )
-    held = chain(model.outer_keys, *(model.keys(index) for index in range(resident)))
-    settings = GenerationConfig(  # type: ignore[no-untyped-call]
-        do_sample=True,
-        top_k=0,
-        min_new_tokens=length - 1,
-        max_new_tokens=length - 1,
-        use_cache=True,
-    )
-    windows = []
-    with (
-        model.holding(held, dtype),
-        model.streaming(range(resident, len(model.blocks)), dtype),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
-        tqdm(desc="Writing text", total=count * (length - 1), disable=not progress) as bar,
-    ):
-        torch.manual_seed(seed)
-
-        def tick(ids: Tensor, scores: Tensor) -> Tensor:
-            bar.update(len(ids))
-            return scores
-
-        starts = torch.randint(model.vocabulary, (count, 1))
-        begin = model.model.generation_config.bos_token_id
-        if isinstance(begin, int) and begin < model.vocabulary:
-            starts[::4] = begin
-        for ids in torch.split(starts.to(device), _SAMPLED_AT_ONCE):
-            mask = torch.ones_like(ids)
-            windows.append(model.model.generate(ids, settings, [tick], attention_mask=mask).cpu())
-    return torch.cat(windows)
-
-
-def _blocks_that_fit(model: BlockModel, dtype: torch.dtype) -> int:
-    """In two thirds of the free memory. The rest is for the cache of keys and values."""
-    on_gpu = model.device.type == "cuda"
-    free = torch.cuda.mem_get_info(model.device)[0] if on_gpu else psutil.virtual_memory().available
-    total = sum(parameter.numel() for parameter in model.model.parameters())
-    sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in model.blocks]
-    room = free * 2 // 3 // dtype.itemsize - (total - sum(sizes))
-    return int(min(max(room // max(sizes), 0), len(sizes)))

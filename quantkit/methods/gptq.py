@@ -5,7 +5,8 @@ each input's error is fed back into the inputs not yet rounded. G is the same pr
 gradients at the outputs, and feeds errors back across channels, in a few passes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from quantkit.methods.in_order import round_in_order
+from quantkit.methods.polish import polish
 from quantkit.methods.rounding import round_to_codes
 from quantkit.methods.scale_search import search_scales
 from quantkit.scheme import Scheme
@@ -20,9 +22,9 @@ from quantkit.weight import decode
 
 _PASSES = 8
 # Each damping is a floor, and a multiple of the Hessian's width per token seen.
-INPUT_DAMPING = 0.01, 0.5
-REFIT_DAMPING = 0.01, 8.0  # a refit has far more freedom than rounding to fit the text alone
-OUTPUT_DAMPING = 0.05, 2.0
+INPUT_DAMPING = 0.01, 2.0
+REFIT_DAMPING = 0.01, 16.0  # a refit has far more freedom than rounding to fit the text alone
+OUTPUT_DAMPING = 0.1, 4.0
 _MAX_DRIFT = 0.75  # of a channel's norm. Zeros are 1 away, and another channel about 1.4.
 
 
@@ -42,6 +44,10 @@ class Rounded(NamedTuple):
     @staticmethod
     def cat(parts: Sequence["Rounded"]) -> "Rounded":
         return Rounded(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+# Given a way to round some channels, and how many there are: all of them, rounded.
+Share = Callable[[Callable[[slice], Rounded], int], Rounded]
 
 
 class FactoredHessian:
@@ -67,17 +73,18 @@ class FactoredHessian:
         del damped
         self.factor = lower.flip(0, 1)
 
+    @cached_property
+    def matrix(self) -> Tensor:
+        """The damped Hessian in the order of the inputs, in units of its mean diagonal."""
+        factor = self.factor[self.order.argsort()]
+        return torch.mm(factor, factor.mT)
+
     def solve(self, rows: Tensor) -> Tensor:
         """`rows` times the inverse of the damped Hessian."""
         rows = rows[:, self.order] / self.unit
         rows = torch.linalg.solve_triangular(self.factor.mT, rows, upper=False, left=False)
         rows = torch.linalg.solve_triangular(self.factor, rows, upper=True, left=False)
         return rows[:, self.order.argsort()]
-
-
-def drift_limit(weight: Tensor) -> Tensor:
-    """How far gptq moves each channel at most, unless plain rounding itself goes further."""
-    return _MAX_DRIFT * weight.square().sum(-1).sqrt()
 
 
 def round_plainly(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> Rounded:
@@ -94,13 +101,18 @@ def round_calibrated(
     bands: Sequence[FactoredHessian],
     scheme: Scheme,
     dtype: torch.dtype,
+    share: Share = lambda round_some, count: round_some(slice(count)),
 ) -> Rounded:
     """Codes close to the float32 [N, K] `target`, which is `weight` after any refit.
 
     `bands` are the diagonal blocks of G, in order. With none, channels are independent.
     """
+
+    def round_all(rows: Tensor, aims: Tensor) -> Rounded:
+        return share(lambda s: _round_channels(rows[s], aims[s], inputs, scheme, dtype), len(rows))
+
     if not bands:
-        return _round_channels(weight, target, inputs, scheme, dtype)
+        return round_all(weight, target)
     errors = torch.zeros_like(target)
     firsts = accumulate((len(band.order) for band in bands[:-1]), initial=0)
     orders = [band.order + first for band, first in zip(bands, firsts, strict=True)]
@@ -116,7 +128,7 @@ def round_calibrated(
                 carry = torch.linalg.solve_triangular(own, earlier, upper=True, left=False)
                 aims[-1].addmm_(carry.mT, errors[order[:start]])
         if len(chosen := torch.cat(channels)):
-            parts.append(_round_channels(weight[chosen], torch.cat(aims), inputs, scheme, dtype))
+            parts.append(round_all(weight[chosen], torch.cat(aims)))
             errors[chosen] = target[chosen] - parts[-1].values(scheme)
             visited.append(chosen)
     return Rounded.cat(parts).take(torch.cat(visited).argsort())
@@ -126,18 +138,20 @@ def _round_channels(
     weight: Tensor, target: Tensor, inputs: FactoredHessian, scheme: Scheme, dtype: torch.dtype
 ) -> Rounded:
     # No weighting of the inputs predicts the best scales, since error feedback moves later inputs.
-    # So several weightings run side by side, and each channel keeps the one with the least loss.
+    # So two weightings run side by side, and each channel keeps the one with the least loss.
     lasting = inputs.factor.diagonal().square()[inputs.order.argsort()]  # net of error feedback
-    weightings = torch.stack([lasting, lasting.sqrt(), lasting**1.5, inputs.diagonal])
+    weightings = torch.stack([lasting, lasting.sqrt()])
     scales, zeros = (t.flatten(0, 1) for t in search_scales(target, weightings, scheme, dtype))
     copies = target.repeat(len(weightings), 1)
     codes, losses = round_in_order(copies, scales, zeros, inputs.order, inputs.factor, scheme)
     n = len(target)
     best = losses.view(-1, n).argmin(0) * n + torch.arange(n, device=target.device)
-    rounded = Rounded(codes, scales.to(dtype), zeros.to(torch.uint8)).take(best)
+    codes, scales, zeros = Rounded(codes, scales.to(dtype), zeros.to(torch.uint8)).take(best)
+    rounded = Rounded(*polish(target, codes, scales, zeros, inputs.matrix, scheme), zeros)
     # A channel past the limit has overfitted the calibration text. `verify` checks this limit.
-    drift = torch.linalg.vector_norm(rounded.values(scheme) - weight, dim=-1)
-    if (strays := ~(drift <= drift_limit(weight))).any():
+    values = rounded.values(scheme)
+    is_near = torch.linalg.vector_norm(values - weight, dim=-1) <= _MAX_DRIFT * weight.norm(dim=-1)
+    if (strays := ~(is_near & values.to(dtype).isfinite().all(-1))).any():
         for part, plain in zip(rounded, round_plainly(weight[strays], scheme, dtype), strict=True):
             part[strays] = plain
     return rounded

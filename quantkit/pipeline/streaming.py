@@ -4,10 +4,12 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
 from quantkit import __version__
+from quantkit.calibration.options import Calibration, Ranks
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.journal import Journal
 from quantkit.checkpoint.manifest import Entry
@@ -17,8 +19,10 @@ from quantkit.checkpoint.staging import check_output, staged
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.writer import finish_checkpoint, split_into_shards
 from quantkit.devices import choose_device
+from quantkit.display import some_of
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import CALIBRATED
+from quantkit.pipeline.conversion import exports_possible
 from quantkit.pipeline.model_card import CARD, model_card
 from quantkit.pipeline.opening import as_model
 from quantkit.pipeline.plan import Recipe, check_ties, pinned_names, plan
@@ -38,6 +42,7 @@ def quantize_checkpoint(
     overrides: Mapping[str, str] | None = None,
     dtype: torch.dtype | str | None = None,
     calibration: Location | None = None,
+    calibration_tokens: int | None = None,
     target_size: int | str | None = None,
     adapter: Location | None = None,
     revision: str | None = None,
@@ -56,9 +61,13 @@ def quantize_checkpoint(
     """
     recipe = Recipe.of(bits, group_size, method, zero_point, embeddings, overrides, dtype)
     team = TEAM.get() or Team()
-    calibration = None if calibration is None else as_path(calibration)
-    _check_calibration(method, calibration, target_size, team)
-    place = team.place(choose_device(device))
+    place, data = (
+        team.place(choose_device(device)),
+        None if calibration is None else as_path(calibration),
+    )
+    ranks = Ranks(team.rank, team.size)
+    calibrating = Calibration(place, data, calibration_tokens, trust_remote_code, progress, ranks)
+    _check_calibration(calibrating, method, method == CALIBRATED or target_size is not None)
     check_output(Path(output), [Path(source)], overwrite)  # before a download, not after it
     opened = open_source(source, revision, subfolder, headers_only=dry_run and target_size is None)
     trusted = opened.path if trust_remote_code else None
@@ -71,45 +80,57 @@ def quantize_checkpoint(
     roles, notes = checkpoint_roles(opened.config, opened.shapes, trusted)
     entries = [entry for entry in plan(specs, roles, recipe) if entry.name not in opened.copies]
     opened = replace(opened, tensors={entry.name: opened.tensors[entry.name] for entry in entries})
+    files = {"--calibration": calibration, "--adapter": adapter}
+    options: dict[str, object] = {
+        "--target-size": target_size,
+        "--revision": revision,
+        "--subfolder": subfolder,
+    }
+    options |= {flag: Path(file).name for flag, file in files.items() if file}
+    options["--calibration-tokens"] = calibration_tokens
+    if len(set(team.meet(json.dumps([_describe(entries, opened, place), options])))) > 1:
+        raise QuantkitError(
+            "the ranks differ in source, options, version or kind of device; start every rank alike"
+        )
     if target_size is not None:
         from quantkit.calibration.budget import fit_to_size
 
+        # The model card at its longest, so that the smallest size does not depend on the target.
+        longest = replace(recipe, method=CALIBRATED), options | {"--target-size": "0" * 40}
         pinned = pinned_names(specs, roles, recipe)
-        entries = fit_to_size(opened, entries, target_size, calibration, place, progress, pinned)
+        entries = fit_to_size(
+            opened,
+            entries,
+            target_size,
+            calibrating,
+            pinned,
+            lambda e: model_card(opened, e, *longest),
+        )
         check_ties(entries, roles)
-    notes = [*opened.notes, *notes]
+    notes = [*opened.notes, *notes, exports_possible(entries, opened.config)]
     if dry_run:
         return summarize(output, entries, [*notes, "This was a dry run: nothing was written."])
+    planned = entries
     if team.rank:
-        _follow(team, opened, entries, place)
+        entries = _follow(team, opened, entries, calibrating)
     else:
-        files = {"--calibration": calibration, "--adapter": adapter}
-        options = {"--target-size": target_size, "--revision": revision, "--subfolder": subfolder}
-        options |= {flag: Path(file).name for flag, file in files.items() if file}
         card = model_card(opened, entries, recipe, options)
-        entries, reused = _lead(
-            team, opened, entries, card, Path(output), calibration, place, overwrite, progress
-        )
+        entries, reused = _lead(team, opened, entries, card, Path(output), calibrating, overwrite)
         notes += [f"Resumed: {reused} tensors came from an earlier run."] if reused else []
+    if plain := [now.name for now, then in zip(entries, planned, strict=True) if now != then]:
+        notes.append(f"Calibration did not reach {some_of(plain, 3)}, so they were rounded by rtn.")
     team.meet()
     return summarize(output, entries, notes)
 
 
-def _check_calibration(
-    method: str, calibration: Location | None, target_size: int | str | None, team: Team
-) -> None:
-    calibrates = method == CALIBRATED or target_size is not None
-    if calibration is not None and not calibrates:
+def _check_calibration(options: Calibration, method: str, calibrates: bool) -> None:
+    data, tokens = options.data, options.tokens
+    if (data is not None or tokens is not None) and not calibrates:
         raise QuantkitError(f"{method} uses no calibration text; pass --method gptq, or drop it")
-    if calibration is not None and not Path(calibration).is_file():
-        raise QuantkitError(
-            f"there is no calibration file {str(calibration)!r}; name a file on disk"
-        )
-    if calibrates and team.size > 1:
-        raise QuantkitError(
-            "gptq and --target-size go through the layers in order, which ranks cannot share; "
-            "run them without torchrun"
-        )
+    if data is not None and not (data.is_file() or data.is_dir()):
+        raise QuantkitError(f"there is no calibration file {str(data)!r}; name a file or a folder")
+    if tokens is not None and (type(tokens) is not int or not 512 <= tokens <= 1 << 24):
+        raise QuantkitError(f"--calibration-tokens must be from 512 to {1 << 24}, not {tokens!r}")
 
 
 def _lead(
@@ -118,31 +139,24 @@ def _lead(
     entries: list[Entry],
     card: str,
     output: Path,
-    calibration: Location | None,
-    device: torch.device,
+    options: Calibration,
     overwrite: bool,
-    progress: bool,
 ) -> tuple[list[Entry], int]:
     """The entries as written, and how many of this rank's were left by an earlier run."""
+    device, progress = options.device, options.progress
     job, stamps = _describe(entries, source, device), _stamps(source.weight_files)
-    text = calibration and manifest.file_checksum(Path(calibration))
+    data = [options.data, *sorted(options.data.rglob("*"))] if options.data else []
+    text = [options.tokens, *(manifest.file_checksum(path) for path in data if path.is_file())]
     # A copy can keep a file's mtime, but never its ctime.
     changes = [path.stat().st_ctime_ns for path in sorted(source.weight_files)]
     sides = [manifest.file_checksum(path) for path in source.side_files.values()]
     key = manifest.text_checksum(json.dumps([job, stamps, changes, sides, text]))
     nbytes = sum(entry.nbytes for entry in entries)
     with staged(output, source.files, overwrite, nbytes, key) as folder:
-        calibrated: Calibrated = {}
-        if any(entry.packing and entry.packing.method == CALIBRATED for entry in entries):
-            from quantkit.calibration.driver import calibrate
-
-            (scratch := folder.with_name("scratch")).mkdir(exist_ok=True)
-            calibrated = calibrate(source, entries, calibration, device, scratch, progress)
-            names = set(calibrated)
-            entries = [entry if entry.name in names else _rounded(entry) for entry in entries]
+        entries, calibrated = _calibrate(source, entries, options, folder.with_name("scratch"))
         shards = split_into_shards(entries)
         journal = Journal(folder, shards, team.rank)
-        team.meet(json.dumps([job, str(folder)]))
+        team.meet(str(folder))
         mine = team.share(entries)
         reused = write_entries(journal, mine, source, calibrated, device, progress)
         team.meet()
@@ -158,20 +172,33 @@ def _lead(
     return entries, reused
 
 
-def _follow(team: Team, source: Source, entries: list[Entry], device: torch.device) -> None:
-    job, folder = json.loads(team.meet()[0])
-    if job != _describe(entries, source, device):
-        raise QuantkitError(
-            f"rank {team.rank} has another source, options, version or kind of device than "
-            "rank 0; start every rank alike"
-        )
+def _follow(team: Team, source: Source, entries: list[Entry], options: Calibration) -> list[Entry]:
+    with TemporaryDirectory(prefix="quantkit-") as scratch:
+        entries, calibrated = _calibrate(source, entries, options, Path(scratch))
+    folder = team.meet()[0]
     if not Path(folder).is_dir():
         raise QuantkitError(
             f"rank {team.rank} cannot see {folder}; put the output on a shared file system"
         )
     journal = Journal(Path(folder), split_into_shards(entries), team.rank)
-    write_entries(journal, team.share(entries), source, {}, device, progress=False)
+    names = set(calibrated)  # rank 0 has those, and writes them
+    mine = [entry for entry in team.share(entries) if entry.name not in names]
+    write_entries(journal, mine, source, {}, options.device, progress=False)
     team.meet()
+    return entries
+
+
+def _calibrate(
+    source: Source, entries: list[Entry], options: Calibration, scratch: Path
+) -> tuple[list[Entry], Calibrated]:
+    """The plan with rtn for what calibration did not reach, and the weights that it did."""
+    if not any(entry.packing and entry.packing.method == CALIBRATED for entry in entries):
+        return entries, {}
+    from quantkit.calibration.driver import calibrate
+
+    scratch.mkdir(exist_ok=True)
+    names = set(calibrated := calibrate(source, entries, options, scratch))
+    return [entry if entry.name in names else _rounded(entry) for entry in entries], calibrated
 
 
 def _describe(entries: list[Entry], source: Source, device: torch.device) -> str:
@@ -185,6 +212,6 @@ def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
 
 
 def _rounded(entry: Entry) -> Entry:
-    if entry.packing is None:
+    if entry.packing is None or entry.packing.method != CALIBRATED:
         return entry
     return replace(entry, packing=replace(entry.packing, method="rtn"))

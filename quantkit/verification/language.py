@@ -12,7 +12,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from quantkit.calibration.blockwise import BlockModel
-from quantkit.calibration.text import read_windows, sample_windows, window_length
+from quantkit.calibration.sampling import sample_windows
+from quantkit.calibration.text import read_windows, window_length
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.verification.quality import Quality, divergence, loss_share
 from quantkit.verification.running import decoding_faults
@@ -36,6 +37,7 @@ class LanguageCheck:
         both = filter(None, (ours, original))
         self.models = [BlockModel(w.config, w.shapes, w.read, device, _PURPOSE) for w in both]
         self._text = text
+        self.models[-1].folder = (original or ours).folder
         if original and len({model.vocabulary for model in self.models}) > 1:
             raise QuantkitError(
                 f"{original.folder} has another vocabulary; name the original model"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,8 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import GenerationConfig
 
-from quantkit.calibration.inputs import Inputs, read_inputs, read_passages, tokenize
+from quantkit.calibration.forward import SOUND, Inputs, continued, on_device, run_model, write
+from quantkit.calibration.inputs import read_inputs, read_passages, tokenize
 from quantkit.calibration.text import load_tokenizer
 from quantkit.errors import QuantkitError
 from quantkit.hf.architecture import build_on_meta, no_progress_bars
@@ -27,18 +28,9 @@ from quantkit.verification.weights import Weights
 _PURPOSE = "measuring quality"
 _MOST_INPUTS = 256
 _MOST_WRITTEN_FOR = 64  # inputs, where each takes a decode loop
-_MOST_NEW_TOKENS = 96
 _INPUTS_FOR_SHARES = 32
 _NEIGHBOURS = 5
 _FEWEST_FOR_NEIGHBOURS = 20
-_SOUND = {"input_features", "input_values"}
-
-
-class _Output(NamedTuple):
-    """Logits [predictions, choices] and hidden states [positions, width], if a model has them."""
-
-    logits: Tensor | None
-    states: Tensor | None
 
 
 class OutputCheck:
@@ -104,27 +96,27 @@ class OutputCheck:
         self._calls: list[Inputs] = []
         kls, agreements, vectors, edits, words = [], [], [], 0, 0
         for inputs in tqdm(self._inputs, "Scoring", unit="input", disable=not progress):
-            call = inputs = _on(original, inputs)
+            call = inputs = on_device(original, inputs)
             try:
                 if original.can_generate():  # both then predict what the original writes
-                    call = _continued(original, inputs, written := _write(original, inputs))
-                theirs = _run(original, call)
+                    call = continued(original, inputs, written := write(original, inputs))
+                theirs = run_model(original, call)
             except (TypeError, ValueError, IndexError, RuntimeError) as error:
                 raise QuantkitError(
                     f"{self._cls.__name__} does not run on these {self._kind} ({error})"
                 ) from None
             self._calls.append(call)
-            found = _run(ours, call)
+            found = run_model(ours, call)
             if theirs.logits is not None and found.logits is not None:
                 kls.append(divergence(theirs.logits, found.logits))
                 agreements.append(theirs.logits.argmax(-1) == found.logits.argmax(-1))
             if theirs.states is not None and found.states is not None:
                 vectors.append(torch.stack([found.states.mean(0), theirs.states.mean(0)]))
-            if _SOUND & inputs.keys() and self._tokenizer and theirs.logits is not None:
+            if SOUND & inputs.keys() and self._tokenizer and theirs.logits is not None:
                 assert found.logits is not None
                 heard = [each.argmax(-1) for each in (found.logits, theirs.logits)]
                 if original.can_generate():
-                    heard = [_write(ours, inputs)[0], written[0]]
+                    heard = [write(ours, inputs)[0], written[0]]
                 said, meant = (self._words(ids) for ids in heard)
                 edits, words = edits + _edit_distance(said, meant), words + len(meant)
         figures: dict[str, Any] = {"word_error": edits / words if words else None}
@@ -149,7 +141,7 @@ class OutputCheck:
     @torch.no_grad()
     def running_faults(self, load: Callable[[], Any]) -> list[str]:
         def outputs(model: Any) -> Tensor:
-            runs = (_run(model, _on(model, call)) for call in self._calls[:4])
+            runs = (run_model(model, on_device(model, call)) for call in self._calls[:4])
             return torch.cat([next(x for x in run[::-1] if x is not None) for run in runs])
 
         model = load()
@@ -167,7 +159,7 @@ class OutputCheck:
         ours.requires_grad_()
         for call in tqdm(self._calls[:_INPUTS_FOR_SHARES], "Attributing", disable=not progress):
             with torch.enable_grad():
-                found, theirs = _run(ours, call), _run(original, call)
+                found, theirs = run_model(ours, call), run_model(original, call)
                 if found.logits is not None and theirs.logits is not None:
                     loss = divergence(theirs.logits, found.logits).mean()
                 else:
@@ -180,56 +172,6 @@ class OutputCheck:
             share = sum(loss_share(held[0][k], held[1][k]) for k in route.targets if k in held[0])
             shares |= dict.fromkeys(route.sources, share / len(route.sources))
         return shares
-
-
-def _on(model: Any, inputs: Inputs) -> Inputs:
-    return {
-        name: value.to(model.device, model.dtype if value.is_floating_point() else None)
-        for name, value in inputs.items()
-        if name != "token_type_ids" or not model.config.is_encoder_decoder
-    }
-
-
-def _write(model: Any, inputs: Inputs) -> Tensor:
-    """The greedy output, with all that precedes it in the decoder."""
-    room = getattr(model.config, "max_target_positions", None) or 2 * _MOST_NEW_TOKENS
-    options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
-    written = model.generate(**inputs, max_new_tokens=min(_MOST_NEW_TOKENS, room // 2), **options)
-    sequences: Tensor = written["sequences"]
-    return sequences
-
-
-def _continued(model: Any, inputs: Inputs, written: Tensor) -> Inputs:
-    if model.config.is_encoder_decoder:
-        return inputs | {"decoder_input_ids": written[:, :-1]}
-    prompt, call = inputs["input_ids"], dict(inputs)
-    for name, value in inputs.items():
-        if value.shape == prompt.shape:
-            more = written.shape[1] - 1 - prompt.shape[1]
-            call[name] = F.pad(value, (0, more), value=int(name == "attention_mask"))
-    count = written.shape[1] - prompt.shape[1]
-    scored = torch.arange(written.shape[1] - 1, device=written.device)[-count:]
-    return call | {"input_ids": written[:, :-1], "logits_to_keep": scored}
-
-
-def _run(model: Any, call: Inputs) -> _Output:
-    if model.can_generate():
-        return _Output(model(**call).logits[0].float(), None)
-    if hasattr(model, "get_text_features"):  # two towers, of which these inputs reach one
-        tower = "text" if "input_ids" in call else "audio" if _SOUND & call.keys() else "image"
-        return _Output(None, getattr(model, f"get_{tower}_features")(**call).pooler_output.float())
-    if model.config.is_encoder_decoder and model.base_model is model:
-        model = model.get_encoder()
-    output = model(**call, output_hidden_states=True)
-    logits, states = output.get("logits"), output.get("last_hidden_state")
-    if states is None:
-        states = (output.get("hidden_states") or output["decoder_hidden_states"])[-1]
-    if states.ndim == 4:  # a feature map has its channels first
-        states = states.movedim(1, -1)
-    has_choices = logits is not None and logits.ndim < 4 and logits.shape[-1] > 1
-    return _Output(
-        logits.flatten(0, -2).float() if has_choices else None, states.flatten(0, -2).float()
-    )
 
 
 def _agreement(vectors: Tensor) -> tuple[float, float | None]:

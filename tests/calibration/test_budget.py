@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.calibration.budget import allocate, parse_size
+from quantkit.calibration.budget import allocate, allocate_cautiously, parse_size
 from tests.language import kl, language_model, write_text
 
 
@@ -41,7 +41,7 @@ def test_the_whole_folder_fits_from_the_smallest_size_up(kind, method, tmp_path,
         sizes.append(on_disk(output))
         assert sizes[-1] <= budget
         assert quantkit.verify(output, source, device="cpu").ok
-    assert sizes[1] - sizes[0] > 25_000
+    assert sizes[1] - sizes[0] > 25_000 and least - sizes[0] < 1500
     quantkit.load(output, device)
 
 
@@ -86,6 +86,13 @@ def test_an_allocation_fits_and_leaves_no_gain_that_would(units, spare):
     assert left >= 0
     for unit, (size, loss) in zip(units, chosen, strict=True):
         assert all(other >= loss for cost, other in unit if cost - size <= left)
+
+
+def test_a_doubtful_trade_leaves_the_uniform_scheme_alone():
+    sizes = [[1, 2, 3]] * 2
+    assert allocate(sizes, doubtful := [[12, 10, 9], [20, 10, 7]], 4) == [0, 2]
+    assert allocate_cautiously(sizes, doubtful, 4, 0) == [1, 1]
+    assert allocate_cautiously(sizes, [[11, 10, 9], [20, 10, 2]], 4, 0) == [0, 2]
 
 
 def test_sizes_as_people_write_them():

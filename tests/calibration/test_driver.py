@@ -1,16 +1,22 @@
+import resource
+import subprocess
+import sys
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.calibration import driver
-from quantkit.calibration import text as texts
+from quantkit.calibration import block
 from quantkit.calibration.block import BlockCalibration
+from quantkit.calibration.blockwise import BlockModel
 from quantkit.errors import warn_once
 from quantkit.methods import gptq as method
 from tests.language import KINDS, LENGTH, WORDS, kl, language_model, write_text
-from tests.support import contents, saved_model
+from tests.support import contents, edit_json
+
+pytestmark = pytest.mark.filterwarnings("ignore:quantkit.* fills")
 
 
 @pytest.fixture
@@ -46,7 +52,7 @@ def test_the_refit_makes_up_for_earlier_layers(tmp_path, text, monkeypatch):
     source = language_model(tmp_path / "source")
     options = dict(bits=8, group_size=-1, overrides={"*.0.*_proj": "int4-pc"})
     write_text(text, 128 * LENGTH)
-    monkeypatch.setattr(driver, "window_count", lambda _: 128)
+    options["calibration_tokens"] = 128 * LENGTH
     refitted = kl(source, gptq(source, "refitted", text, **options))
     monkeypatch.setattr(method, "REFIT_DAMPING", (1e9, 0))
     assert refitted < 0.8 * kl(source, gptq(source, "unfitted", text, **options))
@@ -82,7 +88,7 @@ def test_without_a_file_the_model_writes_its_own_text(tmp_path, device):
 def test_a_model_too_large_to_hold_writes_the_same_text(tmp_path, monkeypatch, device):
     source = language_model(tmp_path / "source")
     held = contents(gptq(source, "held", None, device))
-    monkeypatch.setattr(texts, "_blocks_that_fit", lambda *_: 1)
+    monkeypatch.setattr(BlockModel, "_blocks_that_fit", lambda *_: 1)
     warn_once.cache_clear()
     with pytest.warns(UserWarning, match="only 1 of 2 blocks fit"):
         assert contents(gptq(source, "streamed", None, device)) == held
@@ -101,9 +107,11 @@ def test_only_one_block_is_in_memory(tmp_path, text, monkeypatch):
     assert held == {frozenset(["model.layers.0"]), frozenset(["model.layers.1"])}
 
 
-@pytest.mark.parametrize("kind", ["GPT2", "Mixtral"])
+@pytest.mark.parametrize(
+    ("kind", "damage"), [("GPT2", "block-0"), ("Llama", "gradients-1"), ("Mixtral", None)]
+)
 def test_a_stopped_run_resumes_at_its_block_with_the_same_bytes(
-    kind, tmp_path, text, monkeypatch, device
+    kind, damage, tmp_path, text, monkeypatch, device
 ):
     source = language_model(tmp_path / "source", kind)
     clean = contents(gptq(source, "clean", text, device))
@@ -118,8 +126,12 @@ def test_a_stopped_run_resumes_at_its_block_with_the_same_bytes(
     monkeypatch.setattr(BlockCalibration, "quantize", stop_once)
     with pytest.raises(KeyboardInterrupt):
         gptq(source, "out", text, device)
+    if damage:
+        (path,) = tmp_path.glob(f".out.partial/**/{damage}.pt")
+        data = path.read_bytes()
+        path.write_bytes(data[: len(data) // 2] + b"x" * 64 + data[len(data) // 2 + 64 :])
     assert contents(gptq(source, "out", text, device)) == clean
-    assert started == [0, 1, 1]
+    assert started == ([0, 1, 0, 1] if damage == "block-0" else [0, 1, 1])
 
 
 def test_experts_that_see_no_token_are_still_rounded_well(tmp_path, text, device):
@@ -135,11 +147,73 @@ def test_experts_that_see_no_token_are_still_rounded_well(tmp_path, text, device
     assert (ours - original).norm() < 0.1 * original.norm()
 
 
-@pytest.mark.parametrize("kind", ["bert", "t5"])
-def test_other_models_are_told_that_it_does_not_apply(kind, tmp_path, text):
-    with pytest.raises(QuantkitError, match="gptq applies only to causal language models"):
-        gptq(saved_model(tmp_path / "source", kind), "out", text)
-    assert not (tmp_path / "out").exists()
+def test_a_full_disk_is_named_and_leaves_the_work_to_resume(tmp_path, text):
+    source, limits = language_model(tmp_path / "source"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(QuantkitError, match=r"could not write .* too large.* resume"):
+            gptq(source, "out", text)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_an_attention_sink_counts_for_more_than_one_token(tmp_path, monkeypatch):
+    def make_a_sink(model):
+        """Every query matches the first token's key, along a pair of axes that barely turns."""
+        attention = model.model.layers[0].self_attn
+        model.model.embed_tokens.weight[:, 0] = 0
+        model.model.embed_tokens.weight[1, 0] = 0.3
+        attention.k_proj.weight[23, 0], attention.q_proj.bias[[23, 71]] = 3, 4
+
+    settings = dict(num_hidden_layers=1, attention_bias=True)
+    source = language_model(tmp_path / "source", change=make_a_sink, bos="user", **settings)
+    write_text(text := tmp_path / "text.txt")
+    name, dense = "model.layers.0.self_attn.v_proj.weight", load_file(source / "model.safetensors")
+
+    def error_at_the_sink(output):
+        error = quantkit.load_weights(gptq(source, output, text))[name].dequantize() - dense[name]
+        return (error @ dense["model.embed_tokens.weight"][1]).norm()
+
+    emphasized = error_at_the_sink("emphasized")
+    monkeypatch.setattr(block, "_EMPHASIS", (torch.inf, 1))
+    assert emphasized < 0.6 * error_at_the_sink("plain")
+
+
+def test_two_ranks_lose_what_one_does(tmp_path, text):
+    source = language_model(tmp_path / "source", "Mixtral")
+    alone = kl(source, gptq(source, "alone", text, target_size="260kB"))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = ["quantize", source, tmp_path / "both", "--method", "gptq", "--calibration", text]
+    options = ["--target-size", "260kB", "--group-size", "32", "--device", "cpu"]
+    subprocess.run(
+        [*torchrun, "--local-addr=127.0.0.1", "-m", "quantkit", *command, *options], check=True
+    )
+    assert quantkit.verify(tmp_path / "both", source, device="cpu").faults == []
+    assert kl(source, tmp_path / "both") == pytest.approx(alone, rel=0.1)
+    plans = ([t.scheme for t in quantkit.inspect(tmp_path / n).tensors] for n in ("alone", "both"))
+    assert next(plans) == next(plans)
+
+
+def test_a_repositorys_own_code_runs_only_if_trusted(tmp_path, text):
+    source = language_model(tmp_path / "source")
+    (source / "own.py").write_text("import transformers as t\nclass Own(t.LlamaForCausalLM): ...")
+    own = dict(architectures=["Own"], auto_map={"AutoModelForCausalLM": "own.Own"})
+    edit_json(source / "config.json", lambda config: config.update(own))
+    with pytest.raises(QuantkitError, match="pass --trust-remote-code"):
+        gptq(source, "out", text)
+    output = gptq(source, "out", text, trust_remote_code=True)
+    assert {t.method for t in quantkit.inspect(output).tensors} == {"gptq", None}
+
+
+def test_tokens_with_zero_embeddings_and_files_with_byte_order_marks(tmp_path, text):
+    def leave_untrained(model):
+        model.model.embed_tokens.weight[-1] = 0
+
+    source = language_model(tmp_path / "source", change=leave_untrained, num_hidden_layers=10)
+    for path in source.glob("*config.json"):
+        path.write_text(path.read_text(), "utf-8-sig")
+    text.write_text(f"{WORDS[-1]} {text.read_text()}")
+    assert quantkit.verify(gptq(source, "out", text), source, device="cpu").faults == []
 
 
 def test_a_nan_weight_is_named(tmp_path, text):

@@ -2,9 +2,11 @@ import json
 
 import pytest
 import torch
+from transformers import PreTrainedTokenizerFast
 
 from quantkit import QuantkitError
 from quantkit.calibration.blockwise import BlockModel
+from quantkit.calibration.sampling import sample_windows
 from quantkit.calibration.text import calibration_windows, read_windows
 from quantkit.checkpoint.sources.source import open_source
 from tests.language import LENGTH, language_model
@@ -80,3 +82,37 @@ def test_a_missing_tokenizer_is_named(tmp_path):
     model = BlockModel.of(open_source(folder), torch.device("cpu"), "gptq")
     with pytest.raises(QuantkitError, match="gptq needs the tokenizer"):
         read((model, folder), tmp_path / "a.txt", "w1 w2 w3")
+
+
+def test_calibration_takes_windows_from_all_over_a_file(opened, tmp_path):
+    (path := tmp_path / "a.txt").write_text("".join(f"w{n} " * 2000 for n in range(64)))
+    words = calibration_windows(*opened, path, 16).unique()
+    assert len(words) > 12 and words.diff().max() < 8 and words.max() > 56
+
+
+def test_a_fault_far_into_a_file_only_ends_it(opened, tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(LINES * 200 + "{")
+    with pytest.warns(UserWarning, match="before this fault is used: line 401"):
+        assert len(calibration_windows(*opened, path, 16)) == 16
+
+
+def test_a_huge_record_never_reaches_the_tokenizer_whole(opened, tmp_path, monkeypatch):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"text": "w1 w2 " * 2_000_000}))
+    lengths, tokenize = [], PreTrainedTokenizerFast.__call__
+
+    def measured(self, words, **options):
+        lengths.append(len(words))
+        return tokenize(self, words, **options)
+
+    monkeypatch.setattr(PreTrainedTokenizerFast, "__call__", measured)
+    assert len(calibration_windows(*opened, path, 600)) == 600
+    assert max(lengths) < 200_000
+
+
+def test_every_window_starts_as_the_tokenizer_starts_a_text(tmp_path):
+    folder = language_model(tmp_path / "model", bos="user")
+    model = BlockModel.of(open_source(folder), torch.device("cpu"), "gptq")
+    (path := tmp_path / "a.txt").write_text("w1 " * 2000)
+    read = [take(model, folder, path, 16) for take in (read_windows, calibration_windows)]
+    for windows in (*read, sample_windows(model, 16, False)):
+        assert windows.shape == (16, LENGTH) and (windows[:, 0] == 1).all()

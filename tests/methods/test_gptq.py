@@ -1,10 +1,12 @@
 import pytest
 import torch
 
+from quantkit.methods import polish
 from quantkit.methods.gptq import (
     INPUT_DAMPING,
     OUTPUT_DAMPING,
     FactoredHessian,
+    Rounded,
     round_calibrated,
     round_plainly,
 )
@@ -34,7 +36,8 @@ def test_outputs_move_far_less_than_under_rounding(name, device):
     assert ours.codes.max() <= 2**scheme.bits - 1 and ours.scales.dtype == torch.bfloat16
 
 
-def test_codes_are_those_of_the_textbook_algorithm_in_float64(device):
+def test_codes_are_those_of_the_textbook_algorithm_in_float64(device, monkeypatch):
+    monkeypatch.setattr(polish, "_ROUNDS", 0)
     scheme, weight, x = Scheme(4, 32), torch.randn(20, 150), correlated(600, 150)
     ours = solve(weight.to(device), x.to(device), scheme)
     factored = FactoredHessian(x.T @ x, len(x), INPUT_DAMPING)
@@ -49,6 +52,21 @@ def test_codes_are_those_of_the_textbook_algorithm_in_float64(device):
         codes[:, column] = level + 8
     same_channels = (codes == ours.codes.cpu()).all(1)
     assert same_channels.sum() >= 19  # one near tie changes the rest of its channel
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_polishing_lowers_the_loss_and_raises_no_channels(name, device):
+    scheme, weight, x = Scheme.parse(name), torch.randn(37, 150), correlated(2000, 150)
+    hessian, before = x.T @ x / len(x), round_plainly(weight, scheme, torch.bfloat16)
+    found = polish.polish(*(t.to(device) for t in (weight, *before, hessian)), scheme)
+    after = Rounded(*(part.cpu() for part in found), before.zeros)
+    old, new = (
+        (x.double() @ (r.values(scheme) - weight).double().T).square().sum(0)
+        for r in (before, after)
+    )
+    assert (new <= old * 1.0001).all() and new.sum() < 0.5 * old.sum()
+    assert after.codes.max() <= 2**scheme.bits - 1
+    assert scheme.bits == 8 or (after.scales != before.scales).any()
 
 
 def test_errors_cancel_across_channels_too(device):

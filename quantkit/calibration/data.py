@@ -1,0 +1,130 @@
+"""Open a source for calibration, with batches of whatever it takes: text, images or sound."""
+
+import mimetypes
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from quantkit.calibration import forward, sampling, text
+from quantkit.calibration.blockwise import BlockModel, UnfitError, is_causal, known_class
+from quantkit.calibration.forward import Inputs
+from quantkit.calibration.inputs import read_inputs
+from quantkit.calibration.options import Calibration
+from quantkit.calibration.recording import RecordedModel
+from quantkit.checkpoint.sources.source import Source
+from quantkit.errors import QuantkitError
+from quantkit.layout import ceil_div
+
+T = TypeVar("T")
+Remember = Callable[[Callable[[], Tensor]], Tensor]
+
+GRADIENT_WINDOWS = 16
+_BATCH_WINDOWS = {"cpu": 2, "cuda": 8}
+_FILES = 128  # of images or sound, by default
+_ANSWER_TOKENS = 32
+
+
+class Data(NamedTuple):
+    """`measured` is the part of `batches` that gradients are taken on."""
+
+    model: BlockModel
+    batches: list[Inputs]
+    measured: list[Inputs]
+
+
+def prepare(
+    source: Source,
+    options: Calibration,
+    purpose: str,
+    windows: int,
+    remember: Remember = lambda write: write(),
+) -> Data:
+    """`windows` is how many to use by default. `remember` may keep text that the model wrote."""
+    trusted = source.path if options.trust_remote_code else None
+    cls = known_class(source.config, trusted, purpose)
+    if options.data and _holds_media(options.data):
+        return _from_files(RecordedModel.of(source, options.device, purpose, trusted), options)
+    if cls.main_input_name != "input_ids":
+        raise QuantkitError(
+            f"{cls.__name__} takes {cls.main_input_name}, not text; for {purpose}, pass "
+            "--calibration with a folder of images or recordings like those it will get"
+        )
+    model = RecordedModel.of(source, options.device, purpose, trusted)
+    length = text.window_length(model)
+    count = ceil_div(options.tokens, length) if options.tokens else windows
+    if not is_causal(model.model):
+        return _from_passages(model, options, count)
+    if options.data:  # before the probe, so that a bad file is reported at once
+        ids = text.calibration_windows(model, source.path, options.data, count)
+    chain = None
+    with suppress(UnfitError):
+        (candidate := BlockModel.of(source, options.device, purpose, trusted)).probe()
+        chain = candidate
+    if chain is None:
+        model.survey({"input_ids": torch.arange(min(length, 16))[None] % model.vocabulary})
+    if not options.data:
+        ids = remember(lambda: sampling.own_text(chain or model, count, options))
+    few = ids[text.spread(len(ids), max(GRADIENT_WINDOWS, len(ids) // 8))]
+    batches = ids.split(_BATCH_WINDOWS[options.device.type]), few.split(2)  # type: ignore[no-untyped-call]
+    return Data(chain or model, *([{"input_ids": rows} for rows in each] for each in batches))
+
+
+def _holds_media(path: Path) -> bool:
+    kinds = (mimetypes.guess_type(file.name)[0] or "" for file in path.rglob("*"))
+    return any(kind.startswith(("image/", "audio/")) for kind in kinds)
+
+
+def _from_passages(model: RecordedModel, options: Calibration, count: int) -> Data:
+    """An encoder's real inputs are mostly far shorter than it allows, so lengths vary."""
+    if options.data is None:
+        raise QuantkitError(
+            f"{type(model.model).__name__} cannot write its own text; "
+            f"for {model.purpose}, pass --calibration with a file of text like what it will get"
+        )
+    assert model.folder is not None
+    batches = text.passages(model, model.folder, options.data, count, cycle([16, 4, 1]))
+    inputs = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in batches]
+    room = min(_ANSWER_TOKENS, text.window_length(model) // 2)
+    settings = {"do_sample": True, "min_new_tokens": room // 4, "max_new_tokens": room}
+    inputs = _answered(model, inputs, options, settings)
+    model.survey(inputs[0])
+    return Data(model, inputs, _quarter(inputs))
+
+
+def _from_files(model: RecordedModel, options: Calibration) -> Data:
+    assert model.folder is not None and options.data is not None
+    with text.readable_copy(model.folder) as folder:
+        read = partial(read_inputs, folder, options.data, trusted=options.trust_remote_code)
+        tokens = model.survey(*_answered(model, read(1), options, {}))
+        most = ceil_div(options.tokens, tokens) if options.tokens else _FILES
+        inputs = _answered(model, read(most), options, {})
+    return Data(model, inputs, _quarter(inputs))
+
+
+def _quarter(inputs: Sequence[T]) -> list[T]:
+    return [inputs[n] for n in text.spread(len(inputs), max(8, len(inputs) // 4)).tolist()]
+
+
+@torch.no_grad()
+def _answered(
+    model: BlockModel, inputs: list[Inputs], options: Calibration, settings: dict[str, int]
+) -> list[Inputs]:
+    """A model that writes is calibrated on its own answers too."""
+    calls, mine = [], options.ranks.mine(list(enumerate(inputs)))
+    with model.whole():
+        for seed, call in tqdm(mine, "Reading", unit="batch", disable=not options.progress):
+            call = forward.on_device(model.model, call)
+            if model.model.can_generate():
+                with sampling.seeded(seed, model.device):
+                    call = forward.continued(
+                        model.model, call, forward.write(model.model, call, **settings)
+                    )
+            calls.append({name: value.cpu() for name, value in call.items()})
+    return options.ranks.merge(calls)

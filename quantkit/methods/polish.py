@@ -1,0 +1,73 @@
+"""Lower the loss of rounded channels further, by turns over their scales and their codes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantkit.methods.scale_search import reciprocal
+from quantkit.scheme import Scheme
+from quantkit.weight import rows_per_piece
+
+_ROUNDS = 2
+_INPUTS_PER_MOVE = 96  # about how rare the codes are that gain by moving
+_MOVES = 8, 48
+
+
+def polish(
+    target: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, hessian: Tensor, scheme: Scheme
+) -> tuple[Tensor, Tensor]:
+    """New codes and scales. No channel's loss e H e' grows, where e is its error."""
+    k = target.shape[1]
+    groups = torch.arange(k, device=target.device) // scheme.group_width(k)
+    offsets = zeros.float()[:, groups]
+    levels = codes - offsets
+    error = target - levels * scales.float()[:, groups]
+    slope = error @ hessian
+    for _ in range(_ROUNDS):
+        refitted = (scales + _scale_change(levels, slope, hessian, scheme)).to(scales.dtype)
+        new_error = target - levels * refitted.float()[:, groups]
+        new_slope = new_error @ hessian
+        # The scales' dtype may round the gain away.
+        gains = (new_error * new_slope).sum(1, True) < (error * slope).sum(1, True)
+        gains &= (refitted.sign() == scales.sign()).all(1, True)
+        scales, slope = torch.where(gains, refitted, scales), torch.where(gains, new_slope, slope)
+        steps = scales.float()[:, groups]
+        _descend(levels, steps, slope, hessian, -offsets, 2 * scheme.midpoint - 1 - offsets)
+        error = target - levels * steps
+    return (levels + offsets).to(torch.int16).to(torch.uint8), scales
+
+
+def _scale_change(levels: Tensor, slope: Tensor, hessian: Tensor, scheme: Scheme) -> Tensor:
+    """Least squares for all of a channel's scales together, with its codes fixed."""
+    k = levels.shape[1]
+    width, count = scheme.group_width(k), scheme.groups(k)
+    padding = (0, -k % width)
+    padded = F.pad(hessian, padding * 2) if k % width else hessian
+    grouped = F.pad(levels, padding).view(-1, count, width)
+    curvatures = []
+    for piece in torch.split(grouped, rows_per_piece(count * k // 4, levels.device)):
+        through = torch.bmm(piece.transpose(0, 1), padded.view(count, width, -1))
+        curvatures.append(through.view(count, -1, count, width).mul_(piece).sum(-1).transpose(0, 1))
+    curvature = torch.cat(curvatures)
+    curvature.diagonal(dim1=1, dim2=2).add_(1e-3)  # for a group whose levels are all zero
+    pull = (F.pad(slope, padding).view_as(grouped) * grouped).sum(-1)
+    change: Tensor = torch.linalg.solve_ex(curvature, pull).result
+    return change
+
+
+def _descend(
+    levels: Tensor, steps: Tensor, slope: Tensor, hessian: Tensor, lowest: Tensor, highest: Tensor
+) -> None:
+    """Greedy coordinate descent, in place: each channel moves the one code that gains most."""
+    stiffness = hessian.diagonal() * steps
+    per_slope, price = reciprocal(stiffness), stiffness * steps
+    down, up = lowest - levels, highest - levels
+    for _ in range(min(max(levels.shape[1] // _INPUTS_PER_MOVE, _MOVES[0]), _MOVES[1])):
+        ideal = slope * per_slope
+        moves = ideal.round().clamp_(down, up)
+        best = ideal.sub_(moves, alpha=0.5).mul_(moves).mul_(price).max(1, True).indices
+        move = moves.gather(1, best)
+        levels.scatter_add_(1, best, move)
+        down.scatter_add_(1, best, -move)
+        up.scatter_add_(1, best, -move)
+        slope.addcmul_(hessian[best[:, 0]], move * steps.gather(1, best), value=-1)
