@@ -63,15 +63,27 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def route_calls(module: nn.Module, function: Callable[..., Any]) -> None:
+def is_routed(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def set_route(module: nn.Module, function: Callable[..., Any] | None) -> None:
     """`module(...)` then calls `function`, as after `module.compile()`. Copies forget it."""
-    module._compiled_call_impl = function
+    if function is None:
+        del vars(module)["_compiled_call_impl"]
+    else:
+        vars(module)["_compiled_call_impl"] = function
+
+
+def route_calls(module: nn.Module, function: Callable[..., Any]) -> None:
+    """`set_route` for good. DataParallel's replicas would keep it, and call the original."""
+    set_route(module, function)
     vars(module)["_replicate_for_data_parallel"] = WeakMethod(_unrouted_replica, module)
 
 
 def _unrouted_replica(module: Any) -> Any:
     replica = type(module)._replicate_for_data_parallel(module)
-    replica._compiled_call_impl = None
+    set_route(replica, None)
     return replica
 
 

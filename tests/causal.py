@@ -4,9 +4,13 @@ import contextlib
 import copy
 import dataclasses
 
+import pytest
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import quantkit
+from quantkit.nn.layers import PackedLayer
 
 KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 VOCABULARY, WINDOW = 120, 8
@@ -121,3 +125,27 @@ def own_code(model):
     model._quantkit.is_on = False
     yield
     model._quantkit.is_on = True
+
+
+def packed_and_dense(kind, device, dtype=torch.float32, **changes):
+    """A packed model, and a plain float32 one on the CPU that holds its dequantized weights."""
+    if (dense := shrunk(kind, **changes)) is None:
+        pytest.skip("it does not shrink by these rules")
+    packed = quantkit.quantize_model(copy.deepcopy(dense.to(dtype)).to(device), bits=8)
+    dense.float()
+    for path, layer in packed.named_modules():
+        if isinstance(layer, PackedLayer):
+            weight = layer.packed().dequantize(torch.float32).cpu()
+            name = path if weight.ndim == 3 else f"{path}.weight"
+            dense.get_parameter(name).data = (
+                weight.mT if layer.transposed else weight
+            ).contiguous()
+    return packed, dense
+
+
+def distance(found, expected):
+    return ((found.cpu() - expected).norm() / expected.norm()).item()
+
+
+def replayed(model):
+    return model._quantkit.thread.replayed

@@ -19,3 +19,15 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fast(device, monkeypatch):
+    """A device with the fast path on. On a CPU, each of its kernels runs as its reference."""
+    from quantkit.errors import warn_once
+    from quantkit.generation import fast_path
+
+    warn_once.cache_clear()
+    if device == "cpu":
+        monkeypatch.setattr(fast_path, "is_fast", lambda x: True)
+    return device

@@ -17,7 +17,7 @@ from quantkit.ops.linear.op import gated_linear
 
 LINEAR = torch.ops.quantkit.linear.default
 # Where each op has its input, and which axis of each other tensor runs over the output channels.
-_MATMULS: dict[Any, tuple[int, dict[int, int]]] = {
+MATMULS: dict[Any, tuple[int, dict[int, int]]] = {
     LINEAR: (0, {1: 0, 2: 0, 3: 0, 7: 0}),
     aten.mm.default: (0, {1: 1}),
     aten.addmm.default: (1, {0: 0, 2: 1}),
@@ -25,7 +25,7 @@ _MATMULS: dict[Any, tuple[int, dict[int, int]]] = {
 
 
 def _weights(node: Node) -> dict[int, View]:
-    axes = _MATMULS[node.op][1]
+    axes = MATMULS[node.op][1]
     return {i: node.args[i] for i in axes if node.args[i] is not None}
 
 
@@ -34,9 +34,9 @@ def _groups(nodes: list[Node]) -> Iterator[list[Node]]:
     changing = {buffer for node in nodes for buffer in node.mutates}
     groups = defaultdict(list)
     for node in nodes:
-        if node.op not in _MATMULS or node.kwargs or not changing.isdisjoint(node.reads):
+        if node.op not in MATMULS or node.kwargs or not changing.isdisjoint(node.reads):
             continue
-        axes, key = _MATMULS[node.op][1], list(node.args)
+        axes, key = MATMULS[node.op][1], list(node.args)
         for i, weight in _weights(node).items():
             outermost = weight.strides[axes[i]] * weight.shape[axes[i]] == weight.numel
             if not (weight.buffer.is_external and outermost and replace(weight, offset=0).is_dense):
@@ -82,7 +82,7 @@ def join_matmuls(nodes: list[Node]) -> list[Node]:
         if not all(_are_adjacent([node.args[i] for node in group]) for i in _weights(first)):
             continue
         for i, weight in _weights(first).items():
-            axis, shape = _MATMULS[first.op][1][i], list(weight.shape)
+            axis, shape = MATMULS[first.op][1][i], list(weight.shape)
             shape[axis] = sum(node.args[i].shape[axis] for node in group)
             args[i] = replace(weight, shape=tuple(shape))
         width, start = sum(node.output.shape[-1] for node in group), 0

@@ -28,7 +28,7 @@ def schedule(nodes: list[Node], wanted: list[Buffer], device: torch.device) -> l
     scheduler = _Scheduler(nodes := _fold_cache_writes(nodes), wanted, device)
     for node in nodes:
         scheduler.take(node)
-    for buffer in wanted:
+    for buffer in reversed(wanted):  # a later result's kernel often makes the earlier ones too
         scheduler.require(buffer)
     return scheduler.steps
 

@@ -6,7 +6,7 @@ two ways to spell one reshape give the same tape.
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -137,9 +137,10 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
     `conditions` are the truth values that the code read, and so perhaps branched on.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, skipped: Container[Any] = ()) -> None:
+        """The `skipped` ops only give zeros, which saves compiling them for a probe's sizes."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.device = device
+        self.device, self._skipped = device, skipped
         self.nodes: list[Node] = []
         self.conditions: list[tuple[View, bool]] = []
         self.constants: list[Tensor] = []
@@ -164,7 +165,11 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
         if is_composite:  # it arrives whole if all its tensors were made in inference mode
             with self:
                 return op.decompose(*args, **kwargs)
-        result = op(*args, **kwargs)
+        if op in self._skipped:
+            on_meta = replace_leaves(Tensor, lambda tensor: tensor.to("meta"), args)
+            result = torch.zeros_like(op(*on_meta), device=self.device)
+        else:
+            result = op(*args, **kwargs)
         if not is_view:
             self._record(op, args, kwargs, written, result)
         return result

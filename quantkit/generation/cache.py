@@ -24,6 +24,7 @@ _UNDERSTOOD_LAYERS = tuple(
     )
 )
 _NO_WINDOW = 1 << 30
+_WINDOW_SLACK = 256  # steps between two moves of a window, at least
 _GROWING = "keys", "values", "cumulative_length"
 
 
@@ -75,7 +76,7 @@ class Span:
 
     def __init__(self, window: int, capacity: int, slot: Tensor) -> None:
         self.window, self.slot = window, slot
-        self.slots = min(capacity, 64 * ceil_div(window + max(window // 4, 256), 64))
+        self.slots = min(capacity, 8 * ceil_div(window + max(window // 4, _WINDOW_SLACK), 8))
         self.first = 0
         self.first_on_device = slot.new_zeros(()) if self.slots < capacity else 0
 

@@ -7,7 +7,7 @@ every setting, streamer and stopping criterion works as it does on the dense mod
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from quantkit import compat
 from quantkit.errors import warn_once
 from quantkit.fusion.guard import Calls, Guard, foreign_code, watching_calls
+from quantkit.fusion.modules import RowModules
 from quantkit.fusion.tape import NotReplayable, leaves
 from quantkit.generation.cache import StaticCache, check_understood, length_of, signature
 from quantkit.generation.step import Call, Step, call_module
@@ -24,6 +25,7 @@ from quantkit.hf import compat as hf_compat
 from quantkit.hf.attention import FlashWhereMaskIsBand, attention_through
 from quantkit.runtime.gpu import has_kernels
 
+_FEWEST_TO_FUSE = 512  # tokens in a call: fewer wait for the host, fused or not
 _MOST_STEPS = 4
 _MOST_MEMORY = 0.25  # of the GPU's, for the caches of steps that are not in use
 # A step's relative distance from the model's own. Rounding alone gives a tenth of it.
@@ -79,6 +81,7 @@ class FastPath:
         self._model, self._lock = weakref.ref(model), threading.RLock()
         self._steps: dict[Hashable, tuple[Step | None, Guard]] = {}  # in the order of last use
         self._calls_since_build, self._futile_builds = 1 << 30, 0
+        self._modules = RowModules()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _path_of, (self._model(), self.is_on)
@@ -98,9 +101,11 @@ class FastPath:
             return compat.MODULE_CALL(model, *args, **kwargs)
         with self._lock:
             self.thread.replayed = False
-            if call is None:
+            if call:
+                return self._decode(model, call)
+            is_long = x.shape[:2].numel() >= _FEWEST_TO_FUSE
+            with self._modules.fusing(model) if is_long else nullcontext():
                 return self._run_own_code(model, dict(enumerate(args)) | kwargs)
-            return self._decode(model, call)
 
     def _run_own_code(self, model: nn.Module, arguments: dict[Any, Any]) -> Any:
         with attention_through(FlashWhereMaskIsBand()):
@@ -172,7 +177,6 @@ class FastPath:
             with torch.inference_mode(False), torch.no_grad():
                 before = StaticCache(call.cache, _capacity(length, call), call.device, self._lock)
                 before.copy_from(call.cache, length)
-                states = [t.clone() for t in before.states]
         except (NotReplayable, torch.OutOfMemoryError) as reason:
             _decline(str(reason))
             return self._run_own_code(model, call.arguments)
@@ -185,7 +189,7 @@ class FastPath:
                 raise NotReplayable(f"{name} must run at each step")
             if unchanged.holds(model, frozenset()):  # or it is still setting itself up
                 with torch.inference_mode(False), torch.no_grad():
-                    self._keep(call.key, *self._make_step(model, call, before, states, own, calls))
+                    self._keep(call.key, *self._make_step(model, call, before, own, calls))
         except (NotReplayable, torch.OutOfMemoryError) as reason:
             _decline(str(reason))
             # Rounding can send one token to another expert, so a difference gets more tries.
@@ -198,19 +202,17 @@ class FastPath:
         model: nn.Module,
         call: Call,
         cache: StaticCache,
-        states: list[Tensor],
         own: Any,
         calls: Calls,
     ) -> tuple[Step, Guard]:
         step, structure = Step(call, cache), cache.structure()
         step.load(call, True)
-        step.trace(model, call, calls)
+        unfused = step.trace(model, call, calls)
+        _check_same(unfused, own, "its code gives other results on a cache of fixed size")
         if cache.structure() != structure:
             raise NotReplayable("it replaces parts of its cache during a step")
-        for state, saved in zip(cache.states, states, strict=True):
-            state.copy_(saved)
         step.program.compile()
-        _check_same(step.run(call.cache), own)
+        _check_same(step.run(call.cache), unfused, "its fused step differs from its own")
         step.capture()
         return step, Guard(model, calls, hf_compat.registries())
 
@@ -266,8 +268,8 @@ def _capacity(length: int, call: Call) -> int:
     return power * 3 // 4 if wanted <= power * 3 // 4 else power
 
 
-def _check_same(found: Any, own: Any) -> None:
-    """The last defence against model code that treats a static cache in its own way."""
+def _check_same(found: Any, own: Any, fault: str) -> None:
+    """The last defence against a step that is wrong in silence."""
     ours, theirs = (list(leaves(Tensor, compat.tree_flatten(o)[0])) for o in (found, own))
     if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
         raise NotReplayable("what it returns depends on the length of its cache")
@@ -275,4 +277,4 @@ def _check_same(found: Any, own: Any) -> None:
         tolerance = _TOLERANCES.get(b.dtype, 0)
         a, b = (t.float().nan_to_num(0, 0, 0) for t in (a, b))
         if not (a - b).norm() <= tolerance * b.norm():
-            raise _Differs("its step on a static cache differs from its own")
+            raise _Differs(fault)

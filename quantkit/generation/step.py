@@ -95,9 +95,17 @@ class Step:
                 self._mask.zero_()
             self._mask[:, : mask.shape[1]] = mask
 
-    def trace(self, model: nn.Module, call: Call, calls: Calls) -> None:
-        """This runs a step, and so changes the static cache."""
-        tape, output = self._record(model, call, calls)
+    def trace(self, model: nn.Module, call: Call, calls: Calls) -> Any:
+        """The result is the model's output from the static cache, before any fusing."""
+        try:
+            tape, output = self._record(model, call, calls)
+        except NotReplayable:
+            if call.arguments.get(_MASK) is not None or not self.cache.attention_layers:
+                raise
+            # Some models make a mask of ones for themselves, as long as they read the cache to be.
+            batch = len(self.cache.attention_layers[0].keys)
+            self._mask = self.cache.counters.new_ones(batch, self.cache.capacity)
+            tape, output = self._record(model, call, calls)
         if put_weights_side_by_side(tape.nodes, model.parameters()):
             tape, output = self._record(model, call, calls)
         written = {b for node in tape.nodes if node.op is ATTEND for b in node.reads}
@@ -121,13 +129,14 @@ class Step:
         ):
             raise NotReplayable("it branches on values that a step computes")
         self._watch_memory()
+        return output
 
     def _record(self, model: nn.Module, call: Call, calls: Calls) -> tuple[Tape, Any]:
         arguments = {
             k: self.cache.twin if v is call.cache else v for k, v in call.arguments.items()
         }
         arguments |= self._inputs if self._mask is None else self._inputs | {_MASK: self._mask}
-        tape = Tape(self._device)
+        tape, states = Tape(self._device), [(t, t.clone()) for t in self.cache.states]
         try:
             with (
                 attention_through(CachedAttention(self.cache)),
@@ -141,6 +150,9 @@ class Step:
             raise
         except Exception as error:  # model code may reject a static cache in any way
             raise NotReplayable(f"its code needs a growing cache ({error!r})") from None
+        finally:
+            for state, saved in states:
+                state.copy_(saved)
         return tape, output
 
     def _watch_memory(self) -> None:

@@ -66,6 +66,7 @@ def generate(
     tokenizer = tokenizer or _find_tokenizer(model)
     ids = _encode(prompt, tokenizer, chat, system, model.get_input_embeddings().num_embeddings)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    context = max(context or 0, 0)  # XLNet has no limit, and says -1
     if context and len(ids) >= context:
         raise QuantkitError(f"the prompt has {len(ids)} tokens, but the model holds only {context}")
     count = min(max_new_tokens, context - len(ids)) if context else max_new_tokens

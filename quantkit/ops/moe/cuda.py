@@ -75,15 +75,16 @@ def moe(
     routing = _Routing(ids, gate_up.shape[0], (first, second))
     h = routing.matmul(0, routing.arrange(x), gate_up, gate_up_bias, gate)
     h = h if in_epilogue else aligned_rows(gate(h))
-    return routing.combine(
-        routing.matmul(1, h, down, down_bias, gate), shares.contiguous(), ids.shape[1]
-    )
+    results = routing.matmul(1, h, down, down_bias, gate)
+    return combine(results, routing.ids, routing.experts, routing.places, shares.contiguous())
 
 
 def expert_linear(x: Tensor, w: QuantizedWeight, ids: Tensor, bias: Tensor | None) -> Tensor:
     routing = _Routing(ids, w.shape[0], (_layer(x, w),))
     y = routing.matmul(0, routing.arrange(x.flatten(0, -2)), w, bias, Gate("silu"))
-    return routing.combine(y, None, 1).view(*ids.shape, -1)
+    return combine(y, routing.ids.view(-1, 1), routing.experts, routing.places, None).view(
+        *ids.shape, -1
+    )
 
 
 def _layer(x: Tensor, w: QuantizedWeight) -> Layer:
@@ -115,10 +116,9 @@ class _Routing:
         arguments = _SortArguments(
             self.ids.data_ptr(), self.places, *self.tables, self.pairs, tokens
         )
-        self._launch(kernel_spec("sort_by_expert", torch.int64, self.experts), 1024, arguments)
-
-    def _launch(self, spec: KernelSpec, threads: int, arguments: Structure) -> None:
-        load_kernel(spec, self.device).launch((ceil_div(threads, spec.threads), 1), arguments)
+        _launch(
+            kernel_spec("sort_by_expert", torch.int64, self.experts), self.device, 1024, arguments
+        )
 
     def arrange(self, x: Tensor) -> Tensor:
         """Rows as the first matmul reads them."""
@@ -129,8 +129,11 @@ class _Routing:
         arguments = _ScatterArguments(
             x.data_ptr(), self.places, ordered.data_ptr(), x.stride(0) // 8, len(x)
         )
-        self._launch(
-            kernel_spec("scatter_rows", vectors, self.pairs // len(x)), len(x) * vectors, arguments
+        _launch(
+            kernel_spec("scatter_rows", vectors, self.pairs // len(x)),
+            self.device,
+            len(x) * vectors,
+            arguments,
         )
         return ordered
 
@@ -170,19 +173,19 @@ class _Routing:
         _matmul_kernel(tile, layer, self.device).launch(grid, arguments)
         return y
 
-    def combine(self, results: Tensor, shares: Tensor | None, top_k: int) -> Tensor:
-        tokens, width = self.pairs // top_k, results.shape[1]
-        y, count = results.new_empty(tokens, width), math.gcd(width, 8 if tokens > 16 else 2)
-        share_dtype = torch.float32 if shares is None else shares.dtype
-        spec = kernel_spec(
-            "combine_experts", y.dtype, torch.int64, share_dtype, width, count, top_k
-        )
-        pointers = (
-            results.data_ptr(),
-            self.ids.data_ptr(),
-            self.places,
-            address(shares),
-            y.data_ptr(),
-        )
-        self._launch(spec, y.numel() // count, _CombineArguments(*pointers, tokens, self.experts))
-        return y
+
+def combine(
+    results: Tensor, ids: Tensor, experts: int, places: int, shares: Tensor | None
+) -> Tensor:
+    """`places` is the address of each pair's row among the results, or 0 if they are in order."""
+    (tokens, top_k), width = ids.shape, results.shape[1]
+    y, count = results.new_empty(tokens, width), math.gcd(width, 8 if tokens > 16 else 2)
+    share_dtype = torch.float32 if shares is None else shares.dtype
+    spec = kernel_spec("combine_experts", y.dtype, ids.dtype, share_dtype, width, count, top_k)
+    pointers = results.data_ptr(), ids.data_ptr(), places, address(shares), y.data_ptr()
+    _launch(spec, y.get_device(), y.numel() // count, _CombineArguments(*pointers, tokens, experts))
+    return y
+
+
+def _launch(spec: KernelSpec, device: int, threads: int, arguments: Structure) -> None:
+    load_kernel(spec, device).launch((ceil_div(threads, spec.threads), 1), arguments)

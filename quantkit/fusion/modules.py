@@ -1,0 +1,202 @@
+"""Fuse the modules that treat each token alike, such as norms and MLPs, for a prompt of any length.
+
+A module qualifies by behaviour: it never looks at a size, and its traces on two small shapes give
+the same kernels. Those then serve any number of tokens.
+"""
+
+import inspect
+import math
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from quantkit import compat
+from quantkit.fusion.guard import Calls, Guard, foreign_code, watching_calls
+from quantkit.fusion.kernels import RowKernel
+from quantkit.fusion.matmuls import LINEAR, MATMULS, put_weights_side_by_side, run_gated
+from quantkit.fusion.program import Program
+from quantkit.fusion.tape import (
+    Buffer,
+    Node,
+    NoHostReads,
+    NotReplayable,
+    Tape,
+    View,
+    replace_leaves,
+)
+from quantkit.nn.layers import PackedLayer
+
+_PROBES = (2, 3, 5), (7, 2, 3)  # sizes of the axes that count tokens
+_SIZES = Tensor.size, Tensor.shape.__get__, Tensor.numel, Tensor.__len__, Tensor.stride  # type: ignore[attr-defined]
+
+
+class RowModules:
+    """The fused forms of one model's modules."""
+
+    def __init__(self) -> None:
+        self._paths: weakref.WeakKeyDictionary[nn.Module, _RowPath] = weakref.WeakKeyDictionary()
+
+    @contextmanager
+    def fusing(self, model: nn.Module) -> Iterator[None]:
+        routed = [
+            m
+            for m in model.modules()
+            if _takes_only_tensors(cast(Any, type(m))) and not compat.is_routed(m)
+        ]
+        for module in routed:
+            compat.set_route(
+                module, self._paths.get(module) or self._paths.setdefault(module, _RowPath(module))
+            )
+        try:
+            yield
+        finally:
+            for module in routed:
+                compat.set_route(module, None)
+
+
+@cache
+def _takes_only_tensors(cls: Any) -> bool:
+    """It spares a trace of attention, of blocks, and of layers that are one kernel already."""
+    if issubclass(cls, PackedLayer) or cls.__module__.startswith("torch."):
+        return False
+    parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
+    return 0 < len(parameters) <= 2 and all(p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+class _RowPath:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+        self._known: tuple[object, Guard, _Rows | None] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        is_special = (
+            torch.is_grad_enabled() or compat.is_any_autocast_enabled() or compat.is_tracer_active()
+        )
+        if kwargs or is_special or not _are_rows(args):
+            return compat.MODULE_CALL(module, *args, **kwargs)
+        key = [(x.ndim, x.shape[-1], x.dtype, x.device) for x in args]
+        if self._known and self._known[0] == key and self._known[1].holds(module):
+            rows = self._known[2]
+            return rows(args) if rows and rows.fits(args[0]) else compat.MODULE_CALL(module, *args)
+        calls: Calls = {}
+        unchanged = Guard(module, {})
+        with watching_calls(calls):
+            own = compat.MODULE_CALL(module, *args)
+        is_pure = not foreign_code(module, calls) and unchanged.holds(module)
+        rows = _Rows.of(module, args) if is_pure and isinstance(own, Tensor) else None
+        self._known = key, Guard(module, calls), rows
+        return own
+
+
+def _are_rows(args: tuple[Any, ...]) -> bool:
+    is_plain = bool(args) and all(type(x) is Tensor and x.is_floating_point() for x in args)
+    return (
+        is_plain
+        and 2 <= args[0].ndim <= 4
+        and all(x.shape[:-1] == args[0].shape[:-1] for x in args)
+    )
+
+
+class _NoSizeReads(NoHostReads):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _SIZES and not sys._getframe(1).f_globals["__name__"].startswith("quantkit."):
+            raise NotReplayable("it looks at a size")
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class _Rows:
+    """A program that was traced for some number of tokens, and runs for any other."""
+
+    def __init__(self, module: nn.Module, args: tuple[Tensor, ...], sizes: tuple[int, ...]) -> None:
+        leading, device = sizes[: args[0].ndim - 1], args[0].device
+        inputs = [x.new_zeros(*leading, x.shape[-1]) for x in args]
+        for _ in range(2):
+            tape = Tape(device, skipped={LINEAR})
+            with _NoSizeReads(), tape:
+                y = compat.MODULE_CALL(module, *inputs)
+            if not put_weights_side_by_side(tape.nodes, module.parameters()):
+                break
+        if tape.conditions or any(node.mutates for node in tape.nodes):
+            raise NotReplayable("it branches on values, or changes its inputs")
+        self._output, self._tokens = tape.view(y), math.prod(leading)
+        self._inputs, self._constants = [tape.view(x).buffer for x in inputs], tape.constants
+        for buffer in self._inputs:
+            buffer.storage = None  # each call brings its own
+        self.program = Program(tape.nodes, [self._output], device)
+        if (
+            self._output.shape[:-1] != leading
+            or not self._output.is_contiguous
+            or self._output.buffer.is_external
+        ):
+            raise NotReplayable("it returns something else than a new row for each token")
+        self.steps = [self._describe(step) for step in self.program.steps]
+        self.saves = len(self.steps) < len(tape.nodes)
+        self._widest = (
+            max(view.numel for s in self.program.steps for view in s.outputs if view)
+            // self._tokens
+        )
+
+    @classmethod
+    def of(cls, module: nn.Module, args: tuple[Tensor, ...]) -> "_Rows | None":
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                first, second = (cls(module, args, sizes) for sizes in _PROBES)
+        except (NotReplayable, RuntimeError, ValueError, IndexError):  # it may need its real sizes
+            return None
+        return first if first.saves and first.steps == second.steps else None
+
+    def _describe(self, step: Node) -> object:
+        """What the step does for each token."""
+        op: object = step.op
+        if isinstance(op, RowKernel):
+            return op.spec, op.program.rows / self._tokens
+        x = step.args[MATMULS[op][0] if op in MATMULS else 0]
+        if (
+            (op not in MATMULS and op is not run_gated)
+            or not x.is_contiguous
+            or x.numel % (self._tokens * x.shape[-1])
+        ):
+            raise NotReplayable("it runs an op that fusion does not understand")
+        views = (view for view in step.args if isinstance(view, View) and view is not x)
+        if any(not view.buffer.is_external for view in views):
+            raise NotReplayable("it multiplies tokens with each other")
+        return op, x.shape[-1], x.numel // self._tokens, step.output.shape[-1]
+
+    def fits(self, x: Tensor) -> bool:
+        """The kernels index with 32 bits."""
+        return 0 < x.shape[:-1].numel() * self._widest < 2**32
+
+    def __call__(self, args: tuple[Tensor, ...]) -> Tensor:
+        # Tokens are taken in the order in which they lie, which the result keeps, as torch's would.
+        last = args[0].ndim - 1
+        order = [*sorted(range(last), key=lambda axis: -args[0].stride()[axis]), last]
+        inputs = [x.permute(order).contiguous() for x in args]
+        inputs = [x.clone() if x.storage_offset() else x for x in inputs]
+        memory: dict[Buffer, Any] = {b: b.storage() for b in self.program.externals if b.storage}
+        memory |= {b: x.untyped_storage() for b, x in zip(self._inputs, inputs, strict=True)}
+        tokens = inputs[0].shape[:-1].numel()
+
+        def fetch(view: View) -> Tensor:
+            if not view.buffer.is_external:
+                rows = view.numel // view.shape[-1] * tokens // self._tokens
+                view = View(view.buffer, view.dtype, (rows, view.shape[-1]), (view.shape[-1], 1))
+            return view.on(memory[view.buffer])
+
+        for step in self.program.steps:
+            op: Any = step.op
+            if isinstance(op, RowKernel):
+                results = op(
+                    [memory[b] for b in step.args[0]], op.program.rows * tokens // self._tokens
+                )
+            else:
+                results = [op(*replace_leaves(View, fetch, step.args))]
+            memory |= {b: t.untyped_storage() for b, t in zip(step.makes, results, strict=True)}
+        y = fetch(self._output).view(*inputs[0].shape[:-1], -1)
+        return y.permute([order.index(axis) for axis in range(y.ndim)])

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from torch import nn
+
+from quantkit.fusion.modules import RowModules
+from quantkit.hf.attention import band_width
+from tests.causal import VOCABULARY, distance, packed_and_dense
+
+
+@pytest.mark.filterwarnings("ignore:quantkit")
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text", "bert"])
+@torch.no_grad()
+def test_long_prompts_of_any_length_share_fused_modules(kind, fast):
+    model, dense = packed_and_dense(kind, fast, torch.float32 if fast == "cpu" else torch.float16)
+    for shape in ((2, 256), (3, 301), (5, 129)):
+        ids = torch.randint(VOCABULARY, shape)
+        assert distance(model(ids.to(fast)).logits.float(), dense(ids).logits) < (
+            1e-4 if fast == "cpu" else 0.01
+        )
+    fused = {
+        type(m).__name__
+        for m, p in model._quantkit._modules._paths.items()
+        if p._known and p._known[2]
+    }
+    assert len(fused) >= 2
+
+
+BEHAVIOURS = {
+    "each token alike": lambda x: x * x.sigmoid().sum(-1, keepdim=True),
+    "a size": lambda x: x.exp() * (2 if x.shape[1] > 20 else 1),
+    "across tokens": lambda x: x.exp() - x.mean(1, keepdim=True),
+    "first token": lambda x: x.exp() * x[:, :1],
+    "across sequences": lambda x: x.exp() * torch.cat([x[1:], x[:1]]),
+}
+
+
+@pytest.mark.parametrize("behaviour", BEHAVIOURS)
+@torch.no_grad()
+def test_only_what_treats_each_token_alike_is_fused(behaviour, device, monkeypatch):
+    class Module(nn.Module):
+        def forward(self, x):
+            return BEHAVIOURS[behaviour](x)
+
+    monkeypatch.setattr("quantkit.fusion.modules.foreign_code", lambda *_: None)
+    module, modules = Module(), RowModules()
+    for x in (
+        torch.randn(4, 9, 16, device=device),
+        torch.randn(30, 3, 32, device=device)[..., 16:].transpose(0, 1),
+    ):
+        with modules.fusing(module):
+            torch.testing.assert_close(module(x), BEHAVIOURS[behaviour](x))
+    assert bool(modules._paths[module]._known[2]) == (behaviour == "each token alike")
+
+
+def test_a_mask_is_a_band_only_if_every_entry_says_so():
+    rows, columns = torch.arange(1100, 2300)[:, None], torch.arange(2300)
+    mask = ((columns <= rows) & (columns > rows - 700)).expand(2, 1, -1, -1).clone()
+    assert band_width(mask) == 700
+    mask[1, 0, 1050, 1800] = False
+    assert band_width(mask) is None
