@@ -68,6 +68,12 @@ template <int kCount, class T> __device__ void store(T* target, const Vec<T, kCo
   *reinterpret_cast<Bits*>(target) = bit_cast<Bits>(value);
 }
 
+// Floats order as these integers do. As in torch, NaN comes above all, and -0 equals 0.
+__device__ inline u32 rank_of(float value) {
+  const u32 bits = __float_as_uint(value + 0.f);
+  return value != value ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
 // Two 16-bit floats in one register.
 template <class T> struct PairOf;
 template <> struct PairOf<f16> {

@@ -33,6 +33,7 @@ template <class T, int kSize> struct StoredQuery {
   __device__ static void prefetch_constants(void* const*) {}
 };
 
+constexpr int kTilesAhead = 2;
 constexpr float kLog2e = 1.4426950409f, kNoScore = -1e30f;
 
 template <class Mask> __device__ float mask_bias(Mask mask) {
@@ -193,10 +194,14 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
   int start = first + split * share + 16 * warp;
   attention.fetch_keys(keys, mask, start, end), attention.fetch_values(values, start, end);
   const float new_bias = mask_bias(mask[slot]);
-  if (const int next = start + 16 * kWarps; lane == 0 && next < end) {
-    prefetch(keys + i64(next) * kKeySize, min(end - next, 16) * kKeySize * sizeof(T));
-    prefetch(values + i64(next) * kValueSize, min(end - next, 16) * kValueSize * sizeof(T));
-  }
+  // Registers hold only one tile, so the next few wait in L2.
+  const auto prefetch_tile = [&](int first_token) {
+    const int tokens = min(end - first_token, 16);
+    if (tokens <= 0) return;
+    prefetch(keys + i64(first_token) * kKeySize, tokens * kKeySize * sizeof(T));
+    prefetch(values + i64(first_token) * kValueSize, tokens * kValueSize * sizeof(T));
+  };
+  if (lane < kTilesAhead) prefetch_tile(start + (lane + 1) * 16 * kWarps);
   if (threadIdx.x == 0) Rows::prefetch_constants(args.operands);
   if (kEarly) wait_for_previous_kernel();
   let_next_kernel_start();
@@ -212,6 +217,7 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
   for (; start < end; start += 16 * kWarps) {
     const auto scores = attention.scores(args, queries[min(lane / 4, heads - 1)], end - start);
     attention.fetch_keys(keys, mask, start + 16 * kWarps, end);
+    if (lane == 0) prefetch_tile(start + (kTilesAhead + 1) * 16 * kWarps);
     attention.accumulate(scores);
     attention.fetch_values(values, start + 16 * kWarps, end);
   }

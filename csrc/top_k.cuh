@@ -1,7 +1,7 @@
 // The kTopK largest values of each short row, largest first, as a router takes them.
 //
-// A block owns a row, and each thread counts the values that rank before its own. As in torch, NaN
-// ranks first. Equal values go by their index.
+// A block owns a row, and each thread counts the values that rank before its own. Equal values go by
+// their index.
 #pragma once
 
 #include "ptx.cuh"
@@ -20,10 +20,7 @@ __global__ void __launch_bounds__(kWidth) top_k(const TopKArgs<T> args) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   const T value = args.x[u64(blockIdx.x) * kWidth + threadIdx.x];
-  // Floats order as these integers do. Adding 0 turns -0 into 0.
-  const u32 bits = __float_as_uint(float(value) + 0.f);
-  const u32 order = value != value ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
-  const u64 own = keys[threadIdx.x] = u64(order) << 32 | ~threadIdx.x;
+  const u64 own = keys[threadIdx.x] = u64(rank_of(float(value))) << 32 | ~threadIdx.x;
   __syncthreads();
   int rank = 0;
 #pragma unroll 32

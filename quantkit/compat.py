@@ -4,7 +4,9 @@ The rest of the code also reads the registries that nn.Module documents for its 
 `_parameters`, and overrides the methods that it offers them, such as `_apply`.
 """
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ IDLE_REGISTRIES = {
     if any(s in name for s in ("state_dict", "backward", "hooks_"))
 } | {"_non_persistent_buffers_set", "_compiled_call_impl"}
 without_dispatch_modes = _disable_current_modes
+copy_each = torch._foreach_copy_
 MODULE_CALL: Callable[..., Any] = nn.Module._call_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -47,6 +50,11 @@ def parameter_without_data(cls: Any, shape: Any, dtype: torch.dtype, device: tor
     tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
     tensor._is_param = True
     return tensor
+
+
+def caller_of_module() -> FrameType:
+    """For a function that calls are routed to: the frame that called the module."""
+    return sys._getframe(3)
 
 
 def raw_stream_getter() -> Callable[[int], int]:

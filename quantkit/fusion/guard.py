@@ -62,6 +62,13 @@ def foreign_code(module: nn.Module, calls: Calls) -> str | None:
     return next((name for name in names if name.partition(".")[0] not in _LIBRARIES), None)
 
 
+def is_library_object(value: object) -> bool:
+    """Whether using it runs no code of the user's: by its class, or through what it was given."""
+    parts = getattr(value, "__dict__", {}).values()
+    owners = type(value), *(part for part in parts if callable(part))
+    return all(str(getattr(o, "__module__", "")).partition(".")[0] in _LIBRARIES for o in owners)
+
+
 class Guard:
     """A snapshot of a module's attributes, children, settings and classes, and of some globals.
 
@@ -74,10 +81,11 @@ class Guard:
         self._modules: list[nn.Module] = []
         self._seen = {id(module)}
         self._collect(_attributes(module))
-        classes = {base for m in (module, *self._modules) for base in type(m).__mro__[:-1]}
+        classes = dict.fromkeys(b for m in (module, *self._modules) for b in type(m).__mro__[:-1])
         self._classes = [vars(cls) for cls in classes]
         self._scopes, self._names = self._collect_globals(calls)
-        self._values = self._read(module)
+        self._values, self._code = self._read(module), self._read_code()
+        self.code_key = hash(tuple(map(id, self._code)))  # the same for guards of the same code
         tensors = [value for value in self._values if isinstance(value, Tensor)]
         self._tensors = [t for t in tensors if type(t) in (Tensor, nn.Parameter)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
@@ -112,11 +120,22 @@ class Guard:
         values = [type(module), *_attributes(module), *map(type, self._modules)]
         values += chain.from_iterable(map(dict.values, self._dicts))
         values += chain.from_iterable(self._lists)
-        values += chain.from_iterable(cls.values() for cls in self._classes)
-        values += map(dict.get, self._scopes, self._names)
         return values
 
+    def _read_code(self) -> list[Any]:
+        methods = chain.from_iterable(cls.values() for cls in self._classes)
+        return [*methods, *map(dict.get, self._scopes, self._names)]
+
     def holds(self, module: nn.Module, read: frozenset[int] | None = None) -> bool:
+        return self.state_holds(module, read) and self.code_holds()
+
+    def code_holds(self) -> bool:
+        code = self._read_code()
+        if len(code) != len(self._code):
+            return False
+        return all(map(operator.is_, code, self._code)) or all(map(_is_as_good, self._code, code))
+
+    def state_holds(self, module: nn.Module, read: frozenset[int] | None = None) -> bool:
         """A tensor may be replaced by a like one, unless its address is among those `read`."""
         values = self._read(module)
         if len(values) != len(self._values):
@@ -138,7 +157,7 @@ def _attributes(module: nn.Module) -> list[Any]:
     return [v for k, v in own if k not in _IDLE and not isinstance(v, WeakMethod)]
 
 
-def _is_as_good(old: Any, new: Any, read: frozenset[int] | None) -> bool:
+def _is_as_good(old: Any, new: Any, read: frozenset[int] | None = None) -> bool:
     if old is new or type(old) is not type(new):
         return old is new
     if type(old) is Tensor and read is not None and old.untyped_storage().data_ptr() not in read:

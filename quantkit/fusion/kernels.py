@@ -53,6 +53,10 @@ class RowKernel(Kernel):
         instance = instantiate("rows", "Program", threads)
         return KernelSpec("rows.cuh", instance, _RowsArguments, threads, code=code)
 
+    @cached_property
+    def _loaded(self) -> Any:
+        return load_kernel(self.spec, self.device.index)
+
     def __call__(self, storages: Sequence[UntypedStorage], rows: int | None = None) -> list[Tensor]:
         program, rows = self.program, rows or self.program.rows
         outputs = [
@@ -66,9 +70,7 @@ class RowKernel(Kernel):
             return outputs
         addresses = (*(s.data_ptr() for s in storages), *(t.data_ptr() for t in outputs))
         blocks = ceil_div(rows * program.threads, self.spec.threads)
-        load_kernel(self.spec, self.device.index).launch(
-            (blocks, 1), _RowsArguments(addresses, rows)
-        )
+        self._loaded.launch((blocks, 1), _RowsArguments(addresses, rows))
         return outputs
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from quantkit import layout_cpu
 from quantkit.fusion.lowering import GELUS, named_arguments
-from quantkit.fusion.tape import Buffer, Node, View, aten
+from quantkit.fusion.tape import Buffer, Node, Tape, View, aten, replace_leaves
 from quantkit.ops import packed
 from quantkit.ops.linear.op import gated_linear
 
@@ -54,24 +54,41 @@ def _are_adjacent(views: list[View]) -> bool:
     return all(a.buffer is b.buffer and a.offset + a.numel == b.offset for a, b in pairs)
 
 
-def put_weights_side_by_side(nodes: list[Node], parameters: Iterable[nn.Parameter]) -> bool:
-    """Make each group's parameters views of one tensor. If any moved, the tape is out of date."""
+def put_weights_side_by_side(tape: Tape, parameters: Iterable[nn.Parameter]) -> None:
+    """Make each group's parameters views of one tensor. The tape follows them there."""
     owners = {(p.data_ptr(), p.numel()): p for p in parameters if p.is_contiguous()}
-    moves = []
-    for group in _groups(nodes):
+    joints = []
+    for group in _groups(tape.nodes):
         for i in _weights(group[0]):
             if not _are_adjacent(views := [node.args[i] for node in group]):
-                places = [(view.on(view.buffer.storage()).data_ptr(), view.numel) for view in views]
+                starts = (
+                    v.buffer.storage().data_ptr() + v.offset * v.dtype.itemsize for v in views
+                )
+                places = [(start, view.numel) for start, view in zip(starts, views, strict=True)]
                 if len(set(places)) == len(places) and all(place in owners for place in places):
-                    moves.append([owners.pop(place) for place in places])
-    for parts in moves:
+                    joints.append([owners.pop(place) for place in places])
+    moves = defaultdict(list)
+    for parts in joints:
         with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
-            joint = torch.cat([part.flatten() for part in parts])
-            for part, piece in zip(
-                parts, torch.split(joint, [p.numel() for p in parts]), strict=True
-            ):
-                part.data = piece.view_as(part)
-    return bool(moves)
+            pieces = torch.split(
+                torch.cat([p.flatten() for p in parts]), [p.numel() for p in parts]
+            )
+            for part, piece in zip(parts, pieces, strict=True):
+                old, part.data = tape.view(part), piece.view_as(part)
+                moves[old.buffer].append((old, tape.view(part)))
+
+    def followed(view: View) -> View:
+        for old, new in moves.get(view.buffer, ()):
+            if view.dtype == old.dtype and 0 <= view.offset - old.offset < old.numel:
+                return replace(
+                    view, buffer=new.buffer, offset=view.offset - old.offset + new.offset
+                )
+        return view
+
+    for number, node in enumerate(tape.nodes):
+        if not moves.keys().isdisjoint(node.reads):
+            args, kwargs = replace_leaves(View, followed, (node.args, node.kwargs))
+            tape.nodes[number] = replace(node, args=args, kwargs=kwargs)
 
 
 def join_matmuls(nodes: list[Node]) -> list[Node]:

@@ -8,7 +8,7 @@ import inspect
 import math
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, cast
@@ -41,18 +41,17 @@ class RowModules:
 
     def __init__(self) -> None:
         self._paths: weakref.WeakKeyDictionary[nn.Module, _RowPath] = weakref.WeakKeyDictionary()
+        self._checked_code: set[int] = set()  # in this call: layers share their code
 
     @contextmanager
     def fusing(self, model: nn.Module) -> Iterator[None]:
-        routed = [
-            m
-            for m in model.modules()
-            if _takes_only_tensors(cast(Any, type(m))) and not compat.is_routed(m)
-        ]
+        candidates = (m for m in model.modules() if _takes_only_tensors(cast(Any, type(m))))
+        routed = [module for module in candidates if not compat.is_routed(module)]
+        self._checked_code.clear()
         for module in routed:
-            compat.set_route(
-                module, self._paths.get(module) or self._paths.setdefault(module, _RowPath(module))
-            )
+            if (path := self._paths.get(module)) is None:
+                path = self._paths[module] = _RowPath(module, self._checked_code)
+            compat.set_route(module, path)
         try:
             yield
         finally:
@@ -70,9 +69,9 @@ def _takes_only_tensors(cls: Any) -> bool:
 
 
 class _RowPath:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = weakref.ref(module)
-        self._known: tuple[object, Guard, _Rows | None] | None = None
+    def __init__(self, module: nn.Module, checked_code: set[int]) -> None:
+        self._module, self._checked_code = weakref.ref(module), checked_code
+        self.known: dict[object, tuple[Guard, _Rows | None]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
@@ -81,9 +80,9 @@ class _RowPath:
         )
         if kwargs or is_special or not _are_rows(args):
             return compat.MODULE_CALL(module, *args, **kwargs)
-        key = [(x.ndim, x.shape[-1], x.dtype, x.device) for x in args]
-        if self._known and self._known[0] == key and self._known[1].holds(module):
-            rows = self._known[2]
+        key = tuple((x.ndim, x.shape[-1], x.dtype, x.device) for x in args)
+        guard, rows = self.known.get(key, (None, None))
+        if guard and self._holds(guard, module):
             return rows(args) if rows and rows.fits(args[0]) else compat.MODULE_CALL(module, *args)
         calls: Calls = {}
         unchanged = Guard(module, {})
@@ -91,8 +90,15 @@ class _RowPath:
             own = compat.MODULE_CALL(module, *args)
         is_pure = not foreign_code(module, calls) and unchanged.holds(module)
         rows = _Rows.of(module, args) if is_pure and isinstance(own, Tensor) else None
-        self._known = key, Guard(module, calls), rows
+        if len(self.known) > 4:  # its last axis counts tokens, so each call would add one
+            self.known.clear()
+        self.known[key] = Guard(module, calls), rows
         return own
+
+    def _holds(self, guard: Guard, module: nn.Module) -> bool:
+        if guard.code_key not in self._checked_code and guard.code_holds():
+            self._checked_code.add(guard.code_key)
+        return guard.code_key in self._checked_code and guard.state_holds(module)
 
 
 def _are_rows(args: tuple[Any, ...]) -> bool:
@@ -117,12 +123,9 @@ class _Rows:
     def __init__(self, module: nn.Module, args: tuple[Tensor, ...], sizes: tuple[int, ...]) -> None:
         leading, device = sizes[: args[0].ndim - 1], args[0].device
         inputs = [x.new_zeros(*leading, x.shape[-1]) for x in args]
-        for _ in range(2):
-            tape = Tape(device, skipped={LINEAR})
-            with _NoSizeReads(), tape:
-                y = compat.MODULE_CALL(module, *inputs)
-            if not put_weights_side_by_side(tape.nodes, module.parameters()):
-                break
+        with _NoSizeReads(), (tape := Tape(device, skipped={LINEAR})):
+            y = compat.MODULE_CALL(module, *inputs)
+        put_weights_side_by_side(tape, module.parameters())
         if tape.conditions or any(node.mutates for node in tape.nodes):
             raise NotReplayable("it branches on values, or changes its inputs")
         self._output, self._tokens = tape.view(y), math.prod(leading)
@@ -136,12 +139,13 @@ class _Rows:
             or self._output.buffer.is_external
         ):
             raise NotReplayable("it returns something else than a new row for each token")
+        sizes_made = {v.buffer: v.numel for s in self.program.steps for v in s.outputs if v}
+        self._whole = sizes_made | {b: x.numel() for b, x in zip(self._inputs, inputs, strict=True)}
+        if sizes_made.get(self._output.buffer) != self._output.numel:
+            raise NotReplayable("it returns a part of what it computes")
         self.steps = [self._describe(step) for step in self.program.steps]
         self.saves = len(self.steps) < len(tape.nodes)
-        self._widest = (
-            max(view.numel for s in self.program.steps for view in s.outputs if view)
-            // self._tokens
-        )
+        self._widest = max(self._whole.values()) // self._tokens
 
     @classmethod
     def of(cls, module: nn.Module, args: tuple[Tensor, ...]) -> "_Rows | None":
@@ -162,6 +166,7 @@ class _Rows:
             (op not in MATMULS and op is not run_gated)
             or not x.is_contiguous
             or x.numel % (self._tokens * x.shape[-1])
+            or x.numel != self._whole.get(x.buffer)
         ):
             raise NotReplayable("it runs an op that fusion does not understand")
         views = (view for view in step.args if isinstance(view, View) and view is not x)
@@ -174,29 +179,38 @@ class _Rows:
         return 0 < x.shape[:-1].numel() * self._widest < 2**32
 
     def __call__(self, args: tuple[Tensor, ...]) -> Tensor:
+        if all(x.is_contiguous() and not x.storage_offset() for x in args):
+            return self._run(args)
         # Tokens are taken in the order in which they lie, which the result keeps, as torch's would.
-        last = args[0].ndim - 1
-        order = [*sorted(range(last), key=lambda axis: -args[0].stride()[axis]), last]
-        inputs = [x.permute(order).contiguous() for x in args]
-        inputs = [x.clone() if x.storage_offset() else x for x in inputs]
-        memory: dict[Buffer, Any] = {b: b.storage() for b in self.program.externals if b.storage}
-        memory |= {b: x.untyped_storage() for b, x in zip(self._inputs, inputs, strict=True)}
-        tokens = inputs[0].shape[:-1].numel()
+        strides = args[0].stride()
+        order = [
+            *sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]),
+            len(strides) - 1,
+        ]
+        inputs = (x.permute(order).contiguous() for x in args)
+        y = self._run([x.clone() if x.storage_offset() else x for x in inputs])
+        return y.permute([order.index(axis) for axis in range(y.ndim)])
+
+    def _run(self, inputs: Sequence[Tensor]) -> Tensor:
+        made: dict[Buffer, Tensor] = dict(zip(self._inputs, inputs, strict=True))
+        leading = inputs[0].shape[:-1]
+        tokens = leading.numel()
+
+        def storage(buffer: Buffer) -> Any:
+            return buffer.storage() if buffer.storage else made[buffer].untyped_storage()
 
         def fetch(view: View) -> Tensor:
-            if not view.buffer.is_external:
-                rows = view.numel // view.shape[-1] * tokens // self._tokens
-                view = View(view.buffer, view.dtype, (rows, view.shape[-1]), (view.shape[-1], 1))
-            return view.on(memory[view.buffer])
+            if view.buffer.is_external:
+                return view.on(storage(view.buffer))
+            return made[view.buffer].view(-1, view.shape[-1])
 
         for step in self.program.steps:
             op: Any = step.op
             if isinstance(op, RowKernel):
                 results = op(
-                    [memory[b] for b in step.args[0]], op.program.rows * tokens // self._tokens
+                    [*map(storage, step.args[0])], op.program.rows * tokens // self._tokens
                 )
             else:
                 results = [op(*replace_leaves(View, fetch, step.args))]
-            memory |= {b: t.untyped_storage() for b, t in zip(step.makes, results, strict=True)}
-        y = fetch(self._output).view(*inputs[0].shape[:-1], -1)
-        return y.permute([order.index(axis) for axis in range(y.ndim)])
+            made.update(zip(step.makes, results, strict=True))
+        return made[self._output.buffer].view(*leading, self._output.shape[-1])

@@ -6,13 +6,14 @@ all back, so that cache behaves as ever, whatever is done with it.
 
 import copy
 import weakref
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, cache_utils
 
+from quantkit.compat import raw_stream_getter
 from quantkit.fusion.tape import NotReplayable, leaves, replace_leaves
 from quantkit.layout import ceil_div
 
@@ -110,7 +111,7 @@ class StaticCache:
         self.twin, self._lock = copy.copy(user_cache), lock
         self._borrowers: list[weakref.ref[Any]] = []
         self.is_read_whole = False  # by the model's own attention, where 0 * NaN would be NaN
-        self.stream: Any = None  # that of the last step
+        self._stream: Any = None  # that of the last use
         windows = {self._window(layer) for layer in user_cache.layers if _has_keys(layer)}
         self.counters = torch.zeros(1 + len(windows), dtype=torch.int64, device=device)
         slots = torch.split(self.counters[1:], 1)
@@ -155,9 +156,17 @@ class StaticCache:
         total: int = torch.cuda.get_device_properties(self.counters.device).total_memory
         return sum(tensor.nbytes for tensor in held) / total
 
-    @property
+    @cached_property
     def has_recurrent_state(self) -> bool:
         return any(hasattr(layer, "recurrent_states") for layer in self.twin.layers)
+
+    def follow_current_stream(self) -> None:
+        """Each thread may have a stream of its own."""
+        if self.counters.is_cuda:
+            index = self.counters.get_device()
+            if not self._stream or self._stream.cuda_stream != raw_stream_getter()(index):
+                last, self._stream = self._stream, torch.cuda.current_stream(index)
+                self._stream.wait_stream(last or self._stream)
 
     def has_room(self) -> bool:
         return all(self.length - span.first < span.slots for span in self._spans.values())
@@ -208,8 +217,7 @@ class StaticCache:
     def give_back(self) -> None:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             borrowers, self._borrowers = self._borrowers, []
-            if borrowers and self.stream:
-                torch.cuda.current_stream(self.stream.device).wait_stream(self.stream)
+            self.follow_current_stream()
             for borrower, twin in zip(borrowers, self.twin.layers, strict=False):
                 if (layer := borrower()) is not None:
                     self._restore(layer, twin)

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.hf import compat
+from quantkit.ops.pick_token import pick_token
 
 
 def unsound_logits(index: int) -> QuantkitError:
@@ -22,7 +24,7 @@ def unsound_logits(index: int) -> QuantkitError:
 
 
 def run_ahead(on_token: Callable[[int], object]) -> Callable[..., Tensor]:
-    """A `custom_generate` for greedy search or sampling."""
+    """A `custom_generate` for greedy search or sampling, of a prompt with no padding."""
 
     def loop(
         model: Any,
@@ -33,52 +35,72 @@ def run_ahead(on_token: Callable[[int], object]) -> Callable[..., Tensor]:
         **inputs: Any,
     ) -> Tensor:
         start, end = input_ids.shape[1], generation_config.max_length
-        text = torch.nn.functional.pad(input_ids, (0, end - start))
-        text_on_host, pins = text.cpu(), text.is_cuda
-        token_on_host = torch.zeros(1, dtype=text.dtype, pin_memory=pins)
-        best_on_host = None
-        outputs = compat.prefill(model, input_ids, generation_config, inputs)
+        text = F.pad(input_ids, (0, end - start))
+        text_on_host, told = text.cpu(), torch.zeros(2, dtype=torch.int64, pin_memory=text.is_cuda)
+        steps = _Steps(
+            model, compat.prefill(model, input_ids, generation_config, inputs), inputs, end
+        )
         for length in range(start, end):
-            logits, token = outputs.logits[:, -1], text[0, length : length + 1]
-            best = _choose(logits, text[:, :length], logits_processor, generation_config, token)
-            if best_on_host is None:
-                best_on_host = torch.zeros(1, dtype=best.dtype, pin_memory=pins)
-            token_on_host.copy_(token, non_blocking=True)
-            best_on_host.copy_(best, non_blocking=True)
-            arrived = torch.cuda.current_stream(text.device).record_event() if pins else None
+            logits, token = steps.outputs.logits[:, -1], text[0, length : length + 1]
+            if logits_processor or generation_config.do_sample:
+                scores = logits_processor(text[:, :length], _without_nan(logits))
+                token.copy_(_choose(scores, generation_config.do_sample))
+                told.copy_(torch.cat([token, logits.amax(-1).isfinite()]), non_blocking=True)
+            else:
+                pick_token(logits[0], token, told)
+            arrived = (
+                torch.cuda.current_stream(text.device).record_event() if text.is_cuda else None
+            )
             # The first step may take seconds to build, so the first token does not wait for it.
             runs_ahead = start < length < end - 1
             if runs_ahead:
-                outputs, inputs = _step(model, text[:, : length + 1], outputs, inputs)
+                steps.advance(text[:, : length + 1])
             if arrived:
                 arrived.synchronize()
-            if not abs(float(best_on_host)) < float("inf"):
+            chosen, is_sound = told.tolist()
+            if not is_sound:
                 raise unsound_logits(length - start + 1)
-            text_on_host[0, length] = chosen = int(token_on_host)
+            text_on_host[0, length] = chosen
             on_token(chosen)
             if stopping_criteria(text_on_host[:, : length + 1], None):
                 break
             if not runs_ahead:
-                outputs, inputs = _step(model, text[:, : length + 1], outputs, inputs)
+                steps.advance(text[:, : length + 1])
         return text_on_host[:, : length + 1]
 
     return loop
 
 
-def _choose(logits: Tensor, text: Tensor, processors: Any, settings: Any, token: Tensor) -> Tensor:
-    """Writes the next token. Returns the highest logit, which is NaN if any is."""
-    if not processors and not settings.do_sample:
-        return torch.max(logits, -1, out=(logits.new_empty(1), token))[0]
-    # NaN would trip an assertion on the GPU, before the host could name it.
-    scores = processors(text, logits.float().nan_to_num(neginf=-torch.inf))
-    token.copy_(
-        torch.multinomial(scores.softmax(-1), 1)[0] if settings.do_sample else scores.argmax(-1)
-    )
-    return logits.amax(-1)
+def _without_nan(logits: Tensor) -> Tensor:
+    """NaN would trip an assertion on the GPU, before the host could name it."""
+    return logits.float().nan_to_num(neginf=-torch.inf)
 
 
-def _step(model: Any, text: Tensor, outputs: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
-    inputs = compat.update_inputs(model, outputs, inputs)
-    new = 1 if inputs["use_cache"] else None
-    prepared = model.prepare_inputs_for_generation(text, next_sequence_length=new, **inputs)
-    return model(**prepared, return_dict=True), inputs
+def _choose(scores: Tensor, samples: bool) -> Tensor:
+    return torch.multinomial(scores.softmax(-1), 1)[0] if samples else scores.argmax(-1)
+
+
+class _Steps:
+    """Calls the model for one token after another."""
+
+    def __init__(self, model: Any, outputs: Any, inputs: dict[str, Any], end: int) -> None:
+        self._model, self.outputs, self._inputs = model, outputs, inputs
+        self._positions: Tensor | None = None
+        given = inputs.get("position_ids")
+        if given is not None and compat.updates_inputs_plainly(model):
+            # Growing the positions and a mask of ones would take eight kernels in each step.
+            later = given[..., -1:] + torch.arange(
+                1, end - given.shape[-1] + 1, device=given.device
+            )
+            self._positions = torch.cat([given, later], -1)
+            self._inputs = inputs | {"position_ids": None, "attention_mask": None}
+
+    def advance(self, text: Tensor) -> None:
+        inputs = self._inputs = compat.update_inputs(self._model, self.outputs, self._inputs)
+        if self._positions is not None:
+            inputs = inputs | {"position_ids": self._positions[..., : text.shape[1]]}
+        new = 1 if inputs["use_cache"] else None
+        prepared = self._model.prepare_inputs_for_generation(
+            text, next_sequence_length=new, **inputs
+        )
+        self.outputs = self._model(**prepared, return_dict=True)

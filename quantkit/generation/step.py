@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from quantkit import compat
-from quantkit.fusion.guard import Calls, watching_calls
 from quantkit.fusion.matmuls import put_weights_side_by_side
 from quantkit.fusion.program import Program
 from quantkit.fusion.schedule import ATTEND
@@ -88,26 +87,27 @@ class Step:
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def load(self, call: Call, is_new_sequence: bool) -> None:
-        for name, target in self._inputs.items():
-            target.copy_(call.arguments[name])
+        if self._inputs:
+            compat.copy_each(
+                [*self._inputs.values()], [call.arguments[name] for name in self._inputs]
+            )
         if self._mask is not None and (mask := call.mask) is not None:
             if is_new_sequence:
                 self._mask.zero_()
             self._mask[:, : mask.shape[1]] = mask
 
-    def trace(self, model: nn.Module, call: Call, calls: Calls) -> Any:
+    def trace(self, model: nn.Module, call: Call) -> Any:
         """The result is the model's output from the static cache, before any fusing."""
         try:
-            tape, output = self._record(model, call, calls)
+            tape, output = self._record(model, call)
         except NotReplayable:
             if call.arguments.get(_MASK) is not None or not self.cache.attention_layers:
                 raise
             # Some models make a mask of ones for themselves, as long as they read the cache to be.
             batch = len(self.cache.attention_layers[0].keys)
             self._mask = self.cache.counters.new_ones(batch, self.cache.capacity)
-            tape, output = self._record(model, call, calls)
-        if put_weights_side_by_side(tape.nodes, model.parameters()):
-            tape, output = self._record(model, call, calls)
+            tape, output = self._record(model, call)
+        put_weights_side_by_side(tape, model.parameters())
         written = {b for node in tape.nodes if node.op is ATTEND for b in node.reads}
         layers = self.cache.attention_layers
         self.cache.is_read_whole = any(tape.view(t.keys).buffer not in written for t in layers)
@@ -118,20 +118,21 @@ class Step:
         self._parts = [Tensor if isinstance(part, Tensor) else part for part in parts]
         outputs = [tape.view(part) for part in parts if isinstance(part, Tensor)]
         self.program, self._constants = Program(tape.nodes, outputs, self._device), tape.constants
-        self._expected = [truth for _, truth in tape.conditions]
-        pure = [node for node in tape.nodes if not node.mutates]
-        self._conditions = Program(pure, [view for view, _ in tape.conditions], self._device)
-        changed = {buffer for node in tape.nodes for buffer in node.mutates} - {
-            tape.view(self.cache.counters).buffer
-        }
-        if len(self._conditions.steps) > 8 or any(
-            changed & {*s.reads} for s in self._conditions.steps
-        ):
-            raise NotReplayable("it branches on values that a step computes")
+        self._keep_conditions(tape)
         self._watch_memory()
         return output
 
-    def _record(self, model: nn.Module, call: Call, calls: Calls) -> tuple[Tape, Any]:
+    def _keep_conditions(self, tape: Tape) -> None:
+        """A branch on the positions, say, is worked out before each replay."""
+        self._expected = [truth for _, truth in tape.conditions]
+        pure = [node for node in tape.nodes if not node.mutates]
+        self._conditions = Program(pure, [view for view, _ in tape.conditions], self._device)
+        read = {buffer for step in self._conditions.steps for buffer in step.reads}
+        read.discard(tape.view(self.cache.counters).buffer)  # which changes last
+        if len(self._conditions.steps) > 8 or any(read & {*node.mutates} for node in tape.nodes):
+            raise NotReplayable("it branches on values that a step computes")
+
+    def _record(self, model: nn.Module, call: Call) -> tuple[Tape, Any]:
         arguments = {
             k: self.cache.twin if v is call.cache else v for k, v in call.arguments.items()
         }
@@ -140,7 +141,6 @@ class Step:
         try:
             with (
                 attention_through(CachedAttention(self.cache)),
-                watching_calls(calls),
                 NoHostReads(),
                 tape,
             ):

@@ -5,10 +5,11 @@ No other module uses one, so a release that moves a name is mended here alone.
 
 import copy
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -56,6 +57,23 @@ def prefill(model: Any, ids: Any, settings: Any, inputs: dict[str, Any]) -> Any:
 def update_inputs(model: Any, outputs: Any, inputs: dict[str, Any]) -> Any:
     """The cache, mask and positions for the step after the one that gave `outputs`."""
     return model._update_model_kwargs_for_generation(outputs, inputs)
+
+
+def updates_inputs_plainly(model: Any) -> bool:
+    own = type(model)._update_model_kwargs_for_generation
+    return bool(own is GenerationMixin._update_model_kwargs_for_generation)
+
+
+def is_sampling_loop(frame: FrameType) -> bool:
+    """Whether the frame is that of `generate`'s loop for greedy search and sampling."""
+    return frame.f_code is GenerationMixin._sample.__code__
+
+
+def callbacks_of(loop: FrameType) -> tuple[Any, list[Any]]:
+    """An object that lives as long as that loop, and all that the loop calls besides the model."""
+    names = loop.f_locals
+    criteria = names["stopping_criteria"]
+    return criteria, [*names["logits_processor"], *criteria, names["streamer"]]
 
 
 def registries() -> list[dict[str, Any]]:

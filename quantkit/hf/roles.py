@@ -6,8 +6,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -86,11 +90,39 @@ def _role_of_layer(key: str, module: nn.Module, is_head: bool, uses: set[str]) -
         name = "head" if is_head else "router" if is_router else "linear"
     if isinstance(module, nn.Linear) and _only_reads_its_weight(type(module)):
         uses = {*uses, "read"}
-    elif type(module) not in (nn.Linear, Conv1D, nn.Embedding):
+    elif type(module) not in (nn.Linear, Conv1D, nn.Embedding) and not _wraps_a_lookup(module):
         obstacle = f"{type(module).__name__} is a layer of its own kind"
     if "forward" in vars(module) or getattr(module, "max_norm", None) is not None:
         obstacle = "its layer has a changed forward"
     return Role(name, obstacle, transposed=isinstance(module, Conv1D), read_directly=bool(uses))
+
+
+def _wraps_a_lookup(module: nn.Module) -> bool:
+    """Whether an embedding of its own kind, such as a scaled one, only looks its ids' rows up."""
+    if not isinstance(module, nn.Embedding):
+        return False
+    ids = torch.zeros(1, 2, dtype=torch.int64, device=module.weight.device)
+    try:
+        with torch.no_grad(), _UsesOf(module.weight) as uses:
+            module.forward(ids)
+    except Exception:  # it takes something else than ids, and may fail in any way
+        return False
+    return uses.found == [(F.embedding, id(ids))]
+
+
+class _UsesOf(TorchFunctionMode):
+    """Each function that computes with a tensor, and the identity of its first argument."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self._tensor = tensor
+        self.found: list[tuple[Any, int]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor) and any(argument is self._tensor for argument in args):
+            self.found.append((func, id(args[0])))
+        return result
 
 
 def _only_reads_its_weight(cls: type[nn.Linear]) -> bool:

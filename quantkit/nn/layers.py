@@ -179,17 +179,21 @@ class ExposedLinear(PackedLayer):
 
     exposed = True
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _blank, type(self).__bases__[1:], self.__getstate__()
-
 
 @cache
-def _exposed_class(original: type) -> Any:
-    return type(f"Packed{original.__name__}", (ExposedLinear, original), {})
+def _packed_class(original: type) -> Any:
+    """For a layer with code of its own. An embedding's finds ours as `super().forward`."""
+    is_table = issubclass(original, nn.Embedding)
+    bases = (original, PackedEmbedding) if is_table else (ExposedLinear, original)
+
+    def reduce(layer: PackedLayer, protocol: object) -> tuple[Any, ...]:
+        return _blank, (original,), layer.__getstate__()
+
+    return type(f"Packed{original.__name__}", bases, {"__reduce_ex__": reduce})
 
 
 def _blank(original: type) -> Any:
-    return object.__new__(_exposed_class(original))
+    return object.__new__(_packed_class(original))
 
 
 def as_parameters(weight: QuantizedWeight) -> QuantizedWeight:
@@ -209,9 +213,9 @@ def pack_layer(module: nn.Module, weight: QuantizedWeight, transposed: bool, exp
     dtype = module.get_parameter("weight").dtype
     original: type = type(module)
     if isinstance(module, nn.Embedding):
-        module.__class__ = PackedEmbedding
+        module.__class__ = PackedEmbedding if original is nn.Embedding else _packed_class(original)
     else:
-        module.__class__ = _exposed_class(original) if exposed else PackedLinear
+        module.__class__ = _packed_class(original) if exposed else PackedLinear
     assert isinstance(module, PackedLayer)
     module.hold(weight, dtype, transposed)
     module.settle()

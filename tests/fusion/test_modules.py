@@ -7,6 +7,10 @@ from quantkit.hf.attention import band_width
 from tests.causal import VOCABULARY, distance, packed_and_dense
 
 
+def is_fused(path):
+    return any(rows for _, rows in path.known.values())
+
+
 @pytest.mark.filterwarnings("ignore:quantkit")
 @pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text", "bert"])
 @torch.no_grad()
@@ -17,11 +21,7 @@ def test_long_prompts_of_any_length_share_fused_modules(kind, fast):
         assert distance(model(ids.to(fast)).logits.float(), dense(ids).logits) < (
             1e-4 if fast == "cpu" else 0.01
         )
-    fused = {
-        type(m).__name__
-        for m, p in model._quantkit._modules._paths.items()
-        if p._known and p._known[2]
-    }
+    fused = {type(m).__name__ for m, p in model._quantkit.modules._paths.items() if is_fused(p)}
     assert len(fused) >= 2
 
 
@@ -49,7 +49,7 @@ def test_only_what_treats_each_token_alike_is_fused(behaviour, device, monkeypat
     ):
         with modules.fusing(module):
             torch.testing.assert_close(module(x), BEHAVIOURS[behaviour](x))
-    assert bool(modules._paths[module]._known[2]) == (behaviour == "each token alike")
+    assert is_fused(modules._paths[module]) == (behaviour == "each token alike")
 
 
 def test_a_mask_is_a_band_only_if_every_entry_says_so():

@@ -16,12 +16,15 @@ SAMPLE = {
 }
 KINDS = causal.KINDS if os.environ.get("QUANTKIT_TEST_ALL_MODELS") else SAMPLE
 STEPS = 7
+_FLOAT32_ONLY = ("xlnet",)  # as in plain transformers
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", KINDS)
 def test_logits_and_greedy_tokens_are_the_dense_twins(kind, fast, recwarn):
     dtype, tolerance = (torch.float32, 1e-4) if fast == "cpu" else (torch.float16, 0.02)
+    if kind in _FLOAT32_ONLY:
+        dtype = torch.float32
     model, dense = causal.packed_and_dense(kind, fast, dtype)
     for padded in (True, False):
         tokens, expected = causal.decode(dense, STEPS, padded)
@@ -38,6 +41,6 @@ def test_logits_and_greedy_tokens_are_the_dense_twins(kind, fast, recwarn):
     assert not [w for w in recwarn if "differs from its own" in str(w.message)]
     if kind in SAMPLE:
         assert result.cuda_graph == (SAMPLE[kind] is not None)
-        for step in filter(None, (step for step, _ in model._quantkit._steps.values())):
+        for step in filter(None, (step for step, _ in model._quantkit.decoder.steps.values())):
             names = [type(node.op).__name__ for node in step.program.steps]
             assert names.count("AttentionKernel") == SAMPLE[kind]

@@ -15,7 +15,6 @@ from transformers.models.llama import modeling_llama as llama
 
 import quantkit
 from quantkit.fusion.lowering import PRIMITIVES
-from quantkit.generation import fast_path
 from quantkit.generation.step import Step
 from quantkit.runtime import gpu
 from tests.causal import decode, distance, packed_and_dense, prompts, replayed
@@ -50,7 +49,7 @@ def test_a_step_is_kept_between_calls_and_has_few_kernels(models, traces):
         with mode():
             assert_same(model, dense)
     assert replayed(model) and len(traces) == 1
-    ((step, _),) = model._quantkit._steps.values()
+    ((step, _),) = model._quantkit.decoder.steps.values()
     names = [getattr(node.op, "__name__", type(node.op).__name__) for node in step.program.steps]
     layer = (
         "RowKernel linear.default AttentionKernel linear.default RowKernel run_gated linear.default"
@@ -88,6 +87,34 @@ def test_a_change_takes_effect_at_the_very_next_token(change, models, monkeypatc
                     CHANGES[change](model, patch)
                 outputs.append(model(piece, past_key_values=cache).logits[:, -1].float().cpu())
     assert max(map(distance, outputs[:7], outputs[7:])) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:quantkit")
+def test_a_change_made_by_a_callback_of_generate(models, monkeypatch):
+    logits = []
+    for model in models():
+
+        def allowed(row, ids, model=model):
+            if len(ids) == 19:
+                CHANGES["attribute"](model, monkeypatch)
+            return [len(ids)]
+
+        logits.append(decode(model, 7, prefix_allowed_tokens_fn=allowed)[1])
+    assert distance(*logits) < 0.01
+
+
+def test_a_change_between_two_calls_that_share_a_cache(models, monkeypatch):
+    logits = []
+    for model in models():
+        options = dict(max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
+        options |= dict(
+            suppress_tokens=list(range(1, 120)), past_key_values=transformers.DynamicCache()
+        )
+        text = model.generate(**prompts(model.device, False), **options).sequences
+        CHANGES["attribute"](model, monkeypatch)
+        output = model.generate(text, attention_mask=torch.ones_like(text), **options)
+        logits.append(torch.stack(output.logits).float().cpu())
+    assert distance(*logits) < 0.01
 
 
 def test_a_hook_runs_once_for_each_step_and_only_while_it_is_there(models):
@@ -140,7 +167,7 @@ def test_a_cache_can_be_kept_copied_read_and_passed_back(kind, models):
 
 
 def test_it_outgrows_its_cache_and_moves_a_window(models, monkeypatch, traces):
-    monkeypatch.setattr(fast_path, "_capacity", lambda length, call: length + 40)
+    monkeypatch.setattr("quantkit.generation.decoder._capacity", lambda length, call: length + 40)
     monkeypatch.setattr("quantkit.generation.cache._WINDOW_SLACK", 8)
     assert_same(*models("gemma3_text"), 60)
     assert len(traces) == 2
@@ -218,7 +245,7 @@ def test_steps_are_bounded_and_go_with_the_model(models):
         for batch in range(1, 7):
             ids = torch.ones(batch, 3, dtype=torch.long, device=model.device)
             kept = model.generate(ids, max_new_tokens=6, return_dict_in_generate=True)
-        steps = [weakref.ref(step) for step, _ in model._quantkit._steps.values()]
+        steps = [weakref.ref(step) for step, _ in model._quantkit.decoder.steps.values()]
         weight = weakref.ref(model.model.layers[0].mlp.down_proj.weight_scale)
         del model
         assert len(steps) == 4 and not any(step() for step in steps) and weight() is None

@@ -13,6 +13,7 @@ from torch import nn
 
 import quantkit
 from quantkit import QuantkitError, layout_cpu
+from tests.causal import shrunk
 from tests.support import logits, read_all, saved_model, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
@@ -136,3 +137,13 @@ def test_del_frees_the_weights_with_no_garbage_collector(checkpoint, device, cop
 def test_a_model_that_has_no_name_can_still_be_saved(checkpoint, tmp_path):
     copy.deepcopy(quantkit.load(checkpoint, "cpu")).save_pretrained(tmp_path / "again")
     torch.testing.assert_close(read_all(tmp_path / "again"), read_all(checkpoint), rtol=0, atol=0)
+
+
+def test_a_scaled_embedding_is_packed_and_keeps_its_scale(device):
+    dense = shrunk("gemma3_text").to(device)
+    model = quantkit.quantize_model(copy.deepcopy(dense), bits=8, embeddings=8)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.lm_head.weight.dtype == torch.int8
+    ids = torch.arange(100, device=device)
+    found, expected = (copy.deepcopy(m).get_input_embeddings()(ids) for m in (model, dense))
+    assert (found - expected).norm() < 0.01 * expected.norm()

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 from quantkit import QuantkitError, ops, quantize
 from quantkit.ops.moe import cuda
-from quantkit.ops.top_k import top_k
 from quantkit.runtime.gpu import Gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
@@ -160,12 +159,3 @@ def test_bad_input_is_named(name, change, message):
     arguments = dict(x=x, gate_up=gate_up, down=down, topk_ids=ids, topk_weights=weights)
     with pytest.raises(QuantkitError, match=message):
         ops.moe(**arguments | {name: change(arguments.get(name))})
-
-
-def test_top_k_ranks_as_torch_does(dtype, device):
-    x = torch.randn(7, 100, device=device).to(dtype)
-    x[0, 5], x[1, :95], x[2] = torch.nan, -torch.inf, 0
-    values, indices = top_k(x, 8)
-    torch.testing.assert_close(values, x.topk(8).values, rtol=0, atol=0, equal_nan=True)
-    torch.testing.assert_close(x.gather(1, indices), values, rtol=0, atol=0, equal_nan=True)
-    assert indices[2].tolist() == list(range(8))

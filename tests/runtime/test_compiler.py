@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from quantkit.methods import in_order
-from quantkit.ops import decode_attention, elementwise, norm, top_k
+from quantkit.ops import decode_attention, elementwise, norm, pick_token, top_k
 from quantkit.ops.dequantize import kernel_spec as dequantize_spec
 from quantkit.ops.linear.kernels import HopperTile, Layer
 from quantkit.ops.linear.tiles import TOKEN_WIDTHS, choose_tile
@@ -48,6 +48,7 @@ def kernel_specs(gpu):
     yield moe_spec("sort_by_expert", index, 128)
     yield moe_spec("scatter_rows", 256, 8)
     yield moe_spec("combine_experts", half, index, half, 2048, 8, 8)
+    yield pick_token.kernel_spec(half, 50257, 1)
     yield top_k.kernel_spec(half, 128, 8)
     shape = decode_attention.Shape(half, torch.bool, 1, 32, 8, 128, 128)
     yield decode_attention.kernel_spec(shape, gpu.multiprocessors, False, False)

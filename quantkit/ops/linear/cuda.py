@@ -1,6 +1,8 @@
 """Launch the fused matmul kernels."""
 
 import functools
+import itertools
+from collections.abc import Iterable
 from ctypes import Structure
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ from quantkit.ops.activation import ACTIVATIONS
 from quantkit.ops.linear.kernels import DecodeTile, HopperArgs, HopperTile, Layer, LinearArgs
 from quantkit.ops.linear.tiles import choose_tile
 from quantkit.runtime.gpu import describe, why_no_kernels
-from quantkit.runtime.launch import Kernel, load_kernel, tensor_map
+from quantkit.runtime.launch import Kernel, load_kernel, load_kernels, tensor_map
 from quantkit.scheme import Scheme
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
@@ -60,6 +62,23 @@ def aligned_rows(x: Tensor) -> Tensor:
     if x.stride(1) == 1 and x.stride(0) >= k and x.stride(0) % 8 == 0 and x.data_ptr() % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def compile_for(
+    weights: Iterable[tuple[QuantizedWeight, torch.dtype]], counts: Iterable[int], device: int
+) -> None:
+    """Load the kernels that these weights need for x of their dtype and these counts of tokens."""
+    layers = (
+        Layer(w.shape[0], w.shape[1], w.scheme, dtype, w.dtype)
+        for w, dtype in weights
+        if dtype.itemsize == 2
+    )
+    tiles = [
+        (choose_tile(m, layer, describe(device)), layer)
+        for layer, m in itertools.product(layers, counts)
+        if m
+    ]
+    load_kernels((tile.spec(layer) for tile, layer in tiles if tile), device)
 
 
 def find_plan(x: Tensor, w: QuantizedWeight, activation: str | None, gated: bool) -> Plan | None:
