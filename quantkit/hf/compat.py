@@ -100,8 +100,12 @@ def apply_post_expert_norm(experts: Any, rows: Any, expert_ids: Any) -> Any:
 
 
 def mark_initialized(module: nn.Module) -> None:
-    """Keep `from_pretrained` from filling the module's parameters with random numbers."""
-    vars(module)["_is_hf_initialized"] = True
+    """Keep `from_pretrained` from filling the module's parameters with random numbers.
+
+    The same step fills buffers that no file holds, such as an embedding's scale. A module that has
+    any must go through it, and each loaded parameter then carries the mark for itself.
+    """
+    vars(module)["_is_hf_initialized"] = not list(module.buffers(recurse=False))
 
 
 def keep_bias_when_tying(model: PreTrainedModel) -> None:

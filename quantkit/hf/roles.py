@@ -107,7 +107,7 @@ def _wraps_a_lookup(module: nn.Module) -> bool:
             module.forward(ids)
     except Exception:  # it takes something else than ids, and may fail in any way
         return False
-    return uses.found == [(F.embedding, id(ids))]
+    return bool(uses.found == [(F.embedding, id(ids))])
 
 
 class _UsesOf(TorchFunctionMode):

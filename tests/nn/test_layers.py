@@ -139,9 +139,11 @@ def test_a_model_that_has_no_name_can_still_be_saved(checkpoint, tmp_path):
     torch.testing.assert_close(read_all(tmp_path / "again"), read_all(checkpoint), rtol=0, atol=0)
 
 
-def test_a_scaled_embedding_is_packed_and_keeps_its_scale(device):
+def test_a_scaled_embedding_is_packed_and_keeps_its_scale(tmp_path, device):
     dense = shrunk("gemma3_text").to(device)
-    model = quantkit.quantize_model(copy.deepcopy(dense), bits=8, embeddings=8)
+    dense.save_pretrained(tmp_path / "source")
+    quantkit.quantize_checkpoint(tmp_path / "source", tmp_path / "out", bits=8, embeddings=8)
+    model = quantkit.load(tmp_path / "out", device)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert model.lm_head.weight.dtype == torch.int8
     ids = torch.arange(100, device=device)
