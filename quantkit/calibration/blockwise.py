@@ -110,7 +110,8 @@ class BlockModel:
             source.config, shapes, lambda n: source.tensors[n].whole(), device, purpose, trusted
         )
         model.folder = source.path
-        if model.model.can_generate() and (path := source.path / "generation_config.json").exists():
+        path = source.path / "generation_config.json"
+        if model.model.config.is_encoder_decoder and path.exists():  # it says how a decoder starts
             model.model.generation_config = GenerationConfig(**read_json(path))  # type: ignore[no-untyped-call]
         return model
 
@@ -135,6 +136,16 @@ class BlockModel:
         return UnfitError(
             f"{self.purpose} does not apply to {type(self.model).__name__}, which {reason}"
         )
+
+    @contextmanager
+    def running_on(self, what: str) -> Iterator[None]:
+        """Turn the errors of the model's own code into a refusal."""
+        try:
+            yield
+        except (TypeError, ValueError, AttributeError, IndexError) as error:
+            if isinstance(error, QuantkitError):
+                raise
+            raise self.refusal(f"does not run on {what} ({error})") from None
 
     @property
     def vocabulary(self) -> int:
@@ -235,13 +246,8 @@ class BlockModel:
 
         hooks = entered(block.register_forward_hook(note) for block in self.blocks)
         streaming = self.streaming(range(len(self.blocks)), torch.float32)
-        with self.holding(self.outer_keys), streaming, hooks:
-            try:
-                expected = self.model(input_ids=ids, use_cache=False).logits
-            except (TypeError, ValueError, AttributeError) as error:
-                if isinstance(error, QuantkitError):
-                    raise
-                raise self.refusal(f"does not run on text alone ({error})") from None
+        with self.holding(self.outer_keys), streaming, hooks, self.running_on("text alone"):
+            expected = self.model(input_ids=ids, use_cache=False).logits
         if len(self._forms) != len(self.blocks):
             raise self.refusal("does not run each of its blocks once")
         (batch,), (hidden,) = self.embed([ids])

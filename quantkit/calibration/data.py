@@ -118,7 +118,7 @@ def _answered(
 ) -> list[Inputs]:
     """A model that writes is calibrated on its own answers too."""
     calls, mine = [], options.ranks.mine(list(enumerate(inputs)))
-    with model.whole():
+    with model.whole(), model.running_on(", ".join(inputs[0])):
         for seed, call in tqdm(mine, "Reading", unit="batch", disable=not options.progress):
             call = forward.on_device(model.model, call)
             if model.model.can_generate():

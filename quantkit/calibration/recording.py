@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from quantkit.calibration.blockwise import Batch, BlockModel, Call, Visit
 from quantkit.calibration.forward import Inputs, random_gradient, run_model
 from quantkit.calibration.patching import entered, first_tensor
-from quantkit.errors import QuantkitError
 
 
 class RecordedModel(BlockModel):
@@ -64,12 +63,8 @@ class RecordedModel(BlockModel):
         return entered(block.register_forward_hook(partial(hook, index)) for index, block in pairs)
 
     def _forward(self, inputs: Inputs) -> Any:
-        try:
+        with self.running_on(", ".join(inputs)):
             return run_model(self.model, {k: v.to(self.device) for k, v in inputs.items()})
-        except (TypeError, ValueError, AttributeError, IndexError) as error:
-            if isinstance(error, QuantkitError):
-                raise
-            raise self.refusal(f"does not run on {', '.join(inputs)} ({error})") from None
 
     @torch.no_grad()
     def embed(self, windows: Iterable[Inputs | Tensor]) -> tuple[list[Batch], list[Tensor]]:

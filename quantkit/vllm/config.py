@@ -57,7 +57,7 @@ class QuantkitConfig(QuantizationConfig):
 
     def get_checkpoint_weight_mapper(self) -> Any:
         """The first call that follows the building of the model."""
-        from quantkit.vllm.methods import check_tables_built
+        from quantkit.vllm.methods import check_tables_built, companion_mapper
 
         check_tables_built(self)
-        return super().get_checkpoint_weight_mapper()
+        return super().get_checkpoint_weight_mapper() | companion_mapper()

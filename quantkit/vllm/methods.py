@@ -13,9 +13,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.models.utils import WeightsMapper
 
 from quantkit import ops
-from quantkit.checkpoint.manifest import PackedEntry, is_packed
+from quantkit.checkpoint.manifest import SCALE, ZERO, PackedEntry, is_packed
 from quantkit.vllm import sharding, weights
 from quantkit.vllm.config import QuantkitConfig
 from quantkit.vllm.weights import Share
@@ -45,6 +46,18 @@ def check_tables_built(config: QuantkitConfig) -> None:
         for entry in filter(is_packed, config.entries.values()):
             if entry.role == "embedding":
                 _refuse_table(entry)
+
+
+def companion_mapper() -> Any:
+    """vLLM renames these stacks of experts by a suffix, which their scales do not share."""
+    stacks = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
+    return WeightsMapper(
+        orig_to_new_suffix={
+            f"moe.{old}.weight{part}": f"moe.experts.{new}{part}"
+            for old, new in stacks.items()
+            for part in (SCALE, ZERO)
+        }
+    )
 
 
 def _refuse_table(entry: PackedEntry) -> None:

@@ -11,6 +11,7 @@ if __name__ == "__main__":
         folder,
         dtype="float32",
         enforce_eager=True,
+        compilation_config={"custom_ops": ["none"]},
         skip_tokenizer_init=True,
         max_model_len=128,
         kv_cache_memory_bytes=1 << 28,
