@@ -30,12 +30,14 @@ BLOCK = {f"self_attn.{name}_proj": (HIDDEN, HIDDEN) for name in "qkvo"} | {
     "mlp.gate_proj": (INTERMEDIATE, HIDDEN),
     "mlp.up_proj": (INTERMEDIATE, HIDDEN),
     "mlp.down_proj": (HIDDEN, INTERMEDIATE),
+    "input_layernorm": (HIDDEN,),
+    "post_attention_layernorm": (HIDDEN,),
 }
 
 
 def write_source(folder, layers, vocabulary):
     """One shard of a Llama whose blocks have 487 MB. Returns its size."""
-    shapes = {"model.embed_tokens.weight": (vocabulary, HIDDEN)}
+    shapes = {"model.embed_tokens.weight": (vocabulary, HIDDEN), "model.norm.weight": (HIDDEN,)}
     for layer in range(layers):
         shapes |= {f"model.layers.{layer}.{name}.weight": shape for name, shape in BLOCK.items()}
     folder.mkdir()

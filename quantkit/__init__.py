@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from quantkit.pipeline.generation import generate as generate
     from quantkit.pipeline.in_memory import quantize_model as quantize_model
     from quantkit.pipeline.loading import load as load
-    from quantkit.pipeline.loading import register_with_transformers as register_with_transformers
+    from quantkit.pipeline.modules import load_into as load_into
+    from quantkit.pipeline.modules import save as save
+    from quantkit.pipeline.plugin import QuantkitConfig as QuantkitConfig
+    from quantkit.pipeline.plugin import register_with_transformers as register_with_transformers
     from quantkit.pipeline.streaming import quantize_checkpoint as quantize_checkpoint
     from quantkit.verification.comparison import TensorError as TensorError
     from quantkit.verification.quality import Quality as Quality
@@ -37,7 +40,9 @@ _NAMES = {
     "methods.quantize": ["quantize"],
     "pipeline.conversion": ["convert"],
     "pipeline.in_memory": ["quantize_model"],
-    "pipeline.loading": ["load", "register_with_transformers"],
+    "pipeline.loading": ["load"],
+    "pipeline.modules": ["load_into", "save"],
+    "pipeline.plugin": ["QuantkitConfig", "register_with_transformers"],
     "pipeline.streaming": ["quantize_checkpoint"],
     "verification.comparison": ["TensorError"],
     "verification.quality": ["Quality"],

@@ -21,7 +21,10 @@ CHECKPOINTS = sorted(path.parent for path in DATA.glob("format-*/*/*.index.json"
 SCHEME = "bits=4, group_size=None, method='rtn', zero_point=False"
 SIGNATURES = {
     "load": "checkpoint, device=None, dtype=None, *, device_map=None, fuse=True,"
-    " trust_remote_code=False",
+    " trust_remote_code=False, revision=None, subfolder=None",
+    "save": "module, folder",
+    "load_into": "module, folder, device=None",
+    "QuantkitConfig": f"{SCHEME}, *, embeddings=None, overrides=None, dtype=None",
     "load_weights": "checkpoint",
     "inspect": "checkpoint",
     "register_with_transformers": "",
@@ -67,7 +70,7 @@ COMMANDS = {
     "inspect": "checkpoint --json",
     "convert": "source output --to --converter --overwrite --json",
     "generate": "checkpoint prompt --max-new-tokens --temperature --top-k --top-p --seed --chat"
-    " --no-chat --device --dtype --json",
+    " --no-chat --device --dtype --json --system",
 }
 RESULTS = {
     "checkpoint.summary:Summary": "path source_bytes stored_bytes bits_per_weight notes tensors",
@@ -103,9 +106,8 @@ def test_calls_keep_their_meaning(name):
         assert actual[key].default == parameter.default
         if parameter.kind != parameter.KEYWORD_ONLY:
             assert (list(actual)[place], actual[key].kind) == (key, parameter.kind)
-    assert all(
-        actual[key].default is not inspect.Parameter.empty for key in actual - promised.keys()
-    )
+    added = [actual[key] for key in actual - promised.keys()]
+    assert all(p.default is not p.empty or p.kind == p.VAR_KEYWORD for p in added)
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quantkit import layout
@@ -177,6 +178,14 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
         if entry.packing is None:
             return parts[CODES]
         return manifest.join_parts(parts, entry.shape, entry.packing.scheme)
+
+    def dequantized(self, name: str, device: torch.device) -> Tensor:
+        """As `convert --to dense` writes it, with none of our kernels."""
+        value, entry = self[name], self.entries[name]
+        if isinstance(value, Tensor):
+            return value
+        dense = value.to(device).dequantize(entry.source.dtype)
+        return dense.mT.contiguous() if entry.packing and entry.packing.transposed else dense
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries  # without reading it

@@ -26,6 +26,11 @@ _CLASSES_BY_TYPE: tuple[Mapping[str, Any], ...] = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_MAPPING_NAMES,
 )
+_CLASSIFIERS: tuple[Mapping[str, Any], ...] = (
+    modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES,
+)
 # What distributed training, activation checkpointing and torch.compile put into keys.
 _WRAPPERS = re.compile(
     r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module|forward_module)\."
@@ -48,6 +53,19 @@ def model_class(
             if isinstance(found, type) and issubclass(found, PreTrainedModel):
                 return found
     return None
+
+
+def classifier_class(
+    cls: type[PreTrainedModel], config: Mapping[str, Any]
+) -> type[PreTrainedModel]:
+    """`cls` if it has labels already, or else the classifier of whole inputs of its model type."""
+    if "Classification" in cls.__name__:
+        return cls
+    for classes in _CLASSIFIERS:
+        name = classes.get(str(config.get("model_type")))
+        if found := model_class({"architectures": [name[0] if isinstance(name, tuple) else name]}):
+            return found
+    raise QuantkitError(f"transformers has no classifier for {cls.__name__}; leave out num_labels")
 
 
 def _own_class(reference: str, folder: Path) -> type[PreTrainedModel]:

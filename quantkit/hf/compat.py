@@ -5,6 +5,7 @@ No other module uses one, so a release that moves a name is mended here alone.
 
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -18,8 +19,9 @@ from transformers.core_model_loading import (
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.dynamic_module_utils import custom_object_save, get_class_from_dynamic_module
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
@@ -135,3 +137,25 @@ def has_adapter(model: nn.Module) -> bool:
 def may_be_missing(model: Any) -> list[str]:
     """Patterns of the keys that `from_pretrained` does not ask of a checkpoint."""
     return list(model._keys_to_ignore_on_load_missing or ())
+
+
+def names_as_saved(model: Any, dense: Any) -> dict[str, tuple[int, ...]]:
+    """The keys and shapes that transformers would save. `dense` is a meta twin of the model."""
+    dense._weight_conversions = getattr(model, "_weight_conversions", None)
+    state = revert_weight_conversion(dense, dense.state_dict())
+    return {key: tuple(tensor.shape) for key, tensor in state.items()}
+
+
+def save_own_code(model: PreTrainedModel, folder: Path) -> None:
+    """The files that define the model's class and its config's, unless transformers ships them."""
+    for owner in (model, model.config):
+        if not type(owner).__module__.startswith("transformers."):
+            custom_object_save(owner, folder)
+
+
+def mark_quantized_for_peft(model: PreTrainedModel) -> None:
+    """`prepare_model_for_kbit_training` knows quantized models from a fixed list of flags.
+
+    This one makes it turn on checkpointing and leave the dtypes alone, and nothing else reads it.
+    """
+    vars(model)["hqq_quantized"] = True

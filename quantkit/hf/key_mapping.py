@@ -8,6 +8,7 @@ can go the same way.
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -53,6 +54,13 @@ class Route:
             converter.add_tensor(match.target, key, match.pattern, partial(read, key))
         made = converter.convert(self.targets[0], model=model, config=model.config)
         return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+    def filled(self, model: PreTrainedModel, shapes: Shapes) -> set[str]:
+        """All its targets. A converter that cannot take packed weights was not traced to them."""
+        if self.converter and self.obstacle:
+            with suppress(Exception):  # a rule may need values
+                return {*self.convert(model, lambda key: torch.empty(shapes[key], device="meta"))}
+        return {*self.targets}
 
     def channels(self, model: PreTrainedModel, shapes: Shapes) -> dict[str, Tensor]:
         """Each target's [..., N] channels, numbered through the sources' channels in order."""

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 
-import torch
 from transformers import PreTrainedModel
 
 from quantkit.checkpoint.manifest import Entry, PackedEntry, is_packed
@@ -19,12 +18,7 @@ def check_loadable(model: PreTrainedModel, entries: Mapping[str, Entry]) -> None
     filled = set()
     for route in find_routes(model, roles, shapes):
         packed_sources(model, route, entries)
-        filled |= {*route.targets}
-        if route.converter and route.obstacle:  # it was not traced to all that it fills
-            try:
-                filled |= {*route.convert(model, lambda k: torch.empty(shapes[k], device="meta"))}
-            except Exception:  # a rule may need values, and then there is no telling
-                return
+        filled |= route.filled(model, shapes)
     ties, optional = {roles[key].tie for key in filled & roles.keys()}, compat.may_be_missing(model)
     missing = [key for key, role in roles.items() if role.tie not in ties]
     refuse_missing(model, [key for key in missing if not any(re.search(p, key) for p in optional)])

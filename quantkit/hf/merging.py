@@ -16,6 +16,7 @@ from quantkit.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from quantkit.checkpoint.sources.source import Source, read_weights
 from quantkit.checkpoint.tensor_file import DerivedTensor, StoredTensor, read_json
 from quantkit.errors import QuantkitError
+from quantkit.hf.adapters import INITS_THAT_KEEP_THE_BASE
 from quantkit.hf.architecture import build_on_meta, model_class
 from quantkit.hf.key_mapping import find_routes
 from quantkit.hf.roles import Role, roles_in
@@ -29,7 +30,6 @@ _UNDERSTOOD = {
     *("peft_version", "base_model_name_or_path", "revision", "inference_mode", "lora_dropout"),
     *("megatron_core", "qalora_group_size", "eva_config", "runtime_config", "ensure_weight_tying"),
 }
-_INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 _PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 _ELEMENTS_AT_ONCE = 1 << 20
 
@@ -141,7 +141,7 @@ def _settings(folder: Path) -> dict[str, Any]:
     settings = read_json(folder / ADAPTER_CONFIG)
     if (kind := settings.get("peft_type")) != "LORA":
         _refuse(folder, f"it is of the kind {kind}, not LoRA")
-    if (start := settings.get("init_lora_weights")) not in _INITS_THAT_KEEP_THE_BASE:
+    if (start := settings.get("init_lora_weights")) not in INITS_THAT_KEEP_THE_BASE:
         _refuse(
             folder,
             f"it began with {start}, which changes the base weights as PiSSA does",

@@ -1,5 +1,6 @@
 """The plug-in through which transformers' `from_pretrained` opens our checkpoints."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -10,14 +11,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from quantkit.checkpoint import manifest
-from quantkit.checkpoint.manifest import CODES, PackedEntry, join_parts
+from quantkit.checkpoint.manifest import CODES, Entry, PackedEntry, join_parts
 from quantkit.checkpoint.reader import load_weights
+from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.errors import QuantkitError
-from quantkit.hf.assembly import Assembler, Build, gather_codes, gather_groups
-from quantkit.hf.key_mapping import find_routes, renamed_keys
+from quantkit.hf.assembly import Assembler, Build, assemble
+from quantkit.hf.key_mapping import find_routes, match_keys, renamed_keys
 from quantkit.hf.loadable import packed_sources
 from quantkit.hf.packing import (
     adapt_to_packed_layers,
@@ -26,31 +26,58 @@ from quantkit.hf.packing import (
     runs_in_float32,
 )
 from quantkit.hf.roles import Role, roles_in
+from quantkit.hf.saving import LOADED_FROM
 from quantkit.nn.layers import ExposedLinear, PackedEmbedding, PackedLayer, as_parameters
 from quantkit.weight import QuantizedWeight
 
 
-class QuantkitConfig(QuantizationConfigMixin):
-    """Only a marker: the shards say what is packed, and how."""
-
-    def __init__(self, format_version: int = manifest.FORMAT_VERSION, **_: Any) -> None:
-        self.quant_method = manifest.FORMAT_NAME  # type: ignore[assignment]
-        self.format_version = format_version
-
-
 class QuantkitQuantizer(HfQuantizer):
-    requires_calibration = True  # it opens checkpoints, and quantizes nothing itself
+    """A subclass, which knows the methods, says how a dense source is packed."""
+
+    @abstractmethod
+    def plan_dense(self, model: PreTrainedModel, files: list[Path]) -> dict[str, Entry]: ...
+
+    @abstractmethod
+    def pack(self, entry: PackedEntry) -> dict[str, Tensor]:
+        """The entry's stored tensors on the CPU, by key."""
+
+    def keys_of_another_head(
+        self, model: PreTrainedModel, specs: Mapping[str, TensorSpec]
+    ) -> dict[str, str]:
+        """The keys of a classifier for another number of labels, and their parameters."""
+        labels, state = getattr(model.config, "num_labels", None), model.state_dict()
+        return {
+            key: match.target
+            for key, match in match_keys(model, specs).items()
+            if not match.target.startswith(f"{model.base_model_prefix}.")
+            and model.base_model is not model
+            and match.target in state
+            and state[match.target].shape[:1] == (labels,) != specs[key].shape[:1]
+        }
+
+    def _open(self, model: PreTrainedModel, files: list[Path]) -> dict[str, Entry]:
+        checkpoint = load_weights(files[0].parent)
+        entries = checkpoint.entries
+        checkpoint.refuse([f for e in entries.values() for f in checkpoint.checksum_faults(e)])
+        self.new_head = self.keys_of_another_head(model, {k: e.source for k, e in entries.items()})
+        return {key: entry for key, entry in entries.items() if key not in self.new_head}
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         """Pack the layers of the model, which is still on the meta device."""
-        checkpoint = load_weights(Path(kwargs["checkpoint_files"][0]).parent)
-        entries = checkpoint.entries
-        checkpoint.refuse([f for e in entries.values() for f in checkpoint.checksum_faults(e)])
+        if not (files := [Path(file) for file in kwargs["checkpoint_files"] or ()]):
+            raise QuantkitError("quantkit reads weights from files; use quantize_model on others")
+        places = kwargs["device_map"] or {}
+        gpus = [0] if isinstance(places, str) and torch.cuda.is_available() else []
+        gpus += [] if isinstance(places, str) else [p for p in places.values() if _is_gpu(p)]
+        self.device = torch.device(gpus[0] if gpus else "cpu")  # where a dense source is rounded
+        entries = self._open(model, files) if self.pre_quantized else self.plan_dense(model, files)
         roles, dense = roles_in(model), model.state_dict()
         shapes = {name: entry.source.shape for name, entry in entries.items()}
-        renamed = renamed_keys(model, checkpoint.stored)
-        self._claims: dict[str, str] = {}
-        self._builds: dict[str, Build] = {}
+        keys = [entry.name + suffix for entry in entries.values() for suffix in entry.parts]
+        renamed = renamed_keys(model, [*keys, *self.new_head])
+        # Claimed and then dropped, a parameter counts as missing, and transformers initializes it.
+        self._claims = {renamed[key]: target for key, target in self.new_head.items()}
+        self._builds: dict[str, Build] = dict.fromkeys(self.new_head.values(), lambda _: {})
         stored_as: dict[str, list[PackedEntry]] = {}
         for route in find_routes(model, roles, shapes):
             sources = packed_sources(model, route, entries)
@@ -60,20 +87,33 @@ class QuantkitQuantizer(HfQuantizer):
             names = {target: packed_key(target, roles[target]) for target in route.targets}
             # Traced now, since some rules look at the dense model.
             channels = route.channels(model, shapes) if route.converter else None
-            for suffix in sources[0].parts:
+            for suffix in sources[0].parts if self.pre_quantized else [CODES]:
                 first = names[route.targets[0]] + suffix
                 self._claims |= {renamed[entry.name + suffix]: first for entry in sources}
-                self._builds[first] = partial(_build, sources, suffix, names, channels)
+                self._builds[first] = partial(self._build, sources, names, channels)
         by_tie = {roles[key].tie: found for key, found in stored_as.items() if found}
         for key, role in roles.items():
             if sources := stored_as.get(key, by_tie.get(role.tie, [])):
                 weight = _placeholder(sources, role, dense[key].shape)
                 pack_parameter(model, key, role, weight, sources[0])
+        vars(model)[LOADED_FROM] = entries
         adapt_to_packed_layers(model)
         self._expected = {name: (p.shape, p.dtype) for name, p in model.named_parameters()}
 
+    def _build(
+        self,
+        sources: Sequence[PackedEntry],
+        names: Mapping[str, str],
+        channels: Mapping[str, Tensor] | None,
+        stored: Mapping[str, Tensor],
+    ) -> dict[str, Tensor]:
+        if not self.pre_quantized:
+            stored = {key: part for entry in sources for key, part in self.pack(entry).items()}
+        made = assemble(sources, list(names), channels, stored)
+        return {names[key] + s: part for key, parts in made.items() for s, part in parts.items()}
+
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
-        return [Assembler(self._claims, self._builds), *weight_conversions]
+        return [Assembler(self._claims, self._builds, not self.pre_quantized), *weight_conversions]
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         if self._builds:
@@ -100,19 +140,8 @@ class QuantkitQuantizer(HfQuantizer):
         return True
 
 
-def _build(
-    sources: Sequence[PackedEntry],
-    suffix: str,
-    names: Mapping[str, str],
-    channels: Mapping[str, Tensor] | None,
-    stored: Mapping[str, Tensor],
-) -> dict[str, Tensor]:
-    parts = [stored[entry.name + suffix] for entry in sources]
-    if channels is None:
-        return {name + suffix: parts[0] for name in names.values()}
-    if suffix == CODES:
-        return {name: gather_codes(parts, sources, channels[key]) for key, name in names.items()}
-    return {name + suffix: gather_groups(parts, channels[key]) for key, name in names.items()}
+def _is_gpu(place: object) -> bool:
+    return isinstance(place, int) or str(place).startswith("cuda")
 
 
 def _placeholder(

@@ -1,33 +1,39 @@
-"""`save_pretrained` for a model with packed layers: it writes a checkpoint of ours."""
+"""Write a module with packed layers as a checkpoint of ours."""
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from quantkit.checkpoint.files import INDEX, SINGLE
-from quantkit.checkpoint.manifest import Entry, Packing
-from quantkit.checkpoint.sources.hub import Location
-from quantkit.checkpoint.tensor_file import TensorSpec
+from quantkit.checkpoint.manifest import Entry, Packing, turned
+from quantkit.checkpoint.sources.hub import Location, as_path
+from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorSpec
 from quantkit.checkpoint.writer import write_checkpoint
 from quantkit.devices import dtype_name
 from quantkit.errors import QuantkitError
+from quantkit.hf import compat
 from quantkit.hf.architecture import build_on_meta
-from quantkit.hf.compat import has_adapter
-from quantkit.hf.key_mapping import find_routes
-from quantkit.hf.roles import roles_in
-from quantkit.nn.layers import PackedLayer
-from quantkit.weight import QuantizedWeight
+from quantkit.hf.key_mapping import Route, Shapes, find_routes
+from quantkit.hf.roles import Role, guess_role, roles_in
+from quantkit.hf.unmapping import Value, sources_of
+from quantkit.nn.experts import PackedExperts
+from quantkit.nn.layers import PackedEmbedding, PackedLayer
+
+LOADED_FROM = "quantkit_entries"  # the attribute in which a model keeps its checkpoint's entries
 
 
 def save_pretrained(model: PreTrainedModel, save_directory: Location, **options: Any) -> None:
     """As in transformers, the folder may hold other files, and the tokenizer is saved apart."""
-    if has_adapter(model):  # then transformers saves the adapter alone
+    if compat.has_adapter(model):  # then transformers saves the adapter alone
         type(model).save_pretrained(model, save_directory, **options)
         return
     if options.get("push_to_hub") or options.get("variant"):
@@ -35,28 +41,76 @@ def save_pretrained(model: PreTrainedModel, save_directory: Location, **options:
     if not options.get("is_main_process", True):
         return
     config = json.loads(model.config.to_json_string())
-    config.pop("quantization_config", None)
+    merged = (config.pop("quantization_config", None) or {}).get("merged")
     config |= {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}
-    contents = list(_contents(model, config))  # first, as it refuses offloaded weights
+    entries, read = _as_stored(model, config)  # first, as it refuses offloaded weights
     if (given := options.get("state_dict")) is not None and not _is_own_state(model, given):
         raise QuantkitError(
             "a quantized model saves its own weights; pass this state_dict to load_state_dict first"
         )
-    values = {entry.name: value for entry, value in contents}
-    entries, folder = [entry for entry, _ in contents], Path(save_directory)
+
+    def add_files(draft: Path) -> None:
+        if model.can_generate():
+            model.generation_config.save_pretrained(draft)
+        if "auto_map" in config:
+            compat.save_own_code(model, draft)
+
+    config |= {"quantization_config": {"merged": merged}} if merged else {}
+    write_into(as_path(save_directory), entries, read, config, add_files)
+
+
+def write_into(
+    folder: Path,
+    entries: list[Entry],
+    read: Callable[[str], Value],
+    config: Mapping[str, Any],
+    add_files: Callable[[Path], object] | None = None,
+) -> None:
+    """Replace the model in a folder, and leave its other files."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as name:
         draft = Path(name)
-        if model.can_generate():
-            model.generation_config.save_pretrained(draft)
-        side_files = {path.name: path for path in draft.iterdir()}
-        write_checkpoint(draft, entries, lambda entry: [values[entry.name]], config, side_files)
+        if add_files:
+            add_files(draft)
+        side_files = {path.name: path for path in sorted(draft.iterdir()) if path.is_file()}
+        write_checkpoint(draft, entries, lambda entry: [read(entry.name)], config, side_files)
         stale = {folder / SINGLE, *folder.glob("model-*-of-*.safetensors")}
         # The index goes last, and names each shard's checksum: a mixed folder does not load.
         for path in sorted(draft.iterdir(), key=lambda path: path.name == INDEX):
             stale.discard(path.replace(folder / path.name))
     for path in stale:
         path.unlink(missing_ok=True)
+
+
+def dense_state(module: nn.Module) -> Iterator[tuple[Entry, Value, int]]:
+    """Each tensor as the dense module names it, and an identity that tied ones share."""
+    state = module.state_dict(keep_vars=True)
+    for path, layer in module.named_modules(remove_duplicate=False):
+        if isinstance(layer, PackedLayer):
+            prefix, weight = f"{path}." if path else "", layer.packed()
+            for name in layer._parameters.keys() - {"bias"}:
+                state.pop(prefix + name, None)
+            is_stack, (dtype, method, record) = isinstance(layer, PackedExperts), layer.origin
+            key = path if is_stack else f"{prefix}weight"
+            if weight.device.type == "meta":
+                raise _changed(key)
+            role = "embedding" if isinstance(layer, PackedEmbedding) else "linear"
+            is_ordered = weight.order is not None
+            packing = Packing(weight.scheme, method, weight.dtype, layer.transposed, is_ordered)
+            spec = TensorSpec(dtype, turned(weight.shape, layer.transposed))
+            entry = Entry(key, spec, "experts" if is_stack else role, packing, record=record)
+            yield entry, weight, id(weight.storage)
+    for key, tensor in state.items():
+        yield dense_entry(key, tensor), tensor.detach(), id(tensor)
+
+
+def dense_entry(key: str, tensor: object) -> Entry:
+    if not isinstance(tensor, Tensor) or tensor.is_sparse or tensor.dtype not in DTYPE_NAMES:
+        raise QuantkitError(f"{key} is not a plain dense tensor, so the module cannot be saved")
+    if tensor.is_meta:
+        raise _changed(key)
+    spec = TensorSpec(tensor.dtype, tuple(tensor.shape))
+    return Entry(key, spec, guess_role(key, spec.shape).name, why_dense="dense in the model")
 
 
 def _is_own_state(model: PreTrainedModel, state: Mapping[str, Tensor]) -> bool:
@@ -66,49 +120,83 @@ def _is_own_state(model: PreTrainedModel, state: Mapping[str, Tensor]) -> bool:
     )
 
 
-def _contents(
+def _as_stored(
     model: PreTrainedModel, config: dict[str, Any]
-) -> Iterator[tuple[Entry, QuantizedWeight | Tensor]]:
-    """Each tensor of the dense model's state, under that name, and tied ones once."""
+) -> tuple[list[Entry], Callable[[str], Value]]:
+    """The model's tensors under the names and shapes that its source had, and tied ones once."""
     dense = build_on_meta(type(model), config)
-    roles, state = roles_in(dense), model.state_dict(keep_vars=True)
-    shapes = {key: tuple(value.shape) for key, value in dense.state_dict().items()}
-    routes = find_routes(dense, roles, shapes)
-    direct = {key for route in routes if not route.converter for key in route.sources}
-    direct &= {r.targets[0] for r in routes if r.transposed == roles[r.targets[0]].transposed}
-    if indirect := shapes.keys() - direct:
-        raise QuantkitError(
-            f"transformers would rearrange {min(indirect)} again on loading, so this model cannot "
-            "be saved; write its checkpoint with `quantkit quantize`"
-        )
-    layers = dict(model.named_modules(remove_duplicate=False))
-    seen: set[tuple[int, str]] = set()
-    for key, shape in shapes.items():
-        path = key if key in layers else key.removesuffix(".weight")
-        layer, role = layers.get(path), roles[key]
-        if isinstance(layer, PackedLayer):
-            weight = layer.packed()
-            for name in layer._parameters.keys() - {"bias"}:
-                state.pop(f"{path}.{name}", None)
-            dtype, method, record = layer.origin
-            is_ordered = weight.order is not None
-            packing = Packing(weight.scheme, method, weight.dtype, role.transposed, is_ordered)
-            entry = Entry(key, TensorSpec(dtype, shape), role.name, packing, record=record)
-            value: QuantizedWeight | Tensor = weight
-            owner = weight.storage
-        elif key in state:
-            owner = state.pop(key)
-            value, spec = owner.detach(), TensorSpec(owner.dtype, shape)
-            entry = Entry(key, spec, role.name, why_dense=role.obstacle or "dense in the model")
-        else:
-            raise _changed(key)
-        if value.shape != entry.shape or value.device == torch.device("meta"):
-            raise _changed(key)
-        if (id(owner), role.tie) not in seen:
-            seen.add((id(owner), role.tie))
-            yield entry, value
-    if state:
-        raise _changed(min(state))
+    roles, wanted = roles_in(dense), {key: t.shape for key, t in dense.state_dict().items()}
+    own, values, ties = {}, {}, {}
+    for entry, value, identity in dense_state(model):
+        if wanted.get(entry.name) != entry.source.shape:
+            raise _changed(entry.name)
+        own[entry.name], values[entry.name] = entry, value
+        ties[entry.name] = identity, roles[entry.name].tie
+    if absent := wanted.keys() - own.keys():
+        raise _changed(min(absent))
+    earlier: Mapping[str, Entry] = getattr(model, LOADED_FROM, {})
+    shapes, routes = _choose_names(model, dense, roles, ties, earlier)
+    entries, homes, seen = [], {}, set()
+    for index, route in enumerate(routes):
+        if ties[target := route.targets[0]] in seen:
+            continue
+        seen.add(ties[target])
+        for key in list(route.sources)[: None if route.converter else 1]:
+            entry, role, old = own[target], roles[target], earlier.get(key)
+            packing = entry.packing and replace(entry.packing, transposed=route.transposed)
+            if packing and old and old.packing:  # each expert has a record of its own
+                packing, entry = replace(packing, method=old.packing.method), old
+            spec = TensorSpec(entry.source.dtype, tuple(shapes[key]))
+            why_dense = "" if packing else role.obstacle or entry.why_dense
+            entries.append(Entry(key, spec, role.name, packing, why_dense, record=entry.record))
+            homes[key] = index
+
+    @lru_cache(1)  # a route's tensors are written in a row
+    def invert(index: int) -> Mapping[str, Value]:
+        route = routes[index]
+        if route.converter:
+            return sources_of(route, dense, shapes, values)
+        value, key = values[route.targets[0]], next(iter(route.sources))
+        is_turned = route.transposed != roles[route.targets[0]].transposed
+        return {key: value.mT if isinstance(value, Tensor) and is_turned else value}
+
+    return entries, lambda key: invert(homes[key])[key]
+
+
+def _choose_names(
+    model: PreTrainedModel,
+    dense: PreTrainedModel,
+    roles: Mapping[str, Role],
+    ties: Mapping[str, object],
+    earlier: Mapping[str, Entry],
+) -> tuple[Shapes, list[Route]]:
+    """Those of the checkpoint, or else those that transformers would save, or else the model's."""
+    state = {key: tuple(tensor.shape) for key, tensor in dense.state_dict().items()}
+
+    def unfilled(routes: list[Route], shapes: Shapes) -> list[str]:
+        filled = {ties[key] for route in routes for key in route.filled(dense, shapes)}
+        return [key for key in state if ties[key] not in filled]
+
+    def candidates() -> Iterator[Shapes]:
+        if earlier:
+            yield {key: entry.source.shape for key, entry in earlier.items()}
+        with suppress(Exception):  # some rules have no inverse, or need values
+            yield compat.names_as_saved(model, dense)
+        yield state
+
+    for shapes in candidates():
+        with suppress(QuantkitError):  # a parameter was resized since
+            new = unfilled(find_routes(dense, roles, shapes), shapes)  # such as a new head
+            shapes = {**shapes, **{key: state[key] for key in new}}
+            routes = find_routes(dense, roles, shapes)
+            if not unfilled(routes, shapes):
+                return shapes, sorted(
+                    routes, key=lambda route: roles[route.targets[0]].tie not in route.targets
+                )
+    raise QuantkitError(
+        f"no names were found under which transformers loads this {type(model).__name__} again, "
+        "so it cannot be saved; write its checkpoint with `quantkit quantize`"
+    )
 
 
 def _changed(key: str) -> QuantkitError:

@@ -12,11 +12,12 @@ from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, TextStreamer
 from transformers.generation.streamers import BaseStreamer
 
-from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.ownership import is_checkpoint
+from quantkit.checkpoint.sources.hub import Location, locate
 from quantkit.errors import QuantkitError
 from quantkit.generation import fast_path
 from quantkit.generation.loop import run_ahead, unsound_logits
-from quantkit.pipeline.loading import load
+from quantkit.pipeline.loading import load, load_dense
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 
@@ -54,20 +55,40 @@ def generate(
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
 ) -> Generation:
-    """Continue a text, chat messages or token ids, with a checkpoint or a loaded model.
+    """Continue a text, chat messages or token ids, with a quantized or dense model or its folder.
 
-    A text goes through the tokenizer's chat template, if it has one and `chat` is true, after
-    the `system` prompt. Sampling
-    follows the checkpoint's generation config, except for what is given here; a temperature of 0 is
-    greedy. `on_text` receives the text piece by piece.
+    A text goes through the tokenizer's chat template, if it has one and `chat` is true, after the
+    `system` prompt. Sampling follows the checkpoint's generation config, except for what is given
+    here; a temperature of 0 is greedy. `on_text` receives the text piece by piece.
     """
+    sampling = max_new_tokens, temperature, top_k, top_p, seed
+    _check_options(*sampling)  # before the model takes its time to load
+    model = open_model(checkpoint, device, dtype)
+    tokenizer = tokenizer or find_tokenizer(model)
+    ids = encode(prompt, model, tokenizer, chat, system)
+    return continue_tokens(model, tokenizer, ids, {}, *sampling, on_text)
+
+
+def context_length(model: PreTrainedModel) -> int:
+    """0 if there is no limit, for which XLNet says -1."""
+    return max(getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0, 0)
+
+
+def continue_tokens(
+    model: Any,
+    tokenizer: Any,
+    ids: list[int],
+    inputs: dict[str, Any],
+    max_new_tokens: int = 256,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    on_text: Callable[[str], object] | None = None,
+) -> Generation:
+    """`inputs` are further arguments of the model's `generate`, such as a cache."""
     _check_options(max_new_tokens, temperature, top_k, top_p, seed)
-    model = _open(checkpoint, device, dtype)
-    tokenizer = tokenizer or _find_tokenizer(model)
-    ids = _encode(prompt, tokenizer, chat, system, model.get_input_embeddings().num_embeddings)
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    context = max(context or 0, 0)  # XLNet has no limit, and says -1
-    if context and len(ids) >= context:
+    if (context := context_length(model)) and len(ids) >= context:
         raise QuantkitError(f"the prompt has {len(ids)} tokens, but the model holds only {context}")
     count = min(max_new_tokens, context - len(ids)) if context else max_new_tokens
     settings = _settings(model, count, temperature, top_k, top_p)
@@ -80,7 +101,7 @@ def generate(
     with torch.random.fork_rng(gpus, enabled=seed is not None), fast_path.enabled(model) as thread:
         if seed is not None:
             torch.manual_seed(seed)
-        _run(model, torch.tensor([ids], device=model.device), settings, tokenizer, output)
+        _run(model, torch.tensor([ids], device=model.device), settings, tokenizer, output, inputs)
         used_graph = thread.replayed
     new, times = output.token_ids, output.times
     limit = "max_new_tokens" if count == max_new_tokens else "context length"
@@ -96,8 +117,15 @@ def generate(
     )
 
 
-def _run(model: Any, ids: Tensor, settings: GenerationConfig, tokenizer: Any, output: Any) -> None:
-    options: dict[str, Any] = {"attention_mask": torch.ones_like(ids)}
+def _run(
+    model: Any,
+    ids: Tensor,
+    settings: GenerationConfig,
+    tokenizer: Any,
+    output: Any,
+    inputs: dict[str, Any],
+) -> None:
+    options: dict[str, Any] = {"attention_mask": torch.ones_like(ids), **inputs}
     if settings.stop_strings or settings.token_healing:
         options["tokenizer"] = tokenizer
     mode = settings.get_generation_mode()
@@ -132,14 +160,15 @@ def _check_options(
             raise QuantkitError(f"{name} must be {wanted}, not {value!r}")
 
 
-def _open(
+def open_model(
     checkpoint: Location | PreTrainedModel,
     device: torch.device | str | None,
     dtype: torch.dtype | str | None,
 ) -> Any:
     model: Any = checkpoint
     if isinstance(checkpoint, str | os.PathLike):
-        model = load(checkpoint, device, dtype)
+        folder = locate(checkpoint)
+        model = (load if is_checkpoint(folder) else load_dense)(folder, device, dtype)
     elif device is not None or dtype is not None:
         raise QuantkitError("device and dtype apply to a checkpoint; move a model with .to()")
     if not (hasattr(model, "generate") and model.main_input_name == "input_ids"):
@@ -147,7 +176,7 @@ def _open(
     return model
 
 
-def _find_tokenizer(model: PreTrainedModel) -> Any:
+def find_tokenizer(model: PreTrainedModel) -> Any:
     """The one beside the model. Its files are looked for, or transformers makes an empty one."""
     folder = model.name_or_path
     names = "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"
@@ -159,8 +188,8 @@ def _find_tokenizer(model: PreTrainedModel) -> Any:
         raise QuantkitError(f"the tokenizer in {folder} does not load ({error})") from None
 
 
-def _encode(
-    prompt: Any, tokenizer: Any, chat: bool, system: str | None, vocabulary: int
+def encode(
+    prompt: Any, model: Any, tokenizer: Any, chat: bool = True, system: str | None = None
 ) -> list[int]:
     if system is not None:
         if not (chat and isinstance(prompt, str)):
@@ -176,9 +205,18 @@ def _encode(
         raise QuantkitError("the tokenizer has no chat template; give the prompt as plain text")
     else:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        try:
+            text = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # a template may raise anything, as some do for a system prompt
+            raise QuantkitError(
+                f"the model's chat template rejects the messages ({error})"
+            ) from None
+        ids = tokenizer.encode(text, add_special_tokens=False)
     if not ids:
         raise QuantkitError("the prompt is empty")
+    vocabulary = model.get_input_embeddings().num_embeddings
     if outside := [token for token in ids if not 0 <= token < vocabulary]:
         raise QuantkitError(
             f"the prompt has the token {outside[0]}, but the model has {vocabulary}"

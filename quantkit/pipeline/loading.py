@@ -4,43 +4,33 @@ import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import cache
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
 
 from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.manifest import FORMAT_NAME, Entry
 from quantkit.checkpoint.reader import load_weights
-from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.sources.fp8 import check_config
+from quantkit.checkpoint.sources.hub import Location, locate
+from quantkit.checkpoint.sources.source import open_stored
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError
 from quantkit.generation import fast_path
-from quantkit.hf.architecture import build_on_meta, model_class, no_progress_bars
-from quantkit.hf.loadable import refuse_missing
-from quantkit.hf.quantizer import QuantkitConfig, QuantkitQuantizer
+from quantkit.hf.architecture import (
+    build_on_meta,
+    class_by_model_type,
+    classifier_class,
+    model_class,
+    no_progress_bars,
+)
+from quantkit.hf.loadable import check_loadable, refuse_missing
+from quantkit.pipeline.plugin import fusing, register_with_transformers
 
-_FUSE = ContextVar("fuse", default=True)  # from_pretrained passes a quantizer no options
-
-
-class _FusingQuantizer(QuantkitQuantizer):
-    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
-        super()._process_model_after_weight_loading(model, **kwargs)
-        if _FUSE.get():
-            fast_path.install(model)
-
-
-@cache
-def register_with_transformers() -> None:
-    """Let `from_pretrained` open quantkit checkpoints. Calling it again does nothing."""
-    register_quantization_config(FORMAT_NAME)(QuantkitConfig)
-    register_quantizer(FORMAT_NAME)(_FusingQuantizer)
+_OF_THE_HUB = "token", "cache_dir", "local_files_only", "force_download"
 
 
 def load(
@@ -51,20 +41,25 @@ def load(
     device_map: str | Mapping[str, torch.device | str | int] | None = None,
     fuse: bool = True,
     trust_remote_code: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    **options: Any,
 ) -> PreTrainedModel:
     """The checkpoint's own transformers class, in eval mode, with every checksum checked.
 
     `device` defaults to the GPU if there is one. `dtype` is that of the activations and the dense
     weights, by default the source's; scales always keep their own. `device_map` is transformers':
-    "auto", or a device for each part of the model.
+    "auto", or a device for each part of the model. Other `options` go to `from_pretrained`, and
+    `num_labels` gives a classifier with a new head.
     """
     if device is not None and device_map is not None:
         raise QuantkitError("pass a device or a device_map, not both")
     for part in device_map.values() if isinstance(device_map, Mapping) else ():
         if part != "disk":
             choose_device(f"cuda:{part}" if isinstance(part, int) else part)
-    place, compute_dtype = choose_device(device), choose_dtype(dtype)
-    opened = load_weights(checkpoint)
+    place, compute_dtype = choose_device(device), choose_dtype(options.pop("torch_dtype", dtype))
+    of_the_hub = {name: options.pop(name) for name in _OF_THE_HUB if name in options}
+    opened = load_weights(locate(checkpoint, revision, subfolder, **of_the_hub))
     folder = opened.folder
     config = opened.config()
     match config:
@@ -77,7 +72,10 @@ def load(
             f"{folder / CONFIG} names no model class that transformers knows; "
             "read the tensors with quantkit.load_weights, or pass trust_remote_code for its own"
         )
-    build_on_meta(cls, config)  # explains a bad config
+    skeleton = build_on_meta(cls, config)  # explains a bad config
+    if has_new_head := bool(options.keys() & {"num_labels", "id2label"}):
+        check_loadable(skeleton, opened.entries)  # so that nothing but the head is left random
+        cls = classifier_class(cls, config)
     if compute_dtype is None and not (config.get("dtype") or config.get("torch_dtype")):
         # transformers would take the first float tensor's, which may be a scale.
         compute_dtype = max(opened.entries.values(), key=_float_elements).source.dtype
@@ -86,27 +84,44 @@ def load(
     report: dict[str, set[str]]
     # Only made if the device_map sends something to disk.
     spill = Path(tempfile.gettempdir(), f"quantkit-{uuid.uuid4().hex}")
-    with no_progress_bars(), _fusing(fuse):
-        model, report = cls.from_pretrained(  # type: ignore[misc]
-            folder,
-            dtype=compute_dtype or "auto",
-            device_map=device_map or {"": place},
-            offload_folder=spill,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-        )
+    options.setdefault("offload_folder", spill)
+    with no_progress_bars(), fusing(fuse):
+        try:
+            model, report = cls.from_pretrained(  # type: ignore[misc]
+                folder,
+                dtype=compute_dtype or "auto",
+                device_map=device_map or {"": place},
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
+        except TypeError as error:
+            if not any(f"'{name}'" in str(error) for name in options):
+                raise
+            raise QuantkitError(f"transformers does not take this option: {error}") from None
     weakref.finalize(model, shutil.rmtree, spill, ignore_errors=True)
-    refuse_missing(model, list(report["missing_keys"]))
+    if not has_new_head:
+        refuse_missing(model, list(report["missing_keys"]))
     return model
 
 
-@contextmanager
-def _fusing(fuse: bool) -> Iterator[None]:
-    token = _FUSE.set(fuse)
-    try:
-        yield
-    finally:
-        _FUSE.reset(token)
+def load_dense(
+    location: Location, device: torch.device | str | None, dtype: torch.dtype | str | None
+) -> PreTrainedModel:
+    """An ordinary model on the fast path, to compare a quantized one with."""
+    place, compute_dtype = choose_device(device), choose_dtype(dtype)
+    source = open_stored(location, check_config)
+    named = {"architectures": [class_by_model_type(source.config, source.shapes)]}
+    if (cls := model_class(source.config) or model_class(named)) is None:
+        raise QuantkitError(f"{location} names no model class that transformers knows")
+    check_loadable(
+        build_on_meta(cls, source.config),
+        {k: Entry(k, t.spec, "") for k, t in source.tensors.items()},
+    )
+    with no_progress_bars():
+        model = cls.from_pretrained(source.path, dtype=compute_dtype or "auto", device_map=place)
+    fast_path.install(model)
+    return model
 
 
 def _float_elements(entry: Entry) -> int:

@@ -93,6 +93,19 @@ def _round(
     return weight if device.type == "cpu" else weight.to("cpu")
 
 
+def packed_pieces(
+    entry: PackedEntry, tensor: StoredTensor, device: torch.device
+) -> Iterator[Piece]:
+    """One entry by itself, for a caller that does not write a checkpoint."""
+    check_scales(entry, tensor.pieces())
+    if is_wide(entry):
+        yield from _wide(entry, tensor, device)
+        return
+    each = blocks(entry.shape, entry.packing.transposed, device)
+    with in_order((partial(_round, entry, tensor, b, device) for b in each), device) as pieces:
+        yield from pieces
+
+
 def _wide(entry: PackedEntry, tensor: StoredTensor, device: torch.device) -> Iterator[Piece]:
     for block in blocks(entry.shape, entry.packing.transposed, device):
         yield from round_in_slabs(entry, tensor, block, device, partial(round_weight, entry))

@@ -10,7 +10,7 @@ GRADES = "sound", "fair", "degraded", "broken"
 _KL = 0.02, 0.1, 2.0
 _COSINE = 0.003, 0.015, 0.4
 _NEIGHBOURS = 0.05, 0.1, 0.6
-_WORDS = 0.04, 0.08, 0.6
+_WORDS = 0.08  # the most for "fair"
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,14 @@ class Quality:
 
     def grade(self) -> str | None:
         """That of the worst figure."""
-        losses = [(self.kl, _KL), (self.word_error, _WORDS)]
+        losses = [(self.kl, _KL)]
         for kept, limits in ((self.cosine, _COSINE), (self.neighbours, _NEIGHBOURS)):
             losses.append((None if kept is None else 1 - kept, limits))
         ranks = [bisect_left(limits, loss) for loss, limits in losses if loss is not None]
+        # Where the original hesitates, the least noise changes a word and all that follow it. So
+        # words count only once the KL shows a real loss.
+        if 1 in ranks and (self.word_error or 0) > _WORDS:
+            ranks.append(2)
         return GRADES[max(ranks)] if ranks else None
 
     def figures(self) -> list[tuple[str, str]]:

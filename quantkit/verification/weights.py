@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,13 +26,6 @@ class Weights:
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint, device: torch.device) -> Self:
-        def read(name: str) -> Tensor:
-            """As `convert --to dense` writes it, with none of our kernels."""
-            value, entry = checkpoint[name], checkpoint.entries[name]
-            if isinstance(value, Tensor):
-                return value
-            dense = value.to(device).dequantize(entry.source.dtype)
-            return dense.mT.contiguous() if entry.packing and entry.packing.transposed else dense
-
+        read = partial(checkpoint.dequantized, device=device)
         shapes = {name: entry.source.shape for name, entry in checkpoint.entries.items()}
         return cls(checkpoint.folder, plain_config(checkpoint.config()), shapes, read)

@@ -83,7 +83,7 @@ def test_a_loaded_model_saves_its_changes_beside_other_files(checkpoint, device)
     assert quantkit.verify(checkpoint, device="cpu").ok
 
 
-def test_lora_lowers_the_loss_and_saves_loads_and_merges(checkpoint, device, tmp_path):
+def test_lora_lowers_the_loss_and_saves_and_loads(checkpoint, device, tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
     model, ids = peft.get_peft_model(quantkit.load(checkpoint, device), config), IDS.to(device)
@@ -99,14 +99,9 @@ def test_lora_lowers_the_loss_and_saves_loads_and_merges(checkpoint, device, tmp
     model.save_pretrained(tmp_path / "adapter")
     again = peft.PeftModel.from_pretrained(quantkit.load(checkpoint, device), tmp_path / "adapter")
     torch.testing.assert_close(logits(again), expected)
-    with pytest.raises(quantkit.QuantkitError, match="convert --to dense"):
+    with pytest.raises(quantkit.QuantkitError, match="ORIGINAL OUTPUT --adapter"):
         again.merge_and_unload()
     torch.testing.assert_close(logits(again), expected)
-
-    quantkit.convert(checkpoint, tmp_path / "unpacked", "dense")
-    base = AutoModelForCausalLM.from_pretrained(tmp_path / "unpacked")
-    merged = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
-    torch.testing.assert_close(logits(merged.cpu()), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_an_adapter_for_packed_experts_is_refused_rather_than_half_loaded(tmp_path):
@@ -151,3 +146,51 @@ def test_an_offloaded_model_is_refused_by_name_beside_its_state_dict(checkpoint,
     model = quantkit.load(checkpoint, device_map=places)
     with pytest.raises(quantkit.QuantkitError, match=r"model\.layers\.1\..* is offloaded"):
         model.save_pretrained(tmp_path / "copy", state_dict=model.state_dict())
+
+
+@pytest.mark.parametrize(("name", "settings", "options"), MODELS, ids=[m[0] for m in MODELS])
+def test_parameters_count_as_in_the_dense_model(name, settings, options):
+    model = dense_model(name, **settings)
+    expected = [model.num_parameters(exclude_embeddings=flag) for flag in (False, True)]
+    quantkit.quantize_model(model, **options)
+    assert [model.num_parameters(exclude_embeddings=flag) for flag in (False, True)] == expected
+    trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    assert model.num_parameters(only_trainable=True) == trainable
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_kbit_training_checkpoints_and_learns(checkpoint, device):
+    peft = pytest.importorskip("peft")
+    model = peft.prepare_model_for_kbit_training(quantkit.load(checkpoint, device, "bfloat16"))
+    assert model.is_gradient_checkpointing
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")).train()
+    model(IDS.to(device), labels=IDS.to(device)).loss.backward()
+    assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize(
+    ("setting", "name"), [({"use_dora": True}, "DoRA"), ({"init_lora_weights": "pissa"}, "PiSSA")]
+)
+def test_adapters_that_read_the_base_weight_are_refused_by_name(checkpoint, setting, name):
+    peft = pytest.importorskip("peft")
+    expected = logits(model := quantkit.load(checkpoint, "cpu"))
+    with pytest.raises(quantkit.QuantkitError, match=f"{name}.*train on the original"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **setting))
+    assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("embeddings", [None, 8])
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "BertForSequenceClassification"])
+def test_a_new_head(name, embeddings, tmp_path):
+    dense_model(name).save_pretrained(tmp_path / "dense")
+    quantkit.quantize_checkpoint(tmp_path / "dense", tmp_path / "packed", embeddings=embeddings)
+    model = quantkit.load(tmp_path / "packed", "cpu", num_labels=3, attn_implementation="eager")
+    base = quantkit.load(tmp_path / "packed", "cpu").bert
+    assert model.config._attn_implementation == "eager"
+    torch.testing.assert_close(model.bert(IDS)[0], base(IDS)[0], atol=1e-5, rtol=1e-5)
+    model(IDS, labels=torch.tensor([0, 2])).loss.backward()
+    assert model.classifier.weight.grad.any() and 0.01 < model.classifier.weight.std() < 0.03
+    model.save_pretrained(tmp_path / "tuned")
+    torch.testing.assert_close(logits(quantkit.load(tmp_path / "tuned", "cpu")), logits(model))
+    with pytest.raises(quantkit.QuantkitError, match="attn_implemention"):
+        quantkit.load(tmp_path / "packed", attn_implemention="eager")

@@ -158,6 +158,9 @@ def test_a_repositorys_code_runs_only_on_request(tmp_path, monkeypatch):
     quantkit.quantize_checkpoint(source, tmp_path / "own", device="cpu", trust_remote_code=True)
     model = quantkit.load(tmp_path / "own", "cpu", trust_remote_code=True)
     assert type(model).__name__ == "Own" and torch.equal(logits(model), expected)
+    model.save_pretrained(tmp_path / "saved")
+    again = quantkit.load(tmp_path / "saved", "cpu", trust_remote_code=True)
+    assert type(again).__name__ == "Own" and torch.equal(logits(again), expected)
 
 
 def test_a_device_map_spreads_a_mixture(tmp_path, device):

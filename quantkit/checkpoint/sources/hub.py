@@ -3,16 +3,17 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from glob import escape
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError, RevisionNotFoundError
 
 from quantkit.checkpoint import files
 from quantkit.checkpoint.tensor_file import StoredTensor, parse_spec
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, warn
 
 Location = str | os.PathLike[str]
 
@@ -36,10 +37,15 @@ class Origin:
     """A local path, or a repository at one commit whose files come to `path` as they are needed.
 
     Making one fetches only the small files: enough to refuse a model before its weights.
+    `client` has options of `snapshot_download`, such as `token`.
     """
 
     def __init__(
-        self, location: Location, revision: str | None = None, subfolder: str | None = None
+        self,
+        location: Location,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        **client: Any,
     ) -> None:
         inside = PurePosixPath(subfolder or "")
         if inside.is_absolute() or ".." in inside.parts:
@@ -48,7 +54,7 @@ class Origin:
             )
         self.repo = "" if is_local(location) else os.fspath(location)
         self._prefix = "".join(f"{part}/" for part in inside.parts)
-        self._commit, self._listed = "", list[str]()
+        self._commit, self._listed, self._client = "", list[str](), client
         if not self.repo and revision not in (None, "main"):
             raise QuantkitError(f"{location} is on disk, so it has no revision {revision!r}")
         self.path = (self._fetch_small_files(revision) if self.repo else as_path(location)) / inside
@@ -56,29 +62,36 @@ class Origin:
             raise QuantkitError(f"{location} has no model in the subfolder {subfolder!r}")
 
     def _fetch_small_files(self, revision: str | None) -> Path:
-        prefix, download = escape(self._prefix), huggingface_hub.snapshot_download
+        prefix = escape(self._prefix)
+        patterns = [prefix + pattern for pattern in files.SIDE_FILES]
         with _explained(self.repo, revision):
             try:
-                patterns = [prefix + pattern for pattern in files.SIDE_FILES]
-                root = download(
-                    self.repo,
-                    revision=revision,
-                    allow_patterns=patterns,
-                    ignore_patterns=f"{prefix}*/*",
-                )
-            except LocalEntryNotFoundError:
+                root = self._download(revision, patterns, ignore_patterns=f"{prefix}*/*")
+            except LocalEntryNotFoundError as error:
                 # Offline, the client refuses a snapshot that lacks a file of the patterns, and
                 # transformers fetches no licence or model card.
-                root = download(
-                    self.repo, revision=revision, allow_patterns=[], local_files_only=True
-                )
+                try:
+                    root = self._download(revision, [], local_files_only=True)
+                except LocalEntryNotFoundError:
+                    raise error from None
+                if not (huggingface_hub.is_offline_mode() or self._client.get("local_files_only")):
+                    warn(f"not all of {self.repo} could be fetched, so its cached files are used")
             else:
-                with suppress(Exception):  # unreachable: what the cache holds will have to do
-                    listed = huggingface_hub.list_repo_files(self.repo, revision=Path(root).name)
-                    inside = (name for name in listed if name.startswith(self._prefix))
-                    self._listed = [name.removeprefix(self._prefix) for name in inside]
+                self._list(Path(root).name)
         self._commit = Path(root).name
         return Path(root)
+
+    def _download(self, revision: str | None, patterns: list[str], **options: Any) -> str:
+        options |= {"revision": revision, "allow_patterns": patterns}
+        return str(huggingface_hub.snapshot_download(self.repo, **self._client | options))
+
+    def _list(self, commit: str) -> None:
+        if not self._client.get("local_files_only"):
+            with suppress(Exception):  # out of reach, so what the cache holds will have to do
+                token = self._client.get("token")
+                listed = huggingface_hub.list_repo_files(self.repo, revision=commit, token=token)
+                inside = (name for name in listed if name.startswith(self._prefix))
+                self._listed = [name.removeprefix(self._prefix) for name in inside]
 
     def names(self, folder: Path) -> list[str]:
         """The model's files, fetched or not."""
@@ -88,9 +101,7 @@ class Origin:
         absent = [escape(self._prefix + name) for name in names if not (self.path / name).exists()]
         if self.repo and absent:
             with _explained(self.repo):
-                huggingface_hub.snapshot_download(
-                    self.repo, revision=self._commit, allow_patterns=absent
-                )
+                self._download(self._commit, absent)
 
     def fetch_weights(self, name: str) -> None:
         """A weights file, or the shards of an index."""
@@ -111,13 +122,18 @@ class Origin:
         return tensors
 
 
-def locate(location: Location, revision: str | None = None, subfolder: str | None = None) -> Path:
+def locate(
+    location: Location, revision: str | None = None, subfolder: str | None = None, **client: Any
+) -> Path:
     """A local path, with the whole model downloaded first if need be."""
-    origin = Origin(location, revision, subfolder)
+    origin = Origin(location, revision, subfolder, **client)
     if origin.repo:
         names = origin.names(origin.path)
         origin.fetch(files.choose_side_files(origin.path, names))
-        origin.fetch_weights(files.choose_weights(names, location))
+        adapter = [name for name in files.ADAPTER_WEIGHTS if name in names][:1]
+        origin.fetch(adapter)
+        with suppress(QuantkitError) if adapter else nullcontext():  # an adapter may stand alone
+            origin.fetch_weights(files.choose_weights(names, location))
     return origin.path
 
 

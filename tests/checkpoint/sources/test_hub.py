@@ -1,0 +1,135 @@
+"""The real client, against a small server on this machine that stands in for the Hub."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub import ModelCard, constants
+
+import quantkit
+from quantkit import QuantkitError
+from tests.support import logits, saved_model
+
+REPO, COMMITS = "some/model", {"main": "a" * 40, "v2": "b" * 40}
+CARD = "---\nlicense: mit\nbase_model: its/parent\n---\n# A model\nIt is small.\n"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = (
+            unquote(urlsplit(self.path).path).removeprefix("/api/models").removeprefix(f"/{REPO}")
+        )
+        _, kind, revision, name = [*path.split("/", 3), "", "", ""][:4]
+        commit = COMMITS.get(revision or "main", revision)
+        if not (folder := self.server.root / commit).is_dir():
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if kind == "resolve":
+            data = (folder / name).read_bytes()
+            tags = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()}
+            return self.reply(200, data, tags)
+        files = [p for p in folder.rglob("*") if p.is_file()]
+        tree = [
+            dict(type="file", path=str(p.relative_to(folder)), size=p.stat().st_size)
+            | dict(oid=hashlib.sha1(p.read_bytes()).hexdigest())
+            for p in files
+        ]
+        self.reply(200, json.dumps(tree if kind == "tree" else dict(id=REPO, sha=commit)).encode())
+
+    do_HEAD = do_GET
+
+    def reply(self, status, data, headers=None):
+        self.send_response(status)
+        for header in {"Content-Length": len(data), **(headers or {})}.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(data if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The folders of the two commits."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.root, address = tmp_path / "hub", f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    template = address + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    send = (client := type(huggingface_hub.get_session())).send
+
+    def send_here_only(self, request, **options):
+        assert str(request.url).startswith(f"{address}/")
+        return send(self, request, **options)
+
+    monkeypatch.setattr(client, "send", send_here_only)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+    main, other = (server.root / commit for commit in COMMITS.values())
+    (saved_model(main) / "README.md").write_text(CARD)
+    yield main, other
+    server.shutdown()
+    server.server_close()
+
+
+def cached(tmp_path):
+    return {path.name for path in tmp_path.glob("cache/*/snapshots/**/*") if path.is_file()}
+
+
+def test_one_copy_of_the_weights_comes_and_the_card_says_whose_they_are(hub, tmp_path):
+    for name in ("pytorch_model.bin", "onnx/model.onnx", "1_Pooling/config.json"):
+        (hub[0] / name).parent.mkdir(exist_ok=True)
+        (hub[0] / name).write_text("{}")
+    summary = quantkit.quantize_checkpoint(
+        REPO, "out", group_size=64, overrides={"*.o_proj": "int8"}
+    )
+    assert not cached(tmp_path) & {"pytorch_model.bin", "model.onnx"}
+    assert "onnx/, pytorch_model.bin" in summary.notes[0]
+    assert (tmp_path / "out" / "1_Pooling" / "config.json").exists()
+    card = ModelCard.load("out/README.md")
+    assert card.data.to_dict() == dict(
+        license="mit", base_model=REPO, base_model_relation="quantized"
+    )
+    command = (
+        f"quantize {REPO} OUTPUT --bits 4 --group-size 64 --method rtn --set '*.o_proj=int8-pc'"
+    )
+    assert all(words in card.text for words in ("It is small.", command, "quantkit.load("))
+    config = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+    assert (config["scheme"], config["bits"], config["group_size"]) == ("int4-g64", 4, 64)
+
+
+def test_a_revision_and_a_subfolder(hub, tmp_path):
+    saved_model(hub[1] / "small", "gpt2")
+    quantkit.quantize_checkpoint(REPO, hub[1] / "int4", revision="v2", subfolder="small")
+    shutil.rmtree(tmp_path / "cache")  # it has the commit's earlier list of files
+    assert quantkit.verify(hub[1] / "int4", REPO, revision="v2", subfolder="small", device="cpu").ok
+    model = quantkit.load(REPO, "cpu", revision="v2", subfolder="int4")
+    assert torch.equal(logits(model), logits(quantkit.load(hub[1], "cpu", subfolder="int4")))
+    for source, options, message in (
+        (REPO, dict(revision="v3"), "no revision 'v3'"),
+        (REPO, dict(subfolder="large"), "no model in the subfolder"),
+        (REPO, dict(subfolder="../x"), "outside the model"),
+        (hub[0], dict(revision="v2"), "on disk"),
+    ):
+        with pytest.raises(QuantkitError, match=message):
+            quantkit.quantize_checkpoint(source, "out", **options)
+
+
+def test_offline_with_only_the_files_that_transformers_fetches(hub, tmp_path, monkeypatch):
+    huggingface_hub.snapshot_download(REPO, allow_patterns=["config.json", "model.safetensors"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    quantkit.quantize_checkpoint(REPO, "out")
+    assert quantkit.verify("out", REPO, device="cpu").ok and "README.md" not in cached(tmp_path)
+    with pytest.raises(QuantkitError, match=r"no/model.*check the name"):
+        quantkit.quantize_checkpoint("no/model", "other")
