@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -111,11 +110,12 @@ def test_one_copy_of_the_weights_comes_and_the_card_says_whose_they_are(hub, tmp
 
 def test_a_revision_and_a_subfolder(hub, tmp_path):
     saved_model(hub[1] / "small", "gpt2")
-    quantkit.quantize_checkpoint(REPO, hub[1] / "int4", revision="v2", subfolder="small")
-    shutil.rmtree(tmp_path / "cache")  # it has the commit's earlier list of files
-    assert quantkit.verify(hub[1] / "int4", REPO, revision="v2", subfolder="small", device="cpu").ok
-    model = quantkit.load(REPO, "cpu", revision="v2", subfolder="int4")
-    assert torch.equal(logits(model), logits(quantkit.load(hub[1], "cpu", subfolder="int4")))
+    options, output = dict(revision="v2", subfolder="small"), hub[0] / "int4"
+    quantkit.quantize_checkpoint(REPO, output, **options)
+    assert quantkit.verify(output, REPO, device="cpu", **options).ok
+    model = quantkit.load(REPO, "cpu", revision=COMMITS["main"], subfolder="int4")
+    assert torch.equal(logits(model), logits(quantkit.load(output, "cpu")))
+    assert model.config.model_type == "gpt2"
     for source, options, message in (
         (REPO, dict(revision="v3"), "no revision 'v3'"),
         (REPO, dict(subfolder="large"), "no model in the subfolder"),
