@@ -29,7 +29,7 @@ _SEED = 1 << 30  # far from any that calibration takes
 class LanguageCheck:
     """Making one reads the text, so that bad input is reported before any long work."""
 
-    can_calibrate = True
+    writes_own_text = True
 
     def __init__(
         self, ours: Weights, original: Weights | None, text: Path | None, device: torch.device

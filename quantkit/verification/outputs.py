@@ -36,7 +36,7 @@ _FEWEST_FOR_NEIGHBOURS = 20
 class OutputCheck:
     """Making one reads the inputs, so that bad input is reported before any long work."""
 
-    can_calibrate = False
+    writes_own_text = False
 
     def __init__(
         self,
@@ -88,6 +88,7 @@ class OutputCheck:
             )
         if model.can_generate() and (weights.folder / "generation_config.json").exists():
             model.generation_config = GenerationConfig.from_pretrained(weights.folder)
+            model.generation_config.max_length = None  # or each call warns that ours replaces it
         return model.to(self._device).requires_grad_(False)
 
     @torch.no_grad()

@@ -111,7 +111,7 @@ def verify(
     if grade in GRADES[2:] and scoring:
         flags = {"--adapter": adapter, "--revision": revision, "--subfolder": subfolder}
         given = [str(word) for flag in flags.items() if flag[1] for word in flag]
-        options = _better_options(opened, scoring.can_calibrate)
+        options = _better_options(opened, scoring.writes_own_text)
         advice = shlex.join(["quantkit", "quantize", str(against), "OUTPUT", *given, *options])
     result = Report(
         path=str(opened.folder),
@@ -324,12 +324,12 @@ def _unmatched_tensors(checkpoint: Checkpoint, source: Source) -> list[str]:
     return faults
 
 
-def _better_options(checkpoint: Checkpoint, can_calibrate: bool) -> list[str]:
+def _better_options(checkpoint: Checkpoint, writes_own_text: bool) -> list[str]:
     """The next step up in quality from the options that made it."""
     made = describe(checkpoint.entries.values())
     if made.get("bits") == 8:
         return ["--bits", "8", "--group-size", "32"]
-    if can_calibrate and made.get("method") != "gptq":
+    if writes_own_text and made.get("method") != "gptq":
         return ["--method", "gptq", "--group-size", "32" if made.get("group_size") == 32 else "64"]
     return ["--bits", "8"]
 
