@@ -89,6 +89,8 @@ class OutputCheck:
         if model.can_generate() and (weights.folder / "generation_config.json").exists():
             model.generation_config = GenerationConfig.from_pretrained(weights.folder)
             model.generation_config.max_length = None  # or each call warns that ours replaces it
+        if model.can_generate() and model.generation_config.bos_token_id is None:
+            model.generation_config.bos_token_id = model.generation_config.pad_token_id  # as in T5
         return model.to(self._device).requires_grad_(False)
 
     @torch.no_grad()

@@ -3,7 +3,7 @@ import torch
 
 import quantkit
 from quantkit import ops
-from quantkit.calibration import text
+from quantkit.calibration import sampling
 from quantkit.fusion import lowering
 from quantkit.generation import fast_path
 from quantkit.verification import language
@@ -32,7 +32,7 @@ def test_its_text_is_not_that_of_calibration(tmp_path):
     opened = language.Weights.of_checkpoint(quantkit.load_weights(output), torch.device("cpu"))
     check = language.LanguageCheck(opened, opened, None, torch.device("cpu"))
     check.measure(False)
-    seen = text.sample_windows(check.models[1], 64, False).tolist()
+    seen = sampling.sample_windows(check.models[1], 64, False).tolist()
     assert not any(window in seen for window in check.windows.tolist())
 
 

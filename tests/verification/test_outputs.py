@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import soundfile
@@ -101,3 +103,37 @@ def test_words_are_compared_by_edits():
         )
         == 3
     )
+
+
+@pytest.mark.parametrize(
+    ("figures", "grade"),
+    [
+        (dict(kl=0.003, word_error=0.12), "sound"),
+        (dict(kl=0.05, word_error=0.02), "fair"),
+        (dict(kl=0.05, word_error=0.12), "degraded"),
+        (dict(cosine=0.999, neighbours=0.8), "degraded"),
+        (dict(kl=3), "broken"),
+        ({}, None),
+    ],
+)
+def test_the_documented_scale(figures, grade):
+    assert quantkit.Quality(0, None, **figures).grade() == grade
+
+
+def test_a_speech_model_is_measured_on_its_transcripts(tmp_path):
+    extractor = transformers.Wav2Vec2FeatureExtractor()
+    (source := tmp_path / "source").mkdir()
+    (source / "vocab.json").write_text(json.dumps({c: n for n, c in enumerate("_|abcdef")}))
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(source / "vocab.json", pad_token="_")
+    transformers.Wav2Vec2Processor(extractor, tokenizer).save_pretrained(source)
+    config = transformers.WavLMConfig(**zoo.ARCHITECTURES["WavLMModel"] | dict(vocab_size=8))
+    transformers.WavLMForCTC(config).save_pretrained(source)
+    (inputs := tmp_path / "inputs").mkdir()
+    soundfile.write(inputs / "a.wav", 0.1 * torch.randn(4000).numpy(), 16000)
+    errors = []
+    for bits in (4, 8):
+        quantkit.quantize_checkpoint(source, tmp_path / "out", bits, overwrite=True)
+        report = quantkit.verify(tmp_path / "out", source, inputs=inputs, device="cpu")
+        assert report.ok
+        errors.append(report.quality.word_error)
+    assert errors[0] > 2 * errors[1]
