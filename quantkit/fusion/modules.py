@@ -93,7 +93,7 @@ class _RowPath:
         if len(self.known) > 4:  # its last axis counts tokens, so each call would add one
             self.known.clear()
         self.known[key] = Guard(module, calls), rows
-        return own
+        return rows(args) if rows and rows.fits(args[0]) else own  # as every later call will
 
     def _holds(self, guard: Guard, module: nn.Module) -> bool:
         if guard.code_key not in self._checked_code and guard.code_holds():

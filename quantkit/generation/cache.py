@@ -204,8 +204,8 @@ class StaticCache:
         first = max(self.length - twin.span.window + 1, 0)
         return slice(first - twin.span.first, self.length - twin.span.first)
 
-    def take_over(self, user_cache: Any, length: int) -> None:
-        self.copy_from(user_cache, length)
+    def lend_to(self, user_cache: Any) -> None:
+        """From now on, what is here is that cache's contents."""
         for layer in user_cache.layers:
             names = [n for n, v in vars(layer).items() if n in _GROWING or _holds_tensors(v)]
             for name in names:

@@ -56,7 +56,7 @@ class Decoder:
                 return run_own_code(model, call.arguments), False
             if not step and guard.holds(model):
                 return run_own_code(model, call.arguments), False
-        return self._build(model, call), False
+        return self._build(model, call)
 
     def _replay(
         self, model: nn.Module, call: Call, step: Step, guard: Guard, is_unchanged: bool
@@ -73,7 +73,8 @@ class Decoder:
                 return None
             if not guard.holds(model, step.addresses):
                 return None
-            cache.take_over(call.cache, length)
+            cache.copy_from(call.cache, length)
+            cache.lend_to(call.cache)
         if mask is not None and not mask.shape[1] == cache.length + 1 <= cache.capacity:
             return None
         needs_check = not (is_new or is_unchanged)
@@ -90,13 +91,13 @@ class Decoder:
         cache.length += 1
         return output
 
-    def _build(self, model: nn.Module, call: Call) -> Any:
-        """Answers the call with the model's own code, and makes a step for the calls after it."""
+    def _build(self, model: nn.Module, call: Call) -> tuple[Any, bool]:
+        """Runs the model's own code, and tries to make a step that does the same."""
         try:
             call.check_understood()
             length = _length(call)
             if not length and length_of(call.cache) is None and not _has_state(call.cache):
-                return run_own_code(model, call.arguments)  # a prompt of one token
+                return run_own_code(model, call.arguments), False  # a prompt of one token
             self.steps.pop(call.key, None)
             self._wait_if_builds_are_futile()
             with torch.inference_mode(False), torch.no_grad():
@@ -104,7 +105,7 @@ class Decoder:
                 before.copy_from(call.cache, length)
         except (NotReplayable, torch.OutOfMemoryError) as reason:
             decline(str(reason))
-            return run_own_code(model, call.arguments)
+            return run_own_code(model, call.arguments), False
         calls: Calls = {}
         unchanged = Guard(model, {})
         with watching_calls(calls):
@@ -112,29 +113,21 @@ class Decoder:
         try:
             if name := foreign_code(model, calls):
                 raise NotReplayable(f"{name} must run at each step")
-            if unchanged.holds(model, frozenset()):  # or it is still setting itself up
-                with torch.inference_mode(False), torch.no_grad():
-                    self._keep(call.key, *self._make_step(model, call, before, own, calls))
+            if not unchanged.holds(model, frozenset()):
+                return own, False  # it is still setting itself up
+            with torch.inference_mode(False), torch.no_grad():
+                step, output = _checked_step(model, call, before, own)
         except (NotReplayable, torch.OutOfMemoryError) as reason:
             decline(str(reason))
             # Rounding can send one token to another expert, so a difference gets more tries.
             if not isinstance(reason, _Differs) or self._futile_builds >= 2:
                 self._keep(call.key, None, Guard(model, calls, hf_compat.registries()))
-        return own
-
-    def _make_step(
-        self, model: nn.Module, call: Call, cache: StaticCache, own: Any, calls: Calls
-    ) -> tuple[Step, Guard]:
-        step, structure = Step(call, cache), cache.structure()
-        step.load(call, True)
-        unfused = step.trace(model, call)
-        _check_same(unfused, own, "its code gives other results on a cache of fixed size")
-        if cache.structure() != structure:
-            raise NotReplayable("it replaces parts of its cache during a step")
-        step.program.compile()
-        _check_same(step.run(call.cache), unfused, "its fused step differs from its own")
-        step.capture()
-        return step, Guard(model, calls, hf_compat.registries())
+            return own, False
+        self._keep(call.key, step, Guard(model, calls, hf_compat.registries()))
+        # The fused step's own results go on, so that this call gives what every later one will.
+        before.length += 1
+        before.lend_to(call.cache)
+        return output, True
 
     def _forget(self) -> None:
         """The weights have moved, so the caches should not stay behind on the GPU."""
@@ -159,6 +152,20 @@ class Decoder:
             held += old.cache.share_of_memory if old else 0
             if age >= _MOST_STEPS or held > _MOST_MEMORY:
                 del self.steps[old_key]
+
+
+def _checked_step(model: nn.Module, call: Call, cache: StaticCache, own: Any) -> tuple[Step, Any]:
+    """A step and its first output. The cache is then one token on."""
+    step, structure = Step(call, cache), cache.structure()
+    step.load(call, True)
+    unfused = step.trace(model, call)
+    _check_same(unfused, own, "its code gives other results on a cache of fixed size")
+    if cache.structure() != structure:
+        raise NotReplayable("it replaces parts of its cache during a step")
+    step.program.compile()
+    _check_same(output := step.run(call.cache), unfused, "its fused step differs from its own")
+    step.capture()
+    return step, output
 
 
 def decline(reason: str) -> None:

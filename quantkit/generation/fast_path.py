@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from quantkit import compat
 from quantkit.fusion.guard import is_library_object
@@ -105,7 +105,15 @@ class FastPath:
             self.thread.replayed, self.thread.loop = False, None
             is_long = x.shape[:2].numel() >= _FEWEST_TO_FUSE
             with self.modules.fusing(model) if is_long else nullcontext():
-                return run_own_code(model, dict(enumerate(args)) | kwargs)
+                output = run_own_code(model, dict(enumerate(args)) | kwargs)
+        is_generating = self.thread.is_trusted or hf_compat.is_sampling_loop(
+            compat.caller_of_module()
+        )
+        if is_generating and not any(
+            isinstance(part, Cache) for part in compat.tree_flatten(output)[0]
+        ):
+            decline("it keeps no cache of a kind that transformers defines")
+        return output
 
     def _is_in_quiet_loop(self, caller: FrameType) -> bool:
         """Whether only the libraries' code has run in this thread since the model's last step.

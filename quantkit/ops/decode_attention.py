@@ -106,7 +106,7 @@ class Shape(NamedTuple):
 
     def tiling(self, multiprocessors: int) -> tuple[int, int, int]:
         """Warps in a block, the tiles that are worth a block, and the most splits."""
-        resident_warps = 16 if max(self.key_size, self.value_size) <= 128 else 8  # by registers
+        resident_warps = 12 if max(self.key_size, self.value_size) <= 128 else 8  # by registers
         warps = resident_warps if 2 * self.columns <= multiprocessors else 4
         blocks = multiprocessors * resident_warps // warps
         return warps, 2 * warps, max(min(blocks // self.columns, _MOST_SPLITS), 1)

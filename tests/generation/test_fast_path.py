@@ -18,6 +18,7 @@ from quantkit.fusion.lowering import PRIMITIVES
 from quantkit.generation.step import Step
 from quantkit.runtime import gpu
 from tests.causal import decode, distance, packed_and_dense, prompts, replayed
+from tests.language import language_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit. (float32|dequantizing)")
 
@@ -55,6 +56,36 @@ def test_a_step_is_kept_between_calls_and_has_few_kernels(models, traces):
         "RowKernel linear.default AttentionKernel linear.default RowKernel run_gated linear.default"
     )
     assert " ".join(names).count(layer) == 2  # the first layer also has the tables and the mask
+
+
+def test_the_first_call_gives_the_bits_of_every_later_one(fast):
+    model, _ = packed_and_dense("qwen3_5_text", fast, torch.bfloat16)
+    assert torch.equal(decode(model, 5)[1], decode(model, 5)[1])
+
+
+def test_a_pipeline_streams_through_the_same_step(models, tmp_path):
+    model, _ = models(vocab_size=512)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(language_model(tmp_path / "tokenizer"))
+    streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True)
+    pipeline = transformers.pipeline(
+        "text-generation", model, tokenizer=tokenizer, device=model.device
+    )
+    pipeline("the", max_new_tokens=6, do_sample=True, streamer=streamer)
+    assert replayed(model) and list(streamer)
+
+
+def test_a_model_with_no_cache_says_why_it_is_slow(models):
+    with pytest.warns(UserWarning, match="keeps no cache"):
+        decode(models()[0], 3, use_cache=False)
+
+
+def test_torch_compile_sees_the_models_own_code(models):
+    model, dense = models()
+    assert_same(model, dense)
+    ids = prompts()["input_ids"]
+    with torch.no_grad():
+        found = torch.compile(model, fullgraph=True, backend="eager")(ids.to(model.device))
+        assert distance(found.logits.float(), dense(ids).logits) < 0.01
 
 
 def steer(module, args, output):
@@ -231,7 +262,6 @@ def test_further_outputs(output, models):
 def test_threads_share_a_model(models):
     model, _ = models()
     texts = [list(range(3 + n, 20 + 2 * n)) for n in range(4)]
-    quantkit.generate(model, texts[0], 3)
     alone = [quantkit.generate(model, text, 12).token_ids for text in texts]
     with ThreadPoolExecutor(4) as pool:
         together = pool.map(lambda text: quantkit.generate(model, text, 12).token_ids, texts * 2)
