@@ -3,8 +3,8 @@
     pip install auto-round==0.16.1
     python benchmarks/accuracy_auto_round.py MODEL CALIBRATION.txt TEST.txt
 
-It gets what `gptq` gets: symmetric int4 in groups of 64, and 32 windows of 512 tokens. It is
-scored as `verify --text` scores.
+It gets symmetric int4 in groups of 64, the first 32 windows of 512 tokens, and a quarter of its
+default iterations. It is scored as `verify --text` scores.
 """
 
 import sys

@@ -35,10 +35,10 @@ METHOD, FORMAT = "compressed-tensors", "pack-quantized"
 CODES, SCALE, ZERO, SHAPE = "weight_packed", "weight_scale", "weight_zero_point", "weight_shape"
 _INDICES = (torch.int32, torch.int64)
 _EXPERTS = "experts"
-_TABLE = "an embedding"
+_TABLE, _ODD_HEAD = "an embedding", "a head whose vocabulary is no multiple of 8"
 _FLIPPED = "Negative int4 scales were made positive, which took zero points."
 _SIGNED = (
-    "Some int4 scales stay negative, as transformers would read no zero points there. Do not serve "
+    "Some int4 scales stay negative, as a runtime would read no zero points there. Do not serve "
     "them with VLLM_MARLIN_INPUT_DTYPE=int8, or else quantize with absmax."
 )
 _TABLES = (
@@ -46,7 +46,12 @@ _TABLES = (
     "needs one scheme throughout and CompressedTensorsConfig(dequantize=True)."
 )
 # Layers that some runtime reads wrongly or not at all if they have zero points.
-_NO_ZERO_POINTS = {_EXPERTS: "transformers", _TABLE: "vLLM", "kv_b_proj": "SGLang"}
+_NO_ZERO_POINTS = {
+    _EXPERTS: "transformers",
+    _TABLE: "vLLM",
+    _ODD_HEAD: "vLLM",
+    "kv_b_proj": "SGLang",
+}
 
 
 def read(tensors: Tensors, config: Mapping[str, Any], modules: Modules) -> Iterator[ForeignWeight]:
@@ -145,7 +150,7 @@ def plan_export(
     has_tables = any(_needs_symmetry(entry) == _TABLE for entry in packed)
     flips = "" in negative and not has_tables
     notes = [_FLIPPED] * flips + [_TABLES] * has_tables
-    notes += [_SIGNED] if negative and (has_tables or _EXPERTS in negative) else []
+    notes += [_SIGNED] if negative - {""} or (negative and has_tables) else []
     asymmetric = {_needs_symmetry(entry) for entry in packed if entry.packing.scheme.zero_point}
     notes += [
         f"{runtime} reads no zero points for {kind}; quantize without --zero-point to use it."
@@ -186,6 +191,8 @@ def _needs_symmetry(entry: Entry) -> str:
     """A key of `_NO_ZERO_POINTS`, or nothing."""
     if entry.role in ("embedding", "position table"):
         return _TABLE
+    if entry.role == "head" and entry.shape[0] % 8:
+        return _ODD_HEAD
     if entry.name.endswith(".kv_b_proj.weight"):
         return "kv_b_proj"
     return _EXPERTS if entry.role == _EXPERTS else ""

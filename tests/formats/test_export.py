@@ -121,6 +121,12 @@ def test_layers_go_under_the_names_that_runtimes_look_for(tmp_path):
     assert "model.layers.0.self_attn.kv_b_proj" not in targets  # so it is symmetric
 
 
+def test_a_head_that_ends_within_a_word_gets_no_zero_points(tmp_path):
+    ours = quantized(tmp_path, sizes={"vocab_size": 67}, overrides={"lm_head": "int4"})
+    targets, _ = exported_config(ours)
+    assert targets["lm_head"]["symmetric"] and not targets["Linear"]["symmetric"]
+
+
 def test_a_vision_model_is_described_by_both_names_and_comes_back(tmp_path):
     zoo.build("LlavaForConditionalGeneration").save_pretrained(tmp_path / "dense")
     overrides = {"*.down_proj": "int8", "*.fc1": "dense"}
