@@ -40,6 +40,23 @@ _MAMBA = dict(mamba_n_heads=8, mamba_d_head=32)
 _MLA = dict(num_key_value_heads=4, head_dim=16)
 _EXCEPTIONS = {
     "bamba": _MAMBA | dict(attn_layer_indices=[1]),
+    "deepseek_v2": dict(num_experts_per_tok=2),
+    "dots1": dict(n_routed_experts=4, n_shared_experts=1, num_experts_per_tok=2),
+    "dbrx": dict(
+        attn_config=dict(kv_n_heads=2, rope_theta=1e4, clip_qkv=8.0),
+        ffn_config=dict(ffn_hidden_size=128, moe_num_experts=4, moe_top_k=2),
+    ),
+    "recurrent_gemma": dict(block_types=["recurrent", "attention"]),
+    "xmod": dict(default_language="en_XX"),
+    "zamba": dict(
+        num_hidden_layers=4,
+        layers_block_type=["mamba", "hybrid"] * 2,
+        use_mamba_kernels=False,
+        attention_hidden_size=256,
+        attention_head_dim=64,
+    ),
+    "zamba2": dict(layers_block_type=["mamba", "hybrid"], hybrid_layer_ids=[1]),
+    "zaya": dict(num_experts_per_tok=1),
     "falcon_h1": dict(mamba_n_heads=4, mamba_d_head=32),
     "gpt_neo": dict(attention_types=[[["global", "local"], 1]], num_heads=4),
     "granitemoehybrid": _MAMBA | dict(layer_types=["mamba", "attention"]),
@@ -55,7 +72,7 @@ _EXCEPTIONS = {
 def _settings(default):
     """The config's own fields, with each known size made small and each kind of layer kept."""
     fields = {f.name for f in dataclasses.fields(default)}
-    found = {n: getattr(default, n) for n in fields if hasattr(default, n)}
+    found = {name: value for name, value in vars(default).items() if name in fields}
     small = {name: size for size, names in _SIZES.items() for name in names.split()}
     chosen = {n: small[n] for n in fields & small.keys() if found.get(n, 0) is not None}
     chosen |= {n: small[n] for n in fields & {"head_dim", "num_key_value_heads"}}
@@ -63,7 +80,7 @@ def _settings(default):
     if "kv_lora_rank" in fields:
         chosen |= {name: size for name, size in _MLA.items() if name in fields}
     for name in fields & {"layer_types", "mlp_layer_types"}:
-        if kinds := list(dict.fromkeys(found[name] or ())):
+        if kinds := list(dict.fromkeys(found.get(name) or ())):
             chosen[name] = [kinds[0], kinds[-1]]
     chosen |= {name: None for name in fields & {"eos_token_id", "forced_eos_token_id"}}
     chosen |= dict.fromkeys(fields & {"pad_token_id", "bos_token_id"}, 0)

@@ -6,7 +6,7 @@ two ways to spell one reshape give the same tape.
 
 import math
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -134,10 +134,13 @@ def live_nodes(nodes: list[Node], wanted: list[Buffer]) -> list[Node]:
 class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
     """While it is entered, ops run as ever and are appended to `nodes`.
 
-    `conditions` are the truth values that the code read, and so perhaps branched on.
+    `conditions` are the truth values that the code read, and so perhaps branched on. Of the
+    tensors that were there before, it may change only the `writable` ones.
     """
 
-    def __init__(self, device: torch.device, skipped: Container[Any] = ()) -> None:
+    def __init__(
+        self, device: torch.device, writable: Iterable[Tensor] = (), skipped: Container[Any] = ()
+    ) -> None:
         """The `skipped` ops only give zeros, which saves compiling them for a probe's sizes."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.device, self._skipped = device, skipped
@@ -147,6 +150,7 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
         self._buffers: weakref.WeakKeyDictionary[UntypedStorage, Buffer] = (
             weakref.WeakKeyDictionary()
         )
+        self._writable = {self.view(tensor).buffer for tensor in writable}
 
     def view(self, tensor: Tensor) -> View:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
@@ -169,9 +173,25 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
             on_meta = replace_leaves(Tensor, lambda tensor: tensor.to("meta"), args)
             result = torch.zeros_like(op(*on_meta), device=self.device)
         else:
-            result = op(*args, **kwargs)
+            result = self._run(op, args, kwargs, _targets(written, args, kwargs))
         if not is_view:
             self._record(op, args, kwargs, written, result)
+        return result
+
+    def _run(self, op: Any, args: Any, kwargs: Any, targets: list[Any]) -> Any:
+        """Tracing is an extra run of the code, so it must leave the code's own state as it was."""
+        buffers = ((t, self._buffers.get(t.untyped_storage())) for t in leaves(Tensor, targets))
+        own = [
+            t
+            for t, b in buffers
+            if t.device == self.device and (not b or b.is_external) and b not in self._writable
+        ]
+        saved = [tensor.clone() for tensor in own]
+        result = op(*args, **kwargs)
+        if not all(map(torch.equal, own, saved)):
+            for tensor, before in zip(own, saved, strict=True):
+                tensor.copy_(before)
+            raise NotReplayable("it keeps state of its own, outside its cache")
         return result
 
     def _record(
@@ -189,7 +209,7 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
         if torch.Tag.dynamic_output_shape in op.tags and not _has_fixed_shape(op, args, kwargs):
             raise NotReplayable(f"the shape of its {op} depends on values")
         node = Node(op, *replace_leaves(Tensor, self._view_on_device, (args, kwargs)))
-        targets = [args[i] if i < len(args) else kwargs.get(name) for i, name in written]
+        targets = _targets(written, args, kwargs)
         if functional := self._without_mutation(node, targets):
             del self._buffers[args[0].untyped_storage()]
             node.op, targets = functional, []
@@ -243,6 +263,10 @@ class NoHostReads(TorchFunctionMode):
         if func in (Tensor.tolist, Tensor.numpy):
             raise NotReplayable("it reads numbers on the host during a step")
         return func(*args, **kwargs or {})
+
+
+def _targets(written: list[tuple[int, str]], args: Any, kwargs: Any) -> list[Any]:
+    return [args[i] if i < len(args) else kwargs.get(name) for i, name in written]
 
 
 @cache

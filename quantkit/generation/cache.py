@@ -149,12 +149,15 @@ class StaticCache:
         ]
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.states, *(t for a in self.attention_layers for t in (a.keys, a.values))]
+
+    @property
     def share_of_memory(self) -> float:
         if not self.counters.is_cuda:
             return 0
-        held = [*self.states, *(t for a in self.attention_layers for t in (a.keys, a.values))]
         total: int = torch.cuda.get_device_properties(self.counters.device).total_memory
-        return sum(tensor.nbytes for tensor in held) / total
+        return sum(tensor.nbytes for tensor in self.tensors) / total
 
     @cached_property
     def has_recurrent_state(self) -> bool:

@@ -113,8 +113,8 @@ class Decoder:
         try:
             if name := foreign_code(model, calls):
                 raise NotReplayable(f"{name} must run at each step")
-            if not unchanged.holds(model, frozenset()):
-                return own, False  # it is still setting itself up
+            if not unchanged.holds(model):
+                return own, False  # it is still setting itself up, or keeps state in its modules
             with torch.inference_mode(False), torch.no_grad():
                 step, output = _checked_step(model, call, before, own)
         except (NotReplayable, torch.OutOfMemoryError) as reason:

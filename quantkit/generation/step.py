@@ -12,7 +12,7 @@ from quantkit import compat
 from quantkit.fusion.matmuls import put_weights_side_by_side
 from quantkit.fusion.program import Program
 from quantkit.fusion.schedule import ATTEND
-from quantkit.fusion.tape import NoHostReads, NotReplayable, Tape
+from quantkit.fusion.tape import NotReplayable, Tape
 from quantkit.generation.attention import CachedAttention
 from quantkit.generation.cache import StaticCache
 from quantkit.hf.attention import attention_through
@@ -137,13 +137,10 @@ class Step:
             k: self.cache.twin if v is call.cache else v for k, v in call.arguments.items()
         }
         arguments |= self._inputs if self._mask is None else self._inputs | {_MASK: self._mask}
-        tape, states = Tape(self._device), [(t, t.clone()) for t in self.cache.states]
+        tape, attention = Tape(self._device, self.cache.tensors), CachedAttention(self.cache)
+        states = [(t, t.clone()) for t in self.cache.states]
         try:
-            with (
-                attention_through(CachedAttention(self.cache)),
-                NoHostReads(),
-                tape,
-            ):
+            with attention_through(attention), attention, tape:
                 output = call_module(model, arguments)
                 self.cache.counters.add_(1)
         except (NotReplayable, torch.OutOfMemoryError):

@@ -69,7 +69,7 @@ CASES = {norms: 1, rotary: 1, masks: 1, functions: 1, torch_norms: 1, recurrence
 
 
 def traced(function, *inputs):
-    with NoHostReads(), (tape := Tape(inputs[0].device)):
+    with NoHostReads(), (tape := Tape(inputs[0].device, inputs)):
         outputs = function(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     return tape, Program(tape.nodes, [tape.view(t) for t in outputs], inputs[0].device)
@@ -116,6 +116,14 @@ def test_the_generated_code_compiles_without_a_gpu():
 def test_code_that_reads_values_is_refused(function, device):
     with pytest.raises(NotReplayable):
         traced(function, torch.randn(8, device=device))
+
+
+def test_tracing_leaves_other_state_as_it_was(device):
+    state = torch.ones(8, device=device)
+    traced(lambda x: x + state.fill_(1), state * 2)
+    with pytest.raises(NotReplayable, match="state of its own"):
+        traced(state.add_, state * 2)
+    assert state.eq(1).all()
 
 
 def test_index_arithmetic_is_integer_arithmetic():

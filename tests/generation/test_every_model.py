@@ -10,9 +10,15 @@ from tests import causal
 
 # With the count of layers, out of two, that our attention kernel serves. None is without a graph.
 SAMPLE = {
-    **dict.fromkeys(("llama", "gemma2", "gemma3_text", "phi3", "gpt2", "opt", "cohere2"), 2),
+    **dict.fromkeys(("llama", "gemma2", "gemma3_text", "phi3", "gpt2", "opt", "falcon"), 2),
     **dict.fromkeys(("qwen3_moe", "gpt_oss", "phimoe", "llama4_text"), 2),
-    **{"qwen3_5_text": 1, "nemotron_h": 1, "bloom": 0, "mamba": 0, "gpt_neo": None, "xlnet": None},
+    **{
+        "qwen3_5_text": 1,
+        "nemotron_h": 1,
+        "bloom": 0,
+        "mamba": 0,
+    },
+    **dict.fromkeys(("gpt_neo", "xlnet", "recurrent_gemma")),
 }
 KINDS = causal.KINDS if os.environ.get("QUANTKIT_TEST_ALL_MODELS") else SAMPLE
 STEPS = 7

@@ -81,7 +81,7 @@ def test_it_matches_float64_at_any_length(shape, dtype, extras, device):
 def test_fused_with_the_cache_write_it_is_one_kernel(shape, slot, device):
     q, c, expected = case(shape, slot, device, torch.bfloat16, False)
     caches = c.keys, c.values
-    new, tape = [cache[:, :, slot, None].clone() for cache in caches], Tape(q.device)
+    new, tape = [cache[:, :, slot, None].clone() for cache in caches], Tape(q.device, caches)
     with tape:
         for cache, row in zip(caches, new, strict=True):
             cache.index_copy_(2, c.slot, row)

@@ -1,6 +1,7 @@
 """Which path and tiles serve a mixture: a pure function of its shapes and the GPU."""
 
 import math
+import statistics
 from functools import lru_cache
 
 from quantkit.layout import ceil_div
@@ -21,26 +22,31 @@ def choose_tiles(pairs: int, experts: int, layers: tuple[Layer, ...], gpu: Gpu) 
     if gpu.capability != 90:
         tile = BatchTile(64, 128, 2, 3) if pairs > 24 * experts else BatchTile(16, 32, 4, 4)
         return [tile] * len(layers)
-    tokens = _tile_tokens(pairs / experts)
+    tokens = _tile_tokens(pairs / experts, experts)
     return [_hopper_tile(tokens, layer, gpu) for layer in layers]
 
 
-def _tile_tokens(mean: float) -> int:
-    """The cheapest width for experts whose counts scatter as evenly drawn ones do."""
+def _tile_tokens(mean: float, experts: int) -> int:
+    """The cheapest width for counts that scatter as even draws do, but for one popular expert."""
 
     def nanoseconds(tokens: int) -> float:
-        counts = (mean + deviations * math.sqrt(mean) for deviations in (-1, 0, 0, 1, 1, 2))
-        return sum(max(math.ceil(count / tokens), 1) for count in counts) * max(
-            37 + 1.11 * tokens, 1.4 * tokens, 100
-        )
+        counts = [mean + deviations * math.sqrt(mean) for deviations in (-1, 0, 0, 1, 1, 2)]
+        tiles = statistics.mean(max(math.ceil(count / tokens), 1) for count in counts)
+        # A line of a tile takes as long as its tensor-core work, or as reading its weights.
+        line = max(37 + 1.11 * tokens, 1.4 * tokens, 100)
+        return ((experts - 1) * tiles + math.ceil(3 * mean / tokens)) * line
 
     return min(TOKEN_WIDTHS, key=nanoseconds)
 
 
 def _hopper_tile(tokens: int, layer: Layer, gpu: Gpu) -> HopperTile:
-    is_narrow = tokens <= 64
-    channels = 192 if 64 < tokens <= 176 and layer.n % 192 == 0 else 128
-    tile = HopperTile(tokens, channels, 1, 1, 2 if is_narrow else 1, 1, 2 if is_narrow else 1)
+    if tokens <= 64:  # bound by memory: small blocks share the last wave most evenly
+        channels, blocks = (64, 4) if tokens == 16 else (128, 2)
+        tile = HopperTile(tokens, channels, 1, 1, 2, 1, blocks)
+    else:
+        tile = HopperTile(
+            tokens, 192 if tokens <= 176 and layer.n % 192 == 0 else 128, 1, 1, 1, 1, 1
+        )
     room = shared_limit(tile, gpu) // tile.stage_bytes(layer)
     return tile._replace(stages=min(room, 8 // tile.stage_lines))
 
