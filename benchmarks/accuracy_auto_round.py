@@ -3,8 +3,8 @@
     pip install auto-round==0.16.1
     python benchmarks/accuracy_auto_round.py MODEL CALIBRATION.txt TEST.txt
 
-It gets symmetric int4 in groups of 64, the first 32 windows of 512 tokens, and a quarter of its
-default iterations. It is scored as `verify --text` scores.
+It gets symmetric int4 in groups of 64, the first 32 windows of 512 tokens, and its default 200
+iterations, on batches of 2 where its default is 8. It is scored as `verify --text` scores.
 """
 
 import sys
@@ -46,7 +46,6 @@ def main():
         bits=4,
         group_size=64,
         sym=True,
-        iters=50,
         batch_size=2,
         nsamples=WINDOWS,
         seqlen=LENGTH,

@@ -1,7 +1,7 @@
 """What two of the recipes cost.
 
 python -m benchmarks.recipes memory   # peak memory of quantizing a 1B model while loading it
-python -m benchmarks.recipes lora     # how much of a fine-tune survives merging; downloads
+python -m benchmarks.recipes lora BITS [TEXT]   # what is left of a tune on BITS after merging
 """
 
 import multiprocessing
@@ -51,6 +51,8 @@ def lora(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     ids = tokenizer(" ".join(SENTENCES[::8]), return_tensors="pt").input_ids
 
+    bits = int(sys.argv[2])
+
     def report(name, model):
         with torch.no_grad():
             print(f"{name}: {model.eval()(ids, labels=ids).loss:.2f}", flush=True)
@@ -59,7 +61,7 @@ def lora(folder):
         quantkit.quantize_checkpoint(MODEL, folder / "out", overwrite=True, **options)
         return quantkit.load(folder / "out", "cpu", "float32")
 
-    report("int4, before tuning", model := quantized(group_size=64))
+    report(f"int{bits}, before tuning", model := quantized(bits=bits, group_size={4: 64}.get(bits)))
     torch.manual_seed(0)
     model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-3)
@@ -67,11 +69,11 @@ def lora(folder):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    report("int4 with the adapter", model)
+    report(f"int{bits} with the adapter", model)
     model.save_pretrained(adapter := folder / "adapter")
     report("merged, int8", quantized(bits=8, adapter=adapter))
     report("merged, int4 rtn", quantized(group_size=64, adapter=adapter))
-    options = dict(calibration=sys.argv[2]) if sys.argv[2:] else {}  # else it writes its own text
+    options = dict(calibration=sys.argv[3]) if sys.argv[3:] else {}  # else it writes its own text
     report("merged, int4 gptq", quantized(group_size=64, method="gptq", adapter=adapter, **options))
 
 

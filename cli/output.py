@@ -36,6 +36,8 @@ def summary_lines(summary: "Summary", each_tensor: bool) -> Iterator[str]:
         f"{summary.path}: {size(summary.source_bytes)} -> {size(summary.stored_bytes)}, "
         f"{summary.bits_per_weight:.2f} bits per packed weight"
     )
+    if summary.exports:
+        yield summary.exports
     yield from summary.notes
 
 

@@ -73,7 +73,8 @@ COMMANDS = {
     " --no-chat --device --dtype --json --system",
 }
 RESULTS = {
-    "checkpoint.summary:Summary": "path source_bytes stored_bytes bits_per_weight notes tensors",
+    "checkpoint.summary:Summary": "path source_bytes stored_bytes bits_per_weight notes tensors"
+    " exports",
     "checkpoint.summary:TensorSummary": "name role shape dtype scheme method why_dense"
     " source_bytes stored_bytes",
     "verification.report:Report": "path ok checks faults tensors quality"

@@ -27,7 +27,10 @@ class TensorSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """Sizes count tensor data. `bits_per_weight` is over packed tensors, scales included."""
+    """Sizes count tensor data. `bits_per_weight` is over packed tensors, scales included.
+
+    `exports` is a sentence on the formats that `convert` can write, in a summary of `quantize`.
+    """
 
     path: str
     source_bytes: int
@@ -35,6 +38,7 @@ class Summary:
     bits_per_weight: float
     notes: list[str]
     tensors: list[TensorSummary]
+    exports: str | None = None
 
     def table(self) -> list[list[str]]:
         """A header, and a row for each kind of tensor: packed ones first, and then by size."""
@@ -50,7 +54,9 @@ class Summary:
         return rows
 
 
-def summarize(path: object, entries: Sequence[Entry], notes: Iterable[str] = ()) -> Summary:
+def summarize(
+    path: object, entries: Sequence[Entry], notes: Iterable[str] = (), exports: str | None = None
+) -> Summary:
     packed = [entry for entry in entries if entry.packing]
     weights = sum(entry.source.numel for entry in packed)
     return Summary(
@@ -60,6 +66,7 @@ def summarize(path: object, entries: Sequence[Entry], notes: Iterable[str] = ())
         bits_per_weight=8 * sum(entry.nbytes for entry in packed) / max(weights, 1),
         notes=list(notes),
         tensors=[_summarize_tensor(entry) for entry in entries],
+        exports=exports,
     )
 
 

@@ -107,9 +107,10 @@ def quantize_checkpoint(
             lambda e: model_card(opened, e, *longest),
         )
         check_ties(entries, roles)
-    notes = [*opened.notes, *notes, exports_possible(entries, opened.config)]
+    notes, exports = [*opened.notes, *notes], exports_possible(entries, opened.config)
     if dry_run:
-        return summarize(output, entries, [*notes, "This was a dry run: nothing was written."])
+        notes.append("This was a dry run: nothing was written.")
+        return summarize(output, entries, notes, exports)
     planned = entries
     if team.rank:
         entries = _follow(team, opened, entries, calibrating)
@@ -120,7 +121,7 @@ def quantize_checkpoint(
     if plain := [now.name for now, then in zip(entries, planned, strict=True) if now != then]:
         notes.append(f"Calibration did not reach {some_of(plain, 3)}, so they were rounded by rtn.")
     team.meet()
-    return summarize(output, entries, notes)
+    return summarize(output, entries, notes, exports)
 
 
 def _check_calibration(options: Calibration, method: str, calibrates: bool) -> None:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 from transformers import GenerationConfig
+from transformers.utils import logging
 
 from quantkit.calibration.forward import SOUND, Inputs, continued, on_device, run_model, write
 from quantkit.calibration.inputs import read_inputs, read_passages, tokenize
@@ -88,7 +89,6 @@ class OutputCheck:
             )
         if model.can_generate() and (weights.folder / "generation_config.json").exists():
             model.generation_config = GenerationConfig.from_pretrained(weights.folder)
-            model.generation_config.max_length = None  # or each call warns that ours replaces it
         if model.can_generate() and model.generation_config.bos_token_id is None:
             model.generation_config.bos_token_id = model.generation_config.pad_token_id  # as in T5
         return model.to(self._device).requires_grad_(False)
@@ -102,7 +102,7 @@ class OutputCheck:
             call = inputs = on_device(original, inputs)
             try:
                 if original.can_generate():  # both then predict what the original writes
-                    call = continued(original, inputs, written := write(original, inputs))
+                    call = continued(original, inputs, written := _write(original, inputs))
                 theirs = run_model(original, call)
             except (TypeError, ValueError, IndexError, RuntimeError) as error:
                 raise QuantkitError(
@@ -119,7 +119,7 @@ class OutputCheck:
                 assert found.logits is not None
                 heard = [each.argmax(-1) for each in (found.logits, theirs.logits)]
                 if original.can_generate():
-                    heard = [write(ours, inputs)[0], written[0]]
+                    heard = [_write(ours, inputs)[0], written[0]]
                 said, meant = (self._words(ids) for ids in heard)
                 edits, words = edits + _edit_distance(said, meant), words + len(meant)
         figures: dict[str, Any] = {"word_error": edits / words if words else None}
@@ -175,6 +175,16 @@ class OutputCheck:
             share = sum(loss_share(held[0][k], held[1][k]) for k in route.targets if k in held[0])
             shares |= dict.fromkeys(route.sources, share / len(route.sources))
         return shares
+
+
+def _write(model: Any, inputs: Inputs) -> Tensor:
+    """Without the notice, for each input, that our limit replaces the model's own max_length."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    try:
+        return write(model, inputs)
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _agreement(vectors: Tensor) -> tuple[float, float | None]:

@@ -81,7 +81,7 @@ def test_a_run_killed_anywhere_ends_with_the_bytes_of_a_clean_one(source, tmp_pa
             except QuantkitError:
                 continue
             assert contents(partial) == clean
-        resumed += "Resumed" in run(source, output, overwrite=True).notes[-1]
+        resumed += "Resumed" in str(run(source, output, overwrite=True).notes)
         assert contents(output) == clean
         assert not list(tmp_path.glob(".*"))
         run(source, output, bits=8, overwrite=True)
@@ -109,7 +109,7 @@ def test_parts_of_another_job_are_not_reused(source, tmp_path, monkeypatch, opti
         before = (path := source / "model.safetensors").stat()
         rewrite(path, lambda tensors, _: tensors[UP].neg_())
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert "Resumed" not in run(source, tmp_path / "out", **options).notes[-1]
+    assert "Resumed" not in str(run(source, tmp_path / "out", **options).notes)
     run(source, tmp_path / "fresh", **options)
     assert (
         contents(tmp_path / "out") == contents(tmp_path / "fresh") != contents(tmp_path / "clean")

@@ -22,6 +22,7 @@ RULES = [("rtn", False), ("rtn", True), ("absmax", False)]
 )
 def test_every_sound_weight_is_within_its_bound(rule, bits, group, dtype, exponent, shift):
     source = (torch.randn(16, 200) + shift) * 2.0**exponent
+    source[0, 0] = 1  # a weight whose every scale underflows is refused
     weight = quantkit.quantize(source, bits, group, *rule, dtype=dtype)
     bound = element_bound(source.clone(), Packing(weight.scheme, rule[0], dtype))
     assert ((weight.dequantize(torch.float32) - source).abs() <= bound).all()

@@ -88,9 +88,10 @@ def test_a_faulty_quantizer_cannot_vouch_for_itself(source, tmp_path, monkeypatc
     def faulty(weight, *args, **kwargs):
         doubled = weight.clone()
         doubled[0] *= 1 + (len(weight) == 70)
-        return quantkit.quantize(doubled, *args, **kwargs)
+        return right(doubled, *args, **kwargs)
 
-    monkeypatch.setattr(writing, "quantize", faulty)
+    right = writing.round_channels
+    monkeypatch.setattr(writing, "round_channels", faulty)
     quantkit.quantize_checkpoint(source, tmp_path / "out")
     assert quantkit.verify(tmp_path / "out", device="cpu").ok
     assert "channel 0" in only_fault(tmp_path / "out", source)
