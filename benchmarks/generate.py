@@ -20,6 +20,7 @@ from benchmarks.shapes import SHAPES, random_model
 from benchmarks.timing import describe_machine
 from quantkit.generation import fast_path
 from quantkit.nn.experts import PackedExperts
+from quantkit.nn.layers import PackedLayer
 
 PROMPT, NEW, CONTEXT, PREFILL = 128, 256, 8192, 4096
 PLAIN_NEW = 24  # plain transformers is too slow for more, and its rate leaves the prompt out
@@ -107,6 +108,9 @@ def measure(name, batch, baselines):
         fast_path.install(model)
         show("bf16, same path", *fast(model))
     show("int4", *fast(pack(model)), limit(model))
+    for layer in (m for m in model.modules() if isinstance(m, PackedLayer)):
+        layer.compute = "fp8"  # as `load` sets it
+    show("int4, fp8 prefill", *[torch.nan] * 4, prefill_ms(model))
 
 
 def first_calls(name):

@@ -23,7 +23,7 @@ MODELS = {
     "8B": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],
     "70B": [(10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)],
 }
-ERROR_LIMITS = {"quantkit": 0.003, "a peer": 0.05}
+ERROR_LIMITS = {"quantkit": 0.003, "a peer": 0.05}  # rounding x to fp8 alone gives 0.027
 
 
 def measure_ceilings():
@@ -64,7 +64,7 @@ def compile_all(models, lineups, batches):
                 print(f"{name} is left out of {scheme.name}: {job.exception()!r}", flush=True)
 
 
-def time_layer(n, k, scheme, batches, contenders):
+def time_layer(n, k, scheme, batches, contenders, compute):
     """{M: {contender: (microseconds, relative error)}}, each with its fastest variant."""
     w = random_weight(n, k, scheme)
     exact = w.dequantize(torch.float32)
@@ -83,7 +83,7 @@ def time_layer(n, k, scheme, batches, contenders):
             variants = [copy(m) for copy in (held if m <= 1000 else held[:4])]
             for variant, run in variants[0].items():
                 error = errors[name, variant] = relative_error(run(x), expected)
-                if error <= ERROR_LIMITS.get(name, ERROR_LIMITS["a peer"]):
+                if error <= ERROR_LIMITS[name if name == "quantkit" and not compute else "a peer"]:
                     calls[name, variant] = [functools.partial(v[variant], x) for v in variants]
                 elif name in peers.PEERS:
                     print(f"{name} is left out, wrong by {error:.3f} at M, N, K = {m}, {n}, {k}")
@@ -94,9 +94,11 @@ def time_layer(n, k, scheme, batches, contenders):
     return results
 
 
-def time_model(model, scheme, batches, contenders, ceilings):
+def time_model(model, scheme, batches, contenders, ceilings, compute):
     """One row for each M: the times of the four layers, summed."""
-    layers = {shape: time_layer(*shape, scheme, batches, contenders) for shape in MODELS[model]}
+    layers = {
+        shape: time_layer(*shape, scheme, batches, contenders, compute) for shape in MODELS[model]
+    }
     for m in batches:
         times, leads = collections.Counter(), []
         for (n, k), layer in layers.items():
@@ -142,11 +144,15 @@ def main():
     )
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16, 64, 256, 4096])
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
+    parser.add_argument("--compute", choices=["fp8"], help="int4, beside Humming with fp8 too")
     parser.add_argument("--json", type=Path, help="write every layer's figures here")
     parser.add_argument("--plot", type=Path, help="draw the first model's ratios here")
     args = parser.parse_args()
     if args.quick:
         args.batches, args.peers = [1, 16], ["tinygemm"]
+    if args.compute:
+        args.schemes = [scheme for scheme in args.schemes if scheme.bits == 4]
+        args.peers = [name for name in args.peers if name == "humming"]
     for name in sorted({"humming", "gemlite"} & set(args.peers)):
         if not importlib.util.find_spec(name):
             print(f"{name} is left out: install the `bench` extra")
@@ -158,6 +164,8 @@ def main():
         rivals = args.peers if scheme == Scheme.of(scheme.bits) else []
         lineups[scheme] = {"cublas": peers.cublas, "quantkit": peers.quantkit}
         lineups[scheme] |= {name: peers.PEERS[name] for name in rivals}
+        for name in ("quantkit", *rivals) if args.compute else ():
+            lineups[scheme][name] = functools.partial(lineups[scheme][name], compute=args.compute)
     if {"humming", "gemlite"} & set(args.peers):
         compile_all(args.models, lineups, args.batches)
     ceilings = measure_ceilings()
@@ -165,7 +173,7 @@ def main():
     rows = []
     for model in args.models:
         for scheme, contenders in lineups.items():
-            for row in time_model(model, scheme, args.batches, contenders, ceilings):
+            for row in time_model(model, scheme, args.batches, contenders, ceilings, args.compute):
                 print(format_row(row), flush=True)
                 rows.append(row)
             if args.json:

@@ -21,11 +21,11 @@ def cublas(w):
     return copy
 
 
-def quantkit(w):
+def quantkit(w, compute=None):
     def copy():
         zeros = None if w.zeros is None else w.zeros.clone()
         own = QuantizedWeight(w.qweight.clone(), w.scales.clone(), zeros, w.shape, w.scheme)
-        return lambda m: {"": lambda x: ops.linear(x, own)}
+        return lambda m: {"": lambda x: ops.linear(x, own, compute=compute)}
 
     return copy
 
@@ -48,7 +48,7 @@ def tinygemm(w):
     return copy
 
 
-def humming(w):
+def humming(w, compute=None):
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
@@ -58,7 +58,10 @@ def humming(w):
 
     def copy():
         with torch.device("cuda"):
-            layer = HummingLayer(*w.shape, weight_config=dict(config), torch_dtype=w.dtype)
+            inputs = {"dtype": "float8e4m3"} if compute else None
+            layer = HummingLayer(
+                *w.shape, weight_config=dict(config), input_config=inputs, torch_dtype=w.dtype
+            )
         scales = w.scales.view(layer.weight_scale.shape)
         layer.load_from_tensors({"weight": words, "weight_scale": scales})
         layer.transform()

@@ -19,6 +19,9 @@ Revision = Annotated[
 Subfolder = Annotated[
     str | None, Option(metavar="DIR", help="The folder within the source that holds the model.")
 ]
+Compute = Annotated[
+    str | None, Option(metavar="fp8", help="Round activations to 8 bits, for faster prompts.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the table.")]
 
 

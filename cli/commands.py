@@ -12,6 +12,7 @@ from . import output as show
 from .arguments import (
     Adapter,
     Checkpoint,
+    Compute,
     Device,
     Json,
     Output,
@@ -154,6 +155,7 @@ def verify(
     adapter: Adapter = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
+    compute: Compute = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:

@@ -11,7 +11,7 @@ from typer import Argument, Context, Option
 import quantkit
 from quantkit.display import printable_lines
 
-from .arguments import Device, keywords
+from .arguments import Compute, Device, keywords
 
 
 def generate(
@@ -38,6 +38,7 @@ def generate(
     dtype: Annotated[
         str | None, Option(help="float16, bfloat16 or float32. [default: the source's]")
     ] = None,
+    compute: Compute = None,
     as_json: Annotated[
         bool, Option("--json", help="Print one JSON object for each reply.")
     ] = False,
@@ -53,7 +54,8 @@ def generate(
     from quantkit.pipeline.chat import Chat
 
     del options["prompt"], options["chat"]
-    talk = Chat(*(options.pop(name) for name in ("checkpoint", "system", "device", "dtype")))
+    of_the_model = "checkpoint", "system", "device", "dtype", "compute"
+    talk = Chat(*map(options.pop, of_the_model))
     for line in _typed() if sys.stdin.isatty() else _stdin():
         if line.strip():
             _finish(talk.say(line.strip(), **options), as_json)

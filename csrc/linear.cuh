@@ -28,7 +28,7 @@ struct Routes {
   int experts, copies;  // a row of x serves this many rows of y
   int ids_are_old;      // they were complete before the previous kernel began
   float limit, alpha, up_offset;
-  int padding[4];       // HopperArgs is a multiple of 64 bytes
+  int padding[2];  // HopperArgs is a multiple of 64 bytes
 };
 
 // Rows of x start on 16 bytes, and are filled with zeros up to a multiple of 8 inputs.
@@ -40,17 +40,18 @@ template <class T, class W> struct LinearArgs {
   i64 x_stride;
   int tokens;
   Routes routes;
+  const float* x_scales;  // where x is e4m3: each token's, and a tile's worth of padding
 };
 
 // What a kernel computes, whatever its tiles.
 template <class Element, class WeightType, Activation kActivation, Gate kGateValue,
-          bool kRoutedValue>
+          bool kRoutedValue, bool kFp8Value>
 struct Product {
   using T = Element;
   using W = WeightType;
   using Args = LinearArgs<T, W>;
   static constexpr Gate kGate = kGateValue;
-  static constexpr bool kRouted = kRoutedValue, kGated = kGate != Gate::none;
+  static constexpr bool kRouted = kRoutedValue, kFp8 = kFp8Value, kGated = kGate != Gate::none;
   static constexpr int kOutputs = kGated ? W::kN / 2 : W::kN;
   // An expert's gated rows are the next matmul's x, so they start on 16 bytes too.
   static constexpr int kYStride = kRouted && kGated ? 8 * ceil_div(kOutputs, 8) : kOutputs;

@@ -10,14 +10,14 @@
 // scratch memory, and the order of the additions is fixed.
 #pragma once
 
+#include "fp8.cuh"
 #include "hopper.cuh"
-#include "linear_tile.cuh"
 #include "wgmma.cuh"
 
 namespace quantkit {
 
 template <class T, class W> struct HopperArgs {
-  TensorMap x_map;       // [M, K] in boxes of one tile's tokens x 64
+  TensorMap x_map;       // [M, K] in boxes of one tile's tokens x 128 bytes
   TensorMap weight_map;  // rows of lines, in boxes of one line for each of the block's channels
   LinearArgs<T, W> linear;
 };
@@ -64,9 +64,11 @@ class HopperBlock {
   static constexpr int kFragments = kTokens / 8, kChannelTiles = ceil_div(W::kN, kChannels);
   static constexpr int kHalfRows = kChannels / 2 / W::kLineChannels;
   static constexpr int kBoxRows = P::kGate == Gate::halves ? kHalfRows : 2 * kHalfRows;
-  static constexpr int kTokenBytes = kTokens * 128;
-  static constexpr int kLineBytes = kTokenBytes + kChannels / W::kLineChannels * 128;
-  static constexpr int kSliceBytes = kStageLines * kLineBytes, kStageBytes = kSlices * kSliceBytes;
+  // A panel is a box of x, and after it the lines of weights that have its inputs.
+  static constexpr int kPanelLines = P::kFp8 ? 2 : 1, kPanels = kStageLines / kPanelLines;
+  static constexpr int kTokenBytes = kTokens * 128, kLineBytes = kChannels / W::kLineChannels * 128;
+  static constexpr int kPanelBytes = kTokenBytes + kPanelLines * kLineBytes;
+  static constexpr int kSliceBytes = kPanels * kPanelBytes, kStageBytes = kSlices * kSliceBytes;
   // K advances by an even number of lines, since groups span two and fragments alternate registers.
   // The last part may run past the end of K, where x arrives as zeros.
   static constexpr int kStepLines = kStageLines < 2 ? 2 : kStageLines, kParts = kSplit * kSlices;
@@ -185,7 +187,7 @@ class HopperBlock {
   __device__ void produce() const {
     Ring ring;
     for_each_tile([&](Corner tile, bool last) {
-      if constexpr (P::kRouted) prefetch_scales(tile);
+      if constexpr (P::kRouted || P::kFp8) prefetch_scales(tile);
 #pragma unroll 1
       for (int done = 0; done < kPartLines; done += kStageLines) {
         wait_for_phase(empty(ring.stage), ring.parity ^ 1);
@@ -198,17 +200,19 @@ class HopperBlock {
 
   // `done` lines of each part have gone before.
   __device__ void fill(u32 stage, Corner tile, int done) const {
-    const int unused_bytes = kSlices * kStageLines * (kTokens - tile_tokens_) * 128;
+    const int unused_bytes = kSlices * kPanels * (kTokens - tile_tokens_) * 128;
     arrive_expecting(full(stage), kStageBytes - unused_bytes);
 #pragma unroll
     for (int i = 0; i < kSlices * kStageLines; ++i) {
       const int line = (first_part_ + i / kStageLines) * kPartLines + done + i % kStageLines;
-      const u32 target = stage_address(stage) + i * kLineBytes;
+      const u32 panel = stage_address(stage) + i / kPanelLines * kPanelBytes;
+      const u32 target = panel + kTokenBytes + i % kPanelLines * kLineBytes;
 #pragma unroll
       for (int row = 0; row < 2 * kHalfRows; row += kBoxRows)
-        stream_box(target + kTokenBytes + 128 * row, args_.weight_map, 128 * line,
+        stream_box(target + 128 * row, args_.weight_map, 128 * line,
                    tile.expert * W::kLineRows + Tile::line_row(tile.channel, row), full(stage));
-      copy_box(target, args_.x_map, 64 * line, tile.tokens.first, full(stage));
+      if (i % kPanelLines == 0)
+        copy_box(panel, args_.x_map, 64 * line, tile.tokens.first, full(stage));
     }
   }
 
@@ -224,7 +228,8 @@ class HopperBlock {
       tile.start(args_.linear, corner.expert, corner.channel + 16 * warp,
                  (first_part_ + slice) * kPartLines);
       float sums[4 * kFragments] = {};
-      multiply(warp, slice, ring, tile, sums);
+      if constexpr (P::kFp8) multiply_fp8(warp, slice, ring, tile, corner.tokens, sums);
+      else multiply(warp, slice, ring, tile, sums);
       if constexpr (kParts > 1) {
         exchange_and_write(warp, first_part_ + slice, corner.tokens, tile, sums);
       } else {
@@ -250,7 +255,7 @@ class HopperBlock {
         const bool opens_stage = line % kStageLines == 0;
         if (opens_stage) wait_for_phase(full(ring.stage), ring.parity);
         const u32 tokens =
-            stage_address(ring.stage) + slice * kSliceBytes + line % kStageLines * kLineBytes;
+            stage_address(ring.stage) + slice * kSliceBytes + line % kStageLines * kPanelBytes;
         Vec<u32, 4> a[4];
         tile.dequantize(args_.linear.weight, tokens + kTokenBytes, 16 * warp, line % 2, a);
 #pragma unroll
@@ -268,6 +273,69 @@ class HopperBlock {
     wgmma_wait<0>();
     pin_sums();
     if constexpr (kParts == 1) release(previous_stage);
+  }
+
+  // Each group's sums are scaled as they arrive. They take registers of their own, so a wide tile
+  // has them for half its tokens at a time. Meanwhile, another warpgroup has the tensor cores.
+  __device__ void multiply_fp8(int warp, int slice, Ring& ring, const Tile& tile, Tokens tokens,
+                               float (&sums)[4 * kFragments]) const {
+    using Fragments = Fp8Fragments<P, kChannels>;
+    constexpr int kRuns = kTokens > 176 ? 2 : 1, kRunSums = kTokens / kRuns / 2;
+    constexpr int kRounds = kRuns * Fragments::kGroups;
+    // Where registers allow, the next fragments are made while the tensor cores work.
+    constexpr bool kAhead = (kRuns + 1) * kRunSums <= (kConsumers > 2 ? 96 : 176);
+    static_assert(kPanels == 1);
+    const auto load = [&](Fragments& fragments, int step) {
+      wait_for_phase(full(ring.stage), ring.parity);
+      fragments.load(tile, args_.linear.weight,
+                     stage_address(ring.stage) + slice * kSliceBytes + kTokenBytes, 16 * warp,
+                     128 * ((first_part_ + slice) * kSteps + step));
+#pragma unroll
+      for (int i = 0; i < 16; ++i) pin(fragments.a[i / 4][i % 4]);
+    };
+    float partial[kRunSums] = {};
+    const auto multiply_stage = [&](const Fragments& fragments, auto meanwhile) {
+      const u32 stage = ring.stage;
+      ring.advance();
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        const int run = round % kRuns, group = round / kRuns, k = group * Fragments::kGroupSteps;
+        const u64 b =
+            operand_descriptor(stage_address(stage) + slice * kSliceBytes + run * kTokenBytes / 2);
+        wgmma_fence();
+        wgmma<e4m3, 2 * kRunSums, false>(partial, fragments.a[k], b + 2 * k);
+#pragma unroll
+        for (int i = 1; i < Fragments::kGroupSteps; ++i)
+          wgmma<e4m3, 2 * kRunSums>(partial, fragments.a[k + i], b + 2 * (k + i));
+        wgmma_commit();
+        if (round == kRounds - 1) meanwhile();
+        wgmma_wait<0>();
+#pragma unroll
+        for (int i = 0; i < kRunSums; ++i) pin(partial[i]);
+        if (round == kRounds - 1) release(stage);
+        fragments.template add<kRunSums>(group, partial, sums + run * kRunSums);
+      }
+    };
+    Fragments even, odd;
+    if constexpr (kAhead) {
+      load(even, 0);
+#pragma unroll 1
+      for (int step = 2; step < kSteps; step += 2) {
+        multiply_stage(even, [&] { load(odd, step - 1); });
+        multiply_stage(odd, [&] { load(even, step); });
+      }
+      if constexpr (kSteps % 2 == 0) multiply_stage(even, [&] { load(odd, kSteps - 1); });
+      multiply_stage(kSteps % 2 ? even : odd, [] {});
+    } else {
+#pragma unroll 1
+      for (int step = 0; step < kSteps; ++step) load(even, step), multiply_stage(even, [] {});
+    }
+    const float* scales = args_.linear.x_scales + tokens.first + threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const float factor = scales[i / 2 * 8 + i % 2] * (Fragments::kGain / kSumGain<T>);
+      sums[i / 2 * 4 + i % 2] *= factor, sums[i / 2 * 4 + i % 2 + 2] *= factor;
+    }
   }
 
   // Fragment f of warp w goes to part (f + w) % kParts, whose warp w adds it up and writes it.

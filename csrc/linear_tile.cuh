@@ -45,18 +45,26 @@ template <class P, int kChannels> class ChannelTile {
     affine_[0] = {args, expert, channel_}, affine_[1] = {args, expert, channel_ + kPartner};
   }
 
-  // The four fragments of the next line. It lies in shared memory at `lines`, in which this tile
-  // starts at channel `tile_offset`. `odd` is the line's parity, known when compiling.
-  __device__ void dequantize(const W& weight, u32 lines, u32 tile_offset, bool odd,
-                             Vec<u32, 4> (&a)[4]) {
+  // The lane's first or second channel, within the whole stack and never past its matrix.
+  __device__ int channel(int i) const {
+    return expert_start_ + min(channel_ + i * kPartner, W::kN - 1);
+  }
+
+  // The lane's word of chunks 2i and 2i + 1 of both its channels. The line lies in shared memory
+  // at `lines`, in which this tile starts at channel `tile_offset`.
+  __device__ static Vec<u32, 4> load_words(u32 lines, u32 tile_offset, int i) {
     const u32 channel = kHalves ? tile_offset / 2 + lane() % 8 + lane() / 8 % 2 * (kChannels / 2)
                                 : tile_offset + lane() % 8 * 2 + lane() / 8 % 2;
-    const u32 row = channel / W::kLineChannels;
     const u32 first_chunk = channel % W::kLineChannels * W::kChannelChunks + lane() / 16;
-    Vec<u32, 4> words[W::kChannelChunks / 2];  // two chunks of both channels in each
+    return load_matrices(lines + swizzled_offset(channel / W::kLineChannels, first_chunk + 2 * i));
+  }
+
+  // The four fragments of the next line. `odd` is the line's parity, known when compiling.
+  __device__ void dequantize(const W& weight, u32 lines, u32 tile_offset, bool odd,
+                             Vec<u32, 4> (&a)[4]) {
+    Vec<u32, 4> words[W::kChannelChunks / 2];
 #pragma unroll
-    for (int i = 0; i < W::kChannelChunks / 2; ++i)
-      words[i] = load_matrices(lines + swizzled_offset(row, first_chunk + 2 * i));
+    for (int i = 0; i < W::kChannelChunks / 2; ++i) words[i] = load_words(lines, tile_offset, i);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       if constexpr (W::kGroup)
@@ -114,7 +122,7 @@ template <class P, int kChannels> class ChannelTile {
     const int group = min(group_ + int(lane() % 4), W::kGroups - 1);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int n = expert_start_ + min(channel_ + i * kPartner, W::kN - 1);
+      const int n = channel(i);
       fetched_scales_[i] = weight.scale(n, group), fetched_zeros_[i] = weight.zero(n, group);
     }
     group_ += 4;

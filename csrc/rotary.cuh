@@ -1,4 +1,4 @@
-// Rotary position embedding of Q and K, in place or on K's way into a cache.
+// Rotary position embedding of Q and K, in place.
 //
 // A thread owns two vectors of kCount channels, which hold kCount whole pairs, in kHeads heads of
 // one token. It works out its angles once for all those heads.
@@ -23,7 +23,7 @@ struct Turn {
 };
 
 // Angles of position * frequency. Without ids, a position is the token's index plus an offset.
-template <class Id, class Frequency> struct ComputedAngles {
+template <class Id, class Frequency> struct Angles {
   const Id* ids;  // may be null
   i64 batch_stride, token_stride;
   const Id* device_offset;  // may be null
@@ -45,57 +45,40 @@ template <class Id, class Frequency> struct ComputedAngles {
   }
 };
 
-// Cosines and sines [batch, tokens, at least one for each pair], as a transformers model has them.
-template <class T> struct TabledAngles {
-  const T *cos, *sin;
-  i64 batch_stride, token_stride;
-
-  template <int kPairs> __device__ Turn operator()(i64 batch, i64 token, int pair) const {
-    const i64 index = batch * batch_stride + token * token_stride + pair;
-    return {float(cos[index]), float(sin[index])};
-  }
-};
-
-// With kCached, the turned K and a copy of V go to `keys` and `values`, from token `*slot` on.
-template <class T, class Angles> struct RotaryArgs {
-  Heads<T> q, k, v, keys, values;
-  const i64* slot;
+template <class T, class A> struct RotaryArgs {
+  Heads<T> q, k;
   i64 batch, tokens;
-  Angles angles;
+  A angles;
 };
 
-template <class T, class Angles, int kPairs, bool kInterleaved, int kCount, int kQHeads,
-          int kKHeads, int kHeads, bool kCached>
-__global__ void __launch_bounds__(128) rotary(const RotaryArgs<T, Angles> args) {
+template <class T, class A, int kPairs, bool kInterleaved, int kCount, int kQHeads, int kKHeads,
+          int kHeads>
+__global__ void __launch_bounds__(128) rotary(const RotaryArgs<T, A> args) {
   constexpr int kQGroups = ceil_div(kQHeads, kHeads), kKGroups = ceil_div(kKHeads, kHeads);
   constexpr int kHeadThreads = kPairs / kCount;
-  constexpr int kTokenThreads = kHeadThreads * (kQGroups + (kCached ? 2 : 1) * kKGroups);
+  constexpr int kTokenThreads = kHeadThreads * (kQGroups + kKGroups);
   let_next_kernel_start();
   wait_for_previous_kernel();
   const u64 thread = blockIdx.x * 128ull + threadIdx.x, row = thread / kTokenThreads;
   if (row >= args.batch * args.tokens) return;
-  const i64 batch = row / args.tokens, token = row % args.tokens,
-            slot = kCached ? *args.slot + token : 0;
+  const i64 batch = row / args.tokens, token = row % args.tokens;
   const int group = thread % kTokenThreads / kHeadThreads, part = thread % kHeadThreads;
   // Neighbouring lanes take neighbouring vectors, unless a vector is too short for a pair.
   constexpr bool kAdjacent = kInterleaved && kCount == 1;
   const int starts[2] = {kAdjacent ? 2 * part : kCount * part,
                          kAdjacent ? 2 * part + 1 : kCount * part + kPairs};
 
-  const bool is_q = group < kQGroups, is_v = kCached && group >= kQGroups + kKGroups,
-             moves = kCached && !is_q;
-  const int first_head = (group - (is_q ? 0 : kQGroups) - (is_v ? kKGroups : 0)) * kHeads;
+  const bool is_q = group < kQGroups;
+  const int first_head = (group - (is_q ? 0 : kQGroups)) * kHeads;
   const int heads =
       kQHeads % kHeads || kKHeads % kHeads ? (is_q ? kQHeads : kKHeads) - first_head : kHeads;
-  const Heads<T> source = is_q ? args.q : is_v ? args.v : args.k;
-  const Heads<T> target = !moves ? source : is_v ? args.values : args.keys;
-  T *const from = source.at(batch, first_head, token), *const to = target.at(batch, first_head,
-                                                                             moves ? slot : token);
+  const Heads<T> x = is_q ? args.q : args.k;
+  T* const start = x.at(batch, first_head, token);
   Vec<T, kCount> stored[kHeads][2];
 #pragma unroll
   for (int i = 0; i < 2 * kHeads; ++i)
     if (i / 2 < heads)
-      stored[i / 2][i % 2] = load<kCount>(from + i / 2 * source.head_stride + starts[i % 2]);
+      stored[i / 2][i % 2] = load<kCount>(start + i / 2 * x.head_stride + starts[i % 2]);
 
   Turn turns[kCount];
 #pragma unroll
@@ -107,19 +90,16 @@ __global__ void __launch_bounds__(128) rotary(const RotaryArgs<T, Angles> args) 
   for (int h = 0; h < kHeads; ++h) {
     if (h >= heads) break;
     Vec<f32, kCount> values[2] = {convert<f32>(stored[h][0]), convert<f32>(stored[h][1])};
-    if (!is_v) {
 #pragma unroll
-      for (int j = 0; j < kCount; ++j) {
-        const int first = kInterleaved ? 2 * j : j, second = kInterleaved ? 2 * j + 1 : j + kCount;
-        float &a = values[first / kCount][first % kCount],
-              &b = values[second / kCount][second % kCount];
-        const float turned = a * turns[j].cos - b * turns[j].sin;
-        b = b * turns[j].cos + a * turns[j].sin, a = turned;
-      }
+    for (int j = 0; j < kCount; ++j) {
+      const int first = kInterleaved ? 2 * j : j, second = kInterleaved ? 2 * j + 1 : j + kCount;
+      float &a = values[first / kCount][first % kCount],
+            &b = values[second / kCount][second % kCount];
+      const float turned = a * turns[j].cos - b * turns[j].sin;
+      b = b * turns[j].cos + a * turns[j].sin, a = turned;
     }
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      store(to + h * target.head_stride + starts[i], convert<T>(values[i]));
+    for (int i = 0; i < 2; ++i) store(start + h * x.head_stride + starts[i], convert<T>(values[i]));
   }
 }
 

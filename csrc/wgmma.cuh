@@ -57,19 +57,29 @@ __device__ inline u64 operand_descriptor(u32 address) {
 #define QK_SUMS_72(d) QK_SUMS_64(d), QK_SUMS_8(d + 64)
 #define QK_SUMS_88(d) QK_SUMS_72(d), QK_SUMS_16(d + 72)
 #define QK_SUMS_128(d) QK_SUMS_88(d), QK_SUMS_40(d + 88)
-#define QK_WGMMA_OF(type, columns, count, operands)                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type            \
-               " {" QK_NAMES_##count "}, " operands ", 1, 1, 1, 0;"                             \
+#define QK_WGMMA_OF(form, columns, count, operands)                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns form " {" QK_NAMES_##count "}, "    \
+               operands ";"                                                                     \
                : QK_SUMS_##count(sums)                                                          \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define QK_WGMMA(columns, count, operands)                                                      \
-  if constexpr (kColumns == columns && kSame<T, f16>)                                          \
-    QK_WGMMA_OF("f16", columns, count, operands);                                               \
-  else if constexpr (kColumns == columns) QK_WGMMA_OF("bf16", columns, count, operands)
+  if constexpr (kColumns == columns && kSame<T, f16>)                                           \
+    QK_WGMMA_OF("k16.f32.f16.f16", columns, count, operands ", 1, 1, 1, 0");                    \
+  else if constexpr (kColumns == columns && kSame<T, bf16>)                                     \
+    QK_WGMMA_OF("k16.f32.bf16.bf16", columns, count, operands ", 1, 1, 1, 0");                  \
+  else if constexpr (kColumns == columns && kAdds)                                              \
+    QK_WGMMA_OF("k32.f32.e4m3.e4m3", columns, count, operands ", 1, 1, 1");                     \
+  else if constexpr (kColumns == columns)                                                       \
+    QK_WGMMA_OF("k32.f32.e4m3.e4m3", columns, count, operands ", 0, 1, 1")
+
+struct e4m3;
 
 // sums[64 x kColumns] += a[64 x 16] * b[16 x kColumns]. Warp w of the four has rows 16w to
-// 16w + 15, laid out as for `mma`, with four sums for each 8 columns.
-template <class T, int kColumns> __device__ void wgmma(float* sums, const Vec<u32, 4>& a, u64 b) {
+// 16w + 15, laid out as for `mma`, with four sums for each 8 columns. e4m3 takes 32 inputs in
+// place of 16, and can overwrite the sums.
+template <class T, int kColumns, bool kAdds = true>
+__device__ void wgmma(float* sums, const Vec<u32, 4>& a, u64 b) {
+  static_assert(kAdds || kSame<T, e4m3>);
   QK_WGMMA(16, 8, "{%8, %9, %10, %11}, %12");
   else QK_WGMMA(32, 16, "{%16, %17, %18, %19}, %20");
   else QK_WGMMA(48, 24, "{%24, %25, %26, %27}, %28");

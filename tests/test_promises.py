@@ -21,7 +21,7 @@ CHECKPOINTS = sorted(path.parent for path in DATA.glob("format-*/*/*.index.json"
 SCHEME = "bits=4, group_size=None, method='rtn', zero_point=False"
 SIGNATURES = {
     "load": "checkpoint, device=None, dtype=None, *, device_map=None, fuse=True,"
-    " trust_remote_code=False, revision=None, subfolder=None",
+    " trust_remote_code=False, revision=None, subfolder=None, compute=None",
     "save": "module, folder",
     "load_into": "module, folder, device=None",
     "QuantkitConfig": f"{SCHEME}, *, embeddings=None, overrides=None, dtype=None",
@@ -36,15 +36,17 @@ SIGNATURES = {
     " overwrite=False, trust_remote_code=False, progress=False, adapter=None, revision=None,"
     " subfolder=None",
     "verify": "checkpoint, against=None, *, text=None, max_kl=None, report=None, device=None,"
-    " progress=False, quality=False, inputs=None, adapter=None, revision=None, subfolder=None",
+    " progress=False, quality=False, inputs=None, adapter=None, revision=None, subfolder=None,"
+    " compute=None",
     "convert": "source, output, to='dense', *, converter=None, overwrite=False, progress=False",
     "generate": "checkpoint, prompt, max_new_tokens=256, *, temperature=None, top_k=None,"
-    " top_p=None, seed=None, chat=True, tokenizer=None, on_text=None, device=None, dtype=None",
+    " top_p=None, seed=None, chat=True, tokenizer=None, on_text=None, device=None, dtype=None,"
+    " system=None, compute=None",
     "QuantizedWeight.to": "self, device",
     "QuantizedWeight.dequantize": "self, dtype=None",
     "QuantizedWeight.to_paddle": "self, arch=80",
     "QuantizedWeight.from_paddle": "qweight, scale, bits=4, group_size=None, arch=80",
-    "ops.linear": "x, w, bias=None, activation=None",
+    "ops.linear": "x, w, bias=None, activation=None, *, compute=None",
     "ops.moe": "x, gate_up, down, topk_ids, topk_weights, activation='silu', *, gate_up_bias=None,"
     " down_bias=None, interleaved=False, limit=float('inf'), alpha=1.0, up_offset=0.0",
     "ops.dequantize": "w, dtype=None",
@@ -66,11 +68,11 @@ COMMANDS = {
     " --calibration --target-size --device --dry-run --overwrite --trust-remote-code --json"
     " --adapter --revision --subfolder",
     "verify": "checkpoint --against --text --max-kl --report --device --json --quality --inputs"
-    " --adapter --revision --subfolder",
+    " --adapter --revision --subfolder --compute",
     "inspect": "checkpoint --json",
     "convert": "source output --to --converter --overwrite --json",
     "generate": "checkpoint prompt --max-new-tokens --temperature --top-k --top-p --seed --chat"
-    " --no-chat --device --dtype --json --system",
+    " --no-chat --device --dtype --json --system --compute",
 }
 RESULTS = {
     "checkpoint.summary:Summary": "path source_bytes stored_bytes bits_per_weight notes tensors"

@@ -13,12 +13,12 @@ from quantkit import layout_cpu
 from quantkit.fusion.lowering import GELUS, named_arguments
 from quantkit.fusion.tape import Buffer, Node, Tape, View, aten, replace_leaves
 from quantkit.ops import packed
-from quantkit.ops.linear.op import gated_linear
+from quantkit.ops.linear.op import OPS, gated_linear
 
-LINEAR = torch.ops.quantkit.linear.default
+LINEARS = {op: compute for compute, op in OPS.items()}
 # Where each op has its input, and which axis of each other tensor runs over the output channels.
 MATMULS: dict[Any, tuple[int, dict[int, int]]] = {
-    LINEAR: (0, {1: 0, 2: 0, 3: 0, 7: 0}),
+    **dict.fromkeys(LINEARS, (0, {1: 0, 2: 0, 3: 0, 7: 0})),
     aten.mm.default: (0, {1: 1}),
     aten.addmm.default: (1, {0: 0, 2: 1}),
 }
@@ -113,7 +113,7 @@ def join_matmuls(nodes: list[Node]) -> list[Node]:
 
 
 def run_gated(x: Tensor, *rest: Any) -> Tensor:
-    return gated_linear(x, packed.from_operands(*rest[:-2]), *rest[-2:])
+    return gated_linear(x, packed.from_operands(*rest[:-3]), *rest[-3:])
 
 
 def fold_gates(nodes: list[Node], wanted: list[Buffer]) -> list[Node]:
@@ -141,7 +141,7 @@ def fold_gates(nodes: list[Node], wanted: list[Buffer]) -> list[Node]:
         matmul = makers.get(gate.buffer)
         if (
             not matmul
-            or matmul.op is not LINEAR
+            or matmul.op not in LINEARS
             or matmul.args[-1]
             or not product.output.is_contiguous
         ):
@@ -157,7 +157,8 @@ def fold_gates(nodes: list[Node], wanted: list[Buffer]) -> list[Node]:
             or any(readers[n.output.buffer] - {*path} for n in inner)
         ):
             return []
-        return [Node(run_gated, (*matmul.args[:-1], name), outputs=product.outputs), matmul, *path]
+        arguments = *matmul.args[:-1], name, LINEARS[matmul.op]
+        return [Node(run_gated, arguments, outputs=product.outputs), matmul, *path]
 
     replaced: dict[Node, list[Node]] = {}
     for node in nodes:

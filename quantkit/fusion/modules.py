@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from quantkit import compat
 from quantkit.fusion.guard import Calls, Guard, foreign_code, watching_calls
 from quantkit.fusion.kernels import RowKernel
-from quantkit.fusion.matmuls import LINEAR, MATMULS, put_weights_side_by_side, run_gated
+from quantkit.fusion.matmuls import LINEARS, MATMULS, put_weights_side_by_side, run_gated
 from quantkit.fusion.program import Program
 from quantkit.fusion.tape import (
     Buffer,
@@ -123,7 +123,7 @@ class _Rows:
     def __init__(self, module: nn.Module, args: tuple[Tensor, ...], sizes: tuple[int, ...]) -> None:
         leading, device = sizes[: args[0].ndim - 1], args[0].device
         inputs = [x.new_zeros(*leading, x.shape[-1]) for x in args]
-        with _NoSizeReads(), (tape := Tape(device, skipped={LINEAR})):
+        with _NoSizeReads(), (tape := Tape(device, skipped={*LINEARS})):
             y = compat.MODULE_CALL(module, *inputs)
         put_weights_side_by_side(tape, module.parameters())
         if tape.conditions or any(node.mutates for node in tape.nodes):

@@ -31,6 +31,7 @@ class PackedLayer(nn.Module):
     _packed: QuantizedWeight
     exposed = False  # `weight` is the dense view outside the model's code too
     offloaded = False
+    compute: str | None = None  # as in `ops.linear`
 
     def hold(self, weight: QuantizedWeight, dense_dtype: torch.dtype, transposed: bool) -> None:
         """Take the tensors of `as_parameters(...)`. Layers that hold one weight are tied."""
@@ -53,7 +54,7 @@ class PackedLayer(nn.Module):
         return dense.mT if self.transposed else dense
 
     def product(self, x: Tensor, expert: int | None) -> Tensor:
-        return ops.linear(x, self.packed())
+        return ops.linear(x, self.packed(), compute=self.compute)
 
     def packed(self) -> QuantizedWeight:
         """The weight, built on this module's Parameters and rebuilt only if one is replaced."""
@@ -143,7 +144,7 @@ class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
         self.out_features, self.in_features = weight.shape
 
     def forward(self, input: Tensor) -> Tensor:
-        return ops.linear(input, self.packed(), self._parameters["bias"])
+        return ops.linear(input, self.packed(), self._parameters["bias"], compute=self.compute)
 
 
 class PackedEmbedding(PackedLayer, nn.Embedding):  # type: ignore[override]

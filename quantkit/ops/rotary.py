@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from ctypes import Structure, c_double, c_int64, c_uint64, c_void_p
+from ctypes import Structure, c_double, c_int64, c_uint64
 from typing import Any
 
 import torch
@@ -92,25 +92,6 @@ def _check_table(
         )
 
 
-def turn_by_tables(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, into: tuple[Tensor, ...] | None = None
-) -> None:
-    """Turn whole heads by halves, with transformers' tables [B or 1, S, D]. It records no gradient.
-
-    On a GPU, `into` may be (v, keys, values, slot): then the turned k and a copy of v go to those
-    caches, from the token that the int64 `slot` names. The caller makes sure that they fit.
-    """
-    pairs = q.shape[-1] // 2
-    if not has_kernels(q):
-        for x in (q, k):
-            _turn(x, cos[:, None, :, :pairs].float(), sin[:, None, :, :pairs].float(), False)
-        return
-    cos, sin = cos.contiguous(), sin.contiguous()
-    strides = 0 if len(cos) == 1 else cos.stride(0), cos.stride(1)
-    angles = cos.data_ptr(), sin.data_ptr(), *strides
-    _launch_kernel(q, k, into, instantiate("TabledAngles", cos.dtype), angles, pairs, False)
-
-
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
     pairs = cos.shape[-1]
     if interleaved:
@@ -162,27 +143,17 @@ def _launch(
     angles = *positions, address(frequencies), base ** (-1 / pairs)
     heads = [q, q[:, :0] if k is None else k]
     dense = [x if x.stride(-1) == 1 else x.contiguous() for x in heads]
-    angles_type = instantiate("ComputedAngles", *types)
-    _launch_kernel(dense[0], dense[1], None, angles_type, angles, pairs, interleaved)
+    angles_type = instantiate("Angles", *types)
+    _launch_kernel(dense[0], dense[1], angles_type, angles, pairs, interleaved)
     for x, turned in zip(heads, dense, strict=True):
         if turned is not x:
             x.copy_(turned)
 
 
-_HEADS = (
-    *fields(c_uint64 * 4, "q k v keys values"),  # each an address and three strides
-    ("slot", c_void_p),
-    *fields(c_int64, "batch tokens"),
-)
-
-
-class _TabledArguments(Structure):
-    _fields_ = (*_HEADS, *fields(c_uint64, "cos sin batch_stride token_stride"))
-
-
-class _ComputedArguments(Structure):
+class _Arguments(Structure):
     _fields_ = (
-        *_HEADS,
+        *fields(c_uint64 * 4, "q k"),  # each an address and three strides
+        *fields(c_int64, "batch tokens"),
         *fields(c_int64, "ids batch_stride token_stride device_offset offset frequencies"),
         ("ratio", c_double),
     )
@@ -190,36 +161,21 @@ class _ComputedArguments(Structure):
 
 @functools.cache
 def kernel_spec(dtype: torch.dtype, angles_type: str, *shape: int | bool) -> KernelSpec:
-    arguments = _TabledArguments if "Tabled" in angles_type else _ComputedArguments
-    return KernelSpec(
-        "rotary.cuh", instantiate("rotary", dtype, angles_type, *shape), arguments, 128
-    )
-
-
-def heads_per_thread(tokens: int) -> int:
-    """Few tokens wait for latency, so they take more threads."""
-    return 4 if tokens > 128 else 1
+    instance = instantiate("rotary", dtype, angles_type, *shape)
+    return KernelSpec("rotary.cuh", instance, _Arguments, 128)
 
 
 def _launch_kernel(
-    q: Tensor,
-    k: Tensor,
-    into: tuple[Tensor, ...] | None,
-    angles_type: str,
-    angles: tuple[float, ...],
-    pairs: int,
-    interleaved: bool,
+    q: Tensor, k: Tensor, angles_type: str, angles: tuple[float, ...], pairs: int, interleaved: bool
 ) -> None:
-    *others, slot = into or (k, k, k, None)
     batch, q_heads, tokens, _ = q.shape
-    length = vector_length(pairs, q.itemsize, q, k, *others)
-    heads = heads_per_thread(batch * tokens)
-    shape = pairs, interleaved, length, q_heads, k.shape[1], heads, into is not None
-    groups = ceil_div(q_heads, heads) + ceil_div(k.shape[1], heads) * (2 if into else 1)
+    length = vector_length(pairs, q.itemsize, q, k)
+    heads = 4 if batch * tokens > 128 else 1  # for each thread: few tokens wait for latency
+    groups = ceil_div(q_heads, heads) + ceil_div(k.shape[1], heads)
     threads = batch * tokens * groups * pairs // length
-    views = ((x.data_ptr(), *x.stride()[:3]) for x in (q, k, *others))
-    spec = kernel_spec(q.dtype, angles_type, *shape)
-    arguments = spec.arguments(*views, address(slot), batch, tokens, *angles)
+    views = ((x.data_ptr(), *x.stride()[:3]) for x in (q, k))
+    spec = kernel_spec(q.dtype, angles_type, pairs, interleaved, length, q_heads, k.shape[1], heads)
+    arguments = _Arguments(*views, batch, tokens, *angles)
     load_kernel(spec, q.get_device()).launch((ceil_div(threads, 128), 1), arguments)
     torch.autograd.graph.increment_version((q, k))
 

@@ -21,8 +21,9 @@ class Chat:
         system: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | str | None = None,
+        compute: str | None = None,
     ) -> None:
-        self.model = generation.open_model(checkpoint, device, dtype)
+        self.model = generation.open_model(checkpoint, device, dtype, compute)
         self.tokenizer = generation.find_tokenizer(self.model)
         if not (self.tokenizer and self.tokenizer.chat_template):
             raise QuantkitError("the model has no chat template, so it cannot chat; give a prompt")

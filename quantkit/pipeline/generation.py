@@ -54,6 +54,7 @@ def generate(
     on_text: Callable[[str], object] | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
+    compute: str | None = None,
 ) -> Generation:
     """Continue a text, chat messages or token ids, with a quantized or dense model or its folder.
 
@@ -63,7 +64,7 @@ def generate(
     """
     sampling = max_new_tokens, temperature, top_k, top_p, seed
     _check_options(*sampling)  # before the model takes its time to load
-    model = open_model(checkpoint, device, dtype)
+    model = open_model(checkpoint, device, dtype, compute)
     tokenizer = tokenizer or find_tokenizer(model)
     ids = encode(prompt, model, tokenizer, chat, system)
     return continue_tokens(model, tokenizer, ids, {}, *sampling, on_text)
@@ -164,11 +165,18 @@ def open_model(
     checkpoint: Location | PreTrainedModel,
     device: torch.device | str | None,
     dtype: torch.dtype | str | None,
+    compute: str | None,
 ) -> Any:
     model: Any = checkpoint
     if isinstance(checkpoint, str | os.PathLike):
-        folder = locate(checkpoint)
-        model = (load if is_checkpoint(folder) else load_dense)(folder, device, dtype)
+        if is_checkpoint(folder := locate(checkpoint)):
+            model = load(folder, device, dtype, compute=compute)
+        elif compute is not None:
+            raise QuantkitError(f"--compute is for a quantized model, and {checkpoint} is dense")
+        else:
+            model = load_dense(folder, device, dtype)
+    elif compute is not None:
+        raise QuantkitError("compute applies to a checkpoint; give it to quantkit.load instead")
     elif device is not None or dtype is not None:
         raise QuantkitError("device and dtype apply to a checkpoint; move a model with .to()")
     if not (hasattr(model, "generate") and model.main_input_name == "input_ids"):

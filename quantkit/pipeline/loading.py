@@ -18,7 +18,7 @@ from quantkit.checkpoint.sources.fp8 import check_config
 from quantkit.checkpoint.sources.hub import Location, locate
 from quantkit.checkpoint.sources.source import open_stored
 from quantkit.devices import choose_device, choose_dtype
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, warn_once
 from quantkit.generation import fast_path
 from quantkit.hf.architecture import (
     build_on_meta,
@@ -28,6 +28,9 @@ from quantkit.hf.architecture import (
     no_progress_bars,
 )
 from quantkit.hf.loadable import check_loadable, refuse_missing
+from quantkit.nn.experts import PackedExperts
+from quantkit.nn.layers import PackedLayer
+from quantkit.ops.linear.fp8 import check_compute
 from quantkit.pipeline.plugin import fusing, register_with_transformers
 
 _OF_THE_HUB = "token", "cache_dir", "local_files_only", "force_download"
@@ -43,15 +46,17 @@ def load(
     trust_remote_code: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
+    compute: str | None = None,
     **options: Any,
 ) -> PreTrainedModel:
     """The checkpoint's own transformers class, in eval mode, with every checksum checked.
 
     `device` defaults to the GPU if there is one. `dtype` is that of the activations and the dense
     weights, by default the source's; scales always keep their own. `device_map` is transformers':
-    "auto", or a device for each part of the model. Other `options` go to `from_pretrained`, and
-    `num_labels` gives a classifier with a new head.
+    "auto", or a device for each part of the model. `compute` is `ops.linear`'s. Other `options` go
+    to `from_pretrained`, and `num_labels` gives a classifier with a new head.
     """
+    check_compute(compute)
     if device is not None and device_map is not None:
         raise QuantkitError("pass a device or a device_map, not both")
     for part in device_map.values() if isinstance(device_map, Mapping) else ():
@@ -102,7 +107,17 @@ def load(
     weakref.finalize(model, shutil.rmtree, spill, ignore_errors=True)
     if not has_new_head:
         refuse_missing(model, list(report["missing_keys"]))
+    if compute:
+        _set_compute(model, compute)
     return model
+
+
+def _set_compute(model: PreTrainedModel, compute: str) -> None:
+    for layer in model.modules():
+        if isinstance(layer, PackedExperts):
+            warn_once(f"experts compute without {compute}, which only plain linear layers take")
+        elif isinstance(layer, PackedLayer):
+            layer.compute = compute
 
 
 def load_dense(

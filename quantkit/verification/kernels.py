@@ -5,12 +5,13 @@ import torch
 from quantkit import ops
 from quantkit.checkpoint.blocks import blocks
 from quantkit.devices import dtype_name
+from quantkit.ops.linear import fp8
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 _BATCHES = (1, 16, 64)  # one token, a decode batch, a prompt: each may take another kernel
 
 
-def kernel_faults(name: str, weight: QuantizedWeight) -> list[str]:
+def kernel_faults(name: str, weight: QuantizedWeight, compute: str | None = None) -> list[str]:
     """The kernels run on the whole weight, as a model runs them; the references go by blocks."""
     if len(weight.shape) == 3:
         experts = range(weight.shape[0])
@@ -20,6 +21,8 @@ def kernel_faults(name: str, weight: QuantizedWeight) -> list[str]:
         for dtype in FLOAT_DTYPES
         if not _dequantizes_exactly(weight, dtype)
     ]
+    if compute and fp8.takes(weight.scheme) and not _multiplies_closely_in_fp8(weight):
+        faults.append(f"{name}: the fp8 matmul kernel disagrees with the reference")
     return faults + [
         f"{name}: the matmul kernel disagrees with the reference for {rows} input rows"
         for rows in _BATCHES
@@ -51,5 +54,18 @@ def _multiplies_closely(weight: QuantizedWeight, rows: int) -> bool:
         # norm, as x has unit variance. Rounding the output adds at most eps / 2 of its value.
         allowed = limits.eps * (3 * dense.norm(dim=1) + expected.abs()) + limits.smallest_normal
         if not ((y[:, start:stop] - expected).abs() <= allowed).all():
+            return False
+    return True
+
+
+def _multiplies_closely_in_fp8(weight: QuantizedWeight) -> bool:
+    """Integers up to 7 scale to e4m3 exactly, so the plain product is the reference."""
+    shape, generator = (fp8.FEWEST_TOKENS, weight.shape[1]), torch.Generator().manual_seed(0)
+    x = torch.randint(-7, 8, shape, generator=generator).to(weight.device, torch.bfloat16)
+    x[:, 0] = 7
+    y = ops.linear(x, weight, compute=fp8.FP8)
+    for _, start, stop in blocks(weight.shape, False, weight.device):
+        expected = x.double() @ weight.rows(start, stop).dequantize(torch.float32).double().t()
+        if not ((y[:, start:stop] - expected).norm(dim=0) <= 0.01 * expected.norm(dim=0)).all():
             return False
     return True

@@ -36,7 +36,7 @@ class LanguageCheck:
     ) -> None:
         both = filter(None, (ours, original))
         self.models = [BlockModel(w.config, w.shapes, w.read, device, _PURPOSE) for w in both]
-        self._text = text
+        self._text, self._ours = text, ours
         self.models[-1].folder = (original or ours).folder
         if original and len({model.vocabulary for model in self.models}) > 1:
             raise QuantkitError(
@@ -60,11 +60,13 @@ class LanguageCheck:
             written = sample_windows(writer, _WINDOWS, progress, seed=_SEED, length=length)
             self.windows = written.to(writer.device)
         total = sum(len(model.blocks) for model in self.models)
-        with tqdm(desc="Scoring", total=total, unit="block", disable=not progress) as bar:
-            self._ends = [self._last_states(model, bar) for model in self.models]
-        with self._holding(self.models[0].outer_keys):
-            each = zip(self.windows, *self._ends, strict=True)
-            figures = torch.tensor([list(self._score(*row)) for row in each], dtype=torch.float64)
+        with self._ours.rounding(self.models[0].model, self.models[0].routes.values()):
+            with tqdm(desc="Scoring", total=total, unit="block", disable=not progress) as bar:
+                self._ends = [self._last_states(model, bar) for model in self.models]
+            with self._holding(self.models[0].outer_keys):
+                each = zip(self.windows, *self._ends, strict=True)
+                scores = [list(self._score(*row)) for row in each]
+        figures = torch.tensor(scores, dtype=torch.float64)
         if not figures.isfinite().all():
             raise QuantkitError("a model predicts NaN or Inf for this text; check its weights")
         tokens, (loss, *compared) = self.windows[:, 1:].numel(), figures.mean(0).tolist()

@@ -95,7 +95,14 @@ class OutputCheck:
 
     @torch.no_grad()
     def measure(self, progress: bool) -> Quality:
-        ours, original = self._models = [self._build(weights) for weights in self._weights]
+        self._models = [self._build(weights) for weights in self._weights]
+        self._routes = find_routes(
+            self._skeleton, roles_in(self._skeleton), self._weights[0].shapes
+        )
+        with self._weights[0].rounding(self._models[0], self._routes):
+            return self._compare(self._models[0], self._models[1], progress)
+
+    def _compare(self, ours: Any, original: Any, progress: bool) -> Quality:
         self._calls: list[Inputs] = []
         kls, agreements, vectors, edits, words = [], [], [], 0, 0
         for inputs in tqdm(self._inputs, "Scoring", unit="input", disable=not progress):
@@ -171,7 +178,7 @@ class OutputCheck:
                 loss.backward()  # type: ignore[no-untyped-call]
         held = [dict(model.named_parameters(remove_duplicate=False)) for model in self._models]
         shares: dict[str, float] = {}
-        for route in find_routes(self._skeleton, roles_in(self._skeleton), self._weights[0].shapes):
+        for route in self._routes:
             share = sum(loss_share(held[0][k], held[1][k]) for k in route.targets if k in held[0])
             shares |= dict.fromkeys(route.sources, share / len(route.sources))
         return shares

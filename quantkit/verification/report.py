@@ -20,6 +20,7 @@ from quantkit.checkpoint.tensor_file import same_bytes
 from quantkit.checkpoint.writer import describe
 from quantkit.devices import choose_device
 from quantkit.errors import QuantkitError
+from quantkit.ops.linear.fp8 import check_compute
 from quantkit.pipeline.opening import as_model
 from quantkit.verification.comparison import TensorError, compare_packed
 from quantkit.verification.folder import side_file_faults, source_faults
@@ -67,6 +68,7 @@ def verify(
     adapter: Location | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
+    compute: str | None = None,
     device: torch.device | str | None = None,
     progress: bool = False,
 ) -> Report:
@@ -75,17 +77,21 @@ def verify(
     `quality` measures and grades the loss, on `text` or `inputs` if given, and a KL from the source
     above `max_kl` is a fault. `report` names an HTML page to write. `adapter`, `revision` and
     `subfolder` are those that `quantize` got; without a source, the last two are the checkpoint's.
+    With `compute`, the loss includes that of `load`'s option.
 
     A damaged checkpoint gives a report whose `ok` is false. Only unusable arguments raise.
     """
     file, folder, page = (None if p is None else as_path(p) for p in (text, inputs, report))
     _check_options(against, adapter, file, quality, folder, max_kl, page)
     place, measures = choose_device(device), bool(quality or file or folder)
+    check_compute(compute)
+    if compute and not measures:
+        raise QuantkitError("--compute changes only the quality; add --quality, --text or --inputs")
     of_source = against is not None and (not is_local(against) or is_local(checkpoint))
     opened = Checkpoint(
         locate(checkpoint, None if of_source else revision, subfolder if against is None else None)
     )
-    run = _Verification(opened, place, progress)
+    run = _Verification(opened, place, compute, progress)
     if against is not None:
         source = open_source(against, revision if of_source else None, subfolder)
         run.compare_with(as_model(source, adapter, None, opened.entries), measures)
@@ -134,8 +140,11 @@ def verify(
 class _Verification:
     """What has been found so far. Making one checks all but the tensors' bytes."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, progress: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, compute: str | None, progress: bool
+    ) -> None:
         self.checkpoint, self.device, self.progress = checkpoint, device, progress
+        self.compute = compute
         self.source: Source | None = None
         self.checks, self.unchecked = ["completeness", "checksums"], list[str]()
         faults, self.notes = side_file_faults(checkpoint)
@@ -194,12 +203,14 @@ class _Verification:
         from quantkit.verification.language import LanguageCheck
         from quantkit.verification.outputs import OutputCheck
 
-        cls, ours = self._cls, Weights.of_checkpoint(self.checkpoint, self.device)
+        cls, ours = self._cls, Weights.of_checkpoint(self.checkpoint, self.device, self.compute)
         if cls is None:
             raise QuantkitError(
                 f"measuring quality needs a model class that transformers ships, and {ours.folder} "
                 "names none; leave that option out"
             )
+        if self.compute:
+            self.notes.append(f"The inputs of {len(ours.in_fp8)} weights were rounded to fp8.")
         original = Weights.of_source(self.source) if self.source else None
         if original:  # quantizing fills in the class, if the source named none
             original.config["architectures"] = ours.config["architectures"]
@@ -239,7 +250,7 @@ class _Verification:
                     if "kernels" in self.checks:
                         weight = checkpoint[name]
                         assert isinstance(weight, QuantizedWeight)
-                        self.faults += kernel_faults(name, weight.to(self.device))
+                        self.faults += kernel_faults(name, weight.to(self.device), self.compute)
                 bar.update(entry.source.nbytes)
         return sorted(errors, key=_worst_first)
 

@@ -6,8 +6,9 @@ import torch
 from quantkit.methods import in_order
 from quantkit.ops import decode_attention, elementwise, norm, pick_token, top_k
 from quantkit.ops.dequantize import kernel_spec as dequantize_spec
+from quantkit.ops.linear import fp8
 from quantkit.ops.linear.kernels import HopperTile, Layer
-from quantkit.ops.linear.tiles import TOKEN_WIDTHS, choose_tile
+from quantkit.ops.linear.tiles import TOKEN_WIDTHS, choose_tile, fp8_tiles
 from quantkit.ops.moe.cuda import kernel_spec as moe_spec
 from quantkit.ops.moe.tiles import choose_tiles
 from quantkit.ops.packed import weight_type
@@ -56,8 +57,7 @@ def kernel_specs(gpu):
     yield elementwise.kernel_spec(half, "gelu_tanh", 3072, 8, True, True)
     yield ragged_embed_spec(half, weight, "DenseTable<f16, 9>", index, index, layer.k, 1)
     yield norm.kernel_spec(half, torch.float32, 1024, 8, 64, *[True] * 6)
-    yield rotary_spec(half, "ComputedAngles<int, f32>", 32, True, 8, 4, 2, 1, False)
-    yield rotary_spec(half, "TabledAngles<bf16>", 32, False, 8, 4, 2, 1, True)
+    yield rotary_spec(half, "Angles<int, f32>", 32, True, 8, 4, 2, 1)
 
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
@@ -76,6 +76,15 @@ def test_every_width_of_a_hopper_tile_compiles(tokens):
     _, report = compiler.compile_kernel(spec.source, spec.instance, "sm_90a")
     assert " 0 bytes spill stores" in report
     assert "Performance Loss" not in report
+
+
+def test_the_fp8_kernels_compile():
+    layer = LAYERS[0]._replace(fp8=True)
+    tiles = [tile for tile in fp8_tiles(layer, GPUS[2]) if tile.split == 1]
+    for spec in (fp8.kernel_spec(layer.dtype, 14336), *(tile.spec(layer) for tile in tiles)):
+        _, report = compiler.compile_kernel(spec.source, spec.instance, "sm_90a")
+        assert " 0 bytes spill stores" in report and "Performance Loss" not in report
+        assert spec.shared_bytes <= GPUS[2].shared_bytes
 
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)

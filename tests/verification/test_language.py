@@ -4,9 +4,11 @@ import torch
 import quantkit
 from quantkit import ops
 from quantkit.calibration import sampling
+from quantkit.checkpoint.sources.source import open_source
 from quantkit.fusion import lowering
 from quantkit.generation import fast_path
 from quantkit.verification import language
+from quantkit.verification.quality import divergence
 from tests.language import language_model, write_text
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -84,3 +86,28 @@ def test_a_fault_in_the_fusion(tmp_path, monkeypatch, factor, words):
     wrong = lowering.Primitive("", lambda a, b: a + b * factor)
     monkeypatch.setitem(lowering.PRIMITIVES, "add", wrong)
     assert words in quantkit.verify(output, source, quality=True, device="cpu").faults[0]
+
+
+@pytest.mark.filterwarnings("ignore:quantkit")
+def test_compute_measures_what_the_loaded_model_loses_on_a_long_prompt(tmp_path, fast):
+    dtype = torch.float32 if fast == "cpu" else torch.float16
+    output, source = quantized(tmp_path, dtype=dtype, embeddings=4)
+    quantkit.convert(output, dense := tmp_path / "dense")
+    text, place = tmp_path / "text.txt", torch.device(fast)
+    write_text(text)
+    ours = language.Weights.of_checkpoint(quantkit.load_weights(output), place, "fp8")
+    check = language.LanguageCheck(
+        ours, language.Weights.of_source(open_source(dense)), text, place
+    )
+    foretold = check.measure(False).kl
+    with torch.no_grad():
+        plain, rounded = (
+            quantkit.load(output, fast, compute=compute)(check.windows).logits[:, :-1].float()
+            for compute in (None, "fp8")
+        )
+    assert foretold > 0
+    assert divergence(plain, rounded).mean().item() == pytest.approx(foretold, rel=0.1)
+    report = quantkit.verify(output, source, text=text, compute="fp8", device=fast)
+    assert report.ok and report.quality.kl != quantkit.verify(output, source, text=text).quality.kl
+    with pytest.raises(quantkit.QuantkitError, match="add --quality"):
+        quantkit.verify(output, compute="fp8")

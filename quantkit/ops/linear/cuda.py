@@ -14,12 +14,15 @@ from quantkit import layout
 from quantkit.errors import warn_once
 from quantkit.ops import packed
 from quantkit.ops.activation import ACTIVATIONS
+from quantkit.ops.linear import fp8
 from quantkit.ops.linear.kernels import DecodeTile, HopperArgs, HopperTile, Layer, LinearArgs
 from quantkit.ops.linear.tiles import choose_tile
 from quantkit.runtime.gpu import describe, why_no_kernels
 from quantkit.runtime.launch import Kernel, load_kernel, load_kernels, tensor_map
 from quantkit.scheme import Scheme
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
+
+GATE_IN_TILES = True
 
 
 class Plan(NamedTuple):
@@ -32,10 +35,11 @@ class Plan(NamedTuple):
     y_shape: tuple[int, ...]
     box_tokens: int  # the rest is for TMA, and this is 0 for kernels without it
     weight_matrix: tuple[int, int, int, int]
+    is_fp8: bool
 
 
 def launch(plan: Plan, x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    kernel, grid, m, k, y_shape, box_tokens, weight_matrix = plan
+    kernel, grid, m, k, y_shape, box_tokens, weight_matrix, is_fp8 = plan
     y, address, stride = x.new_empty(y_shape), x.data_ptr(), k
     if k % 8 or address % 16 or not x.is_contiguous():
         x = aligned_rows(x.reshape(m, k))
@@ -45,8 +49,12 @@ def launch(plan: Plan, x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Te
     arguments: Structure = LinearArgs(
         *pointers, address, 0 if bias is None else bias.data_ptr(), y.data_ptr(), stride, m
     )
+    if is_fp8:
+        x, scales = fp8.launch(x, address, stride, m, k)
+        address, arguments.x_scales = x.data_ptr(), scales.data_ptr()
+        k = stride = x.shape[1]
     if box_tokens:
-        x_map = tensor_map(kernel.device, address, 2, m, k, stride, box_tokens)
+        x_map = tensor_map(kernel.device, address, x.itemsize, m, k, stride, box_tokens)
         arguments = HopperArgs(
             x_map, tensor_map(kernel.device, pointers[0], 1, *weight_matrix), arguments
         )
@@ -81,7 +89,9 @@ def compile_for(
     load_kernels((tile.spec(layer) for tile, layer in tiles if tile), device)
 
 
-def find_plan(x: Tensor, w: QuantizedWeight, activation: str | None, gated: bool) -> Plan | None:
+def find_plan(
+    x: Tensor, w: QuantizedWeight, activation: str | None, gated: bool, is_fp8: bool
+) -> Plan | None:
     """None where no fused kernel applies, or where dequantizing for cuBLAS serves better."""
     scheme, scales = w.scheme, w.scales
     # Plain values hash several times faster than a Scheme.
@@ -91,6 +101,7 @@ def find_plan(x: Tensor, w: QuantizedWeight, activation: str | None, gated: bool
         (scheme.bits, scheme.group_size, scheme.zero_point),
         activation,
         gated,
+        is_fp8,
     )
 
 
@@ -101,6 +112,7 @@ def _plan(
     scheme: tuple[int, int, bool],
     activation: str | None,
     gated: bool,
+    is_fp8: bool,
 ) -> Plan | None:
     (x_shape, dtype, device), (w_shape, scale_dtype, w_device) = x, w
     if x_shape[-1:] != w_shape[1:] or device != w_device or activation not in ACTIVATIONS:
@@ -114,13 +126,14 @@ def _plan(
             "use float16 or bfloat16 for the fused kernels"
         )
         return None
-    gpu, layer = describe(device), Layer(n, k, Scheme(*scheme), dtype, scale_dtype, activation)
-    tile = choose_tile(m, layer, gpu)
-    if tile is None or (gated and not isinstance(tile, DecodeTile)):
+    layer = Layer(n, k, Scheme(*scheme), dtype, scale_dtype, activation, fp8=is_fp8)
+    tile = choose_tile(m, layer, gpu := describe(device))
+    in_halves = GATE_IN_TILES and isinstance(tile, HopperTile) and n % 8 == 0  # of whole lines
+    if tile is None or (gated and not (isinstance(tile, DecodeTile) or in_halves)):
         return None
     layer = layer._replace(gate="halves" if gated else None)
     rows, lines, line_bytes = layout.packed_shape((n, k), layer.scheme.bits)
-    box_rows = tile.channels // layout.channels_per_line(layer.scheme.bits)
+    box_rows = tile.channels // layout.channels_per_line(layer.scheme.bits) // (1 + gated)
     return Plan(
         load_kernel(tile.spec(layer), device),
         tile.grid(m, layer, gpu),
@@ -129,4 +142,5 @@ def _plan(
         (*x_shape[:-1], n // 2 if gated else n),
         tile.box_tokens(m) if isinstance(tile, HopperTile) else 0,
         (rows, lines * line_bytes, lines * line_bytes, box_rows),
+        is_fp8,
     )

@@ -18,7 +18,7 @@ class Routes(Structure):
         *fields(c_void_p, "ids tiles tile_count"),
         *fields(c_int, "experts copies ids_are_old"),
         *fields(c_float, "limit alpha up_offset"),
-        ("padding", c_int * 4),
+        ("padding", c_int * 2),
     )
 
 
@@ -29,6 +29,7 @@ class LinearArgs(Structure):
         ("x_stride", c_int64),
         ("tokens", c_int),
         ("routes", Routes),
+        ("x_scales", c_void_p),
     )
 
 
@@ -47,15 +48,17 @@ class Layer(NamedTuple):
     activation: str | None = None
     gate: str | None = None  # "halves" or "interleaved"
     routed: bool = False  # the weight is a stack of experts
+    fp8: bool = False  # the activations are rounded to e4m3
 
     def instantiate(self, template: str, *tile: int) -> str:
         weight = weight_type(self.scheme, self.scale_dtype, self.n, self.k)
-        form = activation_constant(self.activation), f"Gate::{self.gate or 'none'}", self.routed
+        gate = f"Gate::{self.gate or 'none'}"
+        form = activation_constant(self.activation), gate, self.routed, self.fp8
         return instantiate(template, instantiate("Product", self.dtype, weight, *form), *tile)
 
     def line_bytes(self, tokens: int, channels: int) -> int:
         """Shared memory for 64 inputs of both operands."""
-        return 128 * tokens + 8 * self.scheme.bits * channels
+        return (64 if self.fp8 else 128) * tokens + 8 * self.scheme.bits * channels
 
 
 class DecodeTile(NamedTuple):

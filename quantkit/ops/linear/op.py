@@ -13,19 +13,27 @@ from quantkit.ops.activation import ACTIVATIONS, check_activation
 from quantkit.ops.dequantize import stored_columns
 from quantkit.ops.dispatch import is_traced, register
 from quantkit.ops.elementwise import gated
-from quantkit.ops.linear import cpu, cuda
+from quantkit.ops.linear import cpu, cuda, fp8
 from quantkit.ops.operands import check_beside
 from quantkit.runtime.gpu import has_kernels
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 
 def linear(
-    x: Tensor, w: QuantizedWeight, bias: Tensor | None = None, activation: str | None = None
+    x: Tensor,
+    w: QuantizedWeight,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    compute: str | None = None,
 ) -> Tensor:
     """activation(x @ w.T + bias) for x [..., K], summed in float32 and returned in x's dtype.
 
     `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". Gradients reach x and the bias.
+    `compute="fp8"` rounds x to 8 bits where it has enough rows to gain by that.
     """
+    if compute is not None:
+        fp8.check_compute(compute)
     if is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
         bias = None if bias is None else bias.to(x.dtype)
@@ -35,25 +43,25 @@ def linear(
     y: Tensor
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         _check(x, w, bias, activation)
-        y = ACTIVATIONS[activation](_OP(x, *packed.operands(w), bias, None))
+        y = ACTIVATIONS[activation](OPS[compute](x, *packed.operands(w), bias, None))
     elif is_traced(x):
         _check(x, w, bias, activation)
-        y = _OP(x, *packed.operands(w), bias, activation)
+        y = OPS[compute](x, *packed.operands(w), bias, activation)
     else:
-        y = _run(x, w, bias, activation)
+        y = _run(x, w, bias, activation, compute)
     return y
 
 
-def gated_linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str) -> Tensor:
-    """activation(gate) * up, where w holds the gate's channels and then up's. For eager inference.
-
-    With few tokens, where a second launch would cost most, it all happens in the epilogue.
-    """
-    if x.is_cuda and (plan := cuda.find_plan(x, w, activation, True)):
+def gated_linear(
+    x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str, compute: str | None = None
+) -> Tensor:
+    """activation(gate) * up, where w holds the gate's channels, then up's. For eager inference."""
+    is_fp8 = compute is not None and fp8.applies(x, w.scheme)
+    if x.is_cuda and (plan := cuda.find_plan(x, w, activation, True, is_fp8)):
         _check_bias(bias, x, w)
         x = x if w.order is None else x.index_select(-1, w.order)
         return cuda.launch(plan, x, w, bias)
-    gate, up = linear(x, w, bias).chunk(2, -1)
+    gate, up = linear(x, w, bias, compute=compute).chunk(2, -1)
     return gated(gate, up, activation)
 
 
@@ -77,12 +85,20 @@ def _check_bias(bias: Tensor | None, x: Tensor, w: QuantizedWeight) -> None:
         check_beside("bias", bias, x, w.shape[:1])
 
 
-def _run(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str | None) -> Tensor:
-    on_gpu = x.is_cuda and isinstance(w, QuantizedWeight)
-    if on_gpu and (plan := cuda.find_plan(x, w, activation, False)):  # bad input has none
+def _run(
+    x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str | None, compute: str | None
+) -> Tensor:
+    packed.check_is_weight(w)
+    is_fp8 = compute is not None and fp8.applies(x, w.scheme)
+    if x.is_cuda and (
+        plan := cuda.find_plan(x, w, activation, False, is_fp8)
+    ):  # none for bad input
         _check_bias(bias, x, w)
         return cuda.launch(plan, x, w, bias)
     _check(x, w, bias, activation)
+    if is_fp8:
+        y = cpu.linear(fp8.rounded(x), w, None if bias is None else bias.float())
+        return ACTIVATIONS[activation](y).to(x.dtype)
     if has_kernels(x):
         return ACTIVATIONS[activation](F.linear(x, stored_columns(w, x.dtype), bias))
     return ACTIVATIONS[activation](cpu.linear(x, w, bias))
@@ -104,9 +120,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(grads)
 
 
-_OP = register(
-    f"linear(Tensor x, {packed.SCHEMA}, Tensor? bias, str? activation) -> Tensor",
-    run=lambda x, *rest: _run(x, packed.from_operands(*rest[:-2]), *rest[-2:]),
-    fake=lambda x, qweight, scales, *rest: x.new_empty((*x.shape[:-1], scales.shape[0])),
-)
-torch.library.register_autograd(_OP, _backward, setup_context=_save_weight)
+def _register(name: str, compute: str | None) -> Any:
+    op = register(
+        f"{name}(Tensor x, {packed.SCHEMA}, Tensor? bias, str? activation) -> Tensor",
+        run=lambda x, *rest: _run(x, packed.from_operands(*rest[:-2]), rest[-2], rest[-1], compute),
+        fake=lambda x, qweight, scales, *rest: x.new_empty((*x.shape[:-1], scales.shape[0])),
+    )
+    torch.library.register_autograd(op, _backward, setup_context=_save_weight)
+    return op
+
+
+OPS = {None: _register("linear", None), fp8.FP8: _register("linear_fp8", fp8.FP8)}  # by `compute`

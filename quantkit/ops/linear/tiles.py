@@ -9,10 +9,14 @@ from quantkit.runtime.gpu import Gpu
 
 # Those of csrc/wgmma.cuh. Each costs a compile, and the ones left out gained next to nothing.
 TOKEN_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 176, 256)
+# Tokens and channels of each fp8 tile, and its relative time for one product on an H100.
+FP8_COSTS = {(256, 128): 1.0, (176, 128): 1.05, (128, 128): 1.15, (128, 192): 1.1}
 
 
 def choose_tile(m: int, layer: Layer, gpu: Gpu) -> Tile | None:
     """None means that dequantizing for cuBLAS is faster."""
+    if layer.fp8:
+        return min(fp8_tiles(layer, gpu), key=lambda tile: _fp8_cost(tile, m, layer, gpu))
     if m <= 8:
         return decode_tile(m, layer, gpu)
     if gpu.capability == 90:
@@ -67,6 +71,19 @@ def _hopper_tiles(m: int, layer: Layer, gpu: Gpu) -> Iterator[HopperTile]:
             if room >= 3:
                 yield tile._replace(stages=min(room, _useful_stages(tile, m, layer, gpu)))
                 break
+
+
+def fp8_tiles(layer: Layer, gpu: Gpu) -> Iterator[HopperTile]:
+    for (tokens, channels), split in itertools.product(FP8_COSTS, (1, 2)):
+        tile = HopperTile(tokens, channels, 1, split, 2, 1, 1)
+        yield tile._replace(stages=min(shared_limit(tile, gpu) // tile.stage_bytes(layer), 8))
+
+
+def _fp8_cost(tile: HopperTile, m: int, layer: Layer, gpu: Gpu) -> float:
+    blocks = ceil_div(m, tile.tokens) * ceil_div(layer.n, tile.channels) * tile.split
+    inputs = layer.k / tile.split + (1024 if tile.split > 1 else 256)  # with the epilogue's worth
+    each = tile.tokens * tile.channels * inputs * FP8_COSTS[tile.tokens, tile.channels]
+    return ceil_div(blocks, gpu.multiprocessors) * each
 
 
 def shared_limit(tile: HopperTile, gpu: Gpu) -> int:

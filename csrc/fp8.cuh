@@ -1,0 +1,115 @@
+// int4 weights times e4m3 activations, on Hopper's 8-bit tensor cores.
+//
+// A byte below 16, read as an e4m3, is byte * 2^-9, because the subnormal numbers and the first
+// normal ones share one step. So code - zero is an exact operand. A group's scale multiplies the
+// group's fp32 sum, and the weights lose nothing.
+#pragma once
+
+#include "linear_tile.cuh"
+#include "reduce.cuh"
+
+namespace quantkit {
+
+// Of 32 inputs, the one whose code a lane finds where the tensor cores expect input `place`. The
+// activations are stored in this order, which spares the weights any shuffle.
+__device__ constexpr int input_at(int place) {
+  return place / 16 * 8 + place % 16 / 4 * 2 + place % 2 * 16 + place % 4 / 2;
+}
+
+template <class T> struct RoundToFp8Args {
+  const T* x;  // as in LinearArgs
+  u8* y;       // rows of whole 128 inputs, filled with zeros
+  float* scales;
+  i64 x_stride;
+};
+
+__device__ inline u16 two_e4m3(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// A block takes a token, and scales its largest input to e4m3's largest number.
+template <class T, int kK, int kThreads>
+__global__ void __launch_bounds__(kThreads) round_to_fp8(const RoundToFp8Args<T> args) {
+  constexpr int kWidth = 128 * ceil_div(kK, 128), kRounds = ceil_div(kWidth, 32 * kThreads);
+  __shared__ float scratch[kThreads / 32];
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  Vec<T, 8> x[kRounds][4];
+  float largest = 0x1p-64f;  // so that a row of zeros divides
+#pragma unroll
+  for (int i = 0; i < 4 * kRounds; ++i) {
+    const int k = 32 * (i / 4 * kThreads + threadIdx.x) + i % 4 * 8;
+    x[i / 4][i % 4] =
+        k < kK ? load<8>(args.x + blockIdx.x * args.x_stride + k) : bit_cast<Vec<T, 8>>(uint4{});
+  }
+  Pair<T> top = round_pair<T>(0.f, 0.f);
+#pragma unroll
+  for (int i = 0; i < 16 * kRounds; ++i)
+    top = __hmax2_nan(top, __habs2(bit_cast<Vec<Pair<T>, 4>>(x[i / 16][i / 4 % 4])[i % 4]));
+  largest = Max::of(largest, Max::of(float(top.x), float(top.y)));
+  largest = reduce_over_row<Max, kThreads>(largest, scratch);
+  const float factor = __fdiv_rn(448.f, largest);
+  if (threadIdx.x == 0) args.scales[blockIdx.x] = largest / 448.f;
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const auto scaled = [&](int place) {
+      return float(x[round][input_at(place) / 8][input_at(place) % 8]) * factor;
+    };
+    Vec<u16, 16> pairs;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) pairs[i] = two_e4m3(scaled(2 * i), scaled(2 * i + 1));
+    const int k = 32 * (round * kThreads + threadIdx.x);
+    if (k < kWidth) store(reinterpret_cast<u16*>(args.y + i64(blockIdx.x) * kWidth + k), pairs);
+  }
+}
+
+// Two lines of a warp's 16 channels, as four fragments of 32 inputs.
+template <class P, int kChannels> struct Fp8Fragments {
+  using W = typename P::W;
+  static_assert(W::kBits == 4);
+  static constexpr int kGroups = W::kGroup ? 128 / W::kGroup : 1, kGroupSteps = 4 / kGroups;
+  static constexpr float kGain = 0x1p9f;
+
+  Vec<u32, 4> a[4];
+  typename W::Scale scales[kGroups][2];
+
+  // The lines hold inputs from `k` on. In shared memory, the first is at `lines`.
+  __device__ void load(const ChannelTile<P, kChannels>& tile, const W& weight, u32 lines,
+                       u32 tile_offset, int k) {
+    u32 zeros[kGroups][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int n = tile.channel(i % 2), group = min(int(W::group_of(k)) + i / 2, W::kGroups - 1);
+      if constexpr (W::kGroup) scales[i / 2][i % 2] = weight.scale(n, group);
+      zeros[i / 2][i % 2] = weight.zero(n, group) * 0x01010101;
+    }
+#pragma unroll
+    for (int line = 0; line < 2; ++line) {
+      const Vec<u32, 4> words = tile.load_words(lines + line * 32 * kChannels, tile_offset, 0);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int step = 2 * line + i / 4, channel = i % 2, nibble = i / 2 % 2;
+        const u32 codes = words[i / 4 * 2 + channel] >> 4 * nibble & 0x0f0f0f0f;
+        a[step][i % 4] = centered(codes, zeros[step / kGroupSteps][channel]);
+      }
+    }
+  }
+
+  // `sums` += `partial`, the sums over one group, times that group's scales.
+  template <int kCount> __device__ void add(int group, const float* partial, float* sums) const {
+    const float factors[2] = {W::kGroup ? float(scales[group][0]) : 1.f,
+                              W::kGroup ? float(scales[group][1]) : 1.f};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] = fmaf(partial[i], factors[i / 2 % 2], sums[i]);
+  }
+
+ private:
+  // Four times code - zero, as sign and magnitude.
+  __device__ static u32 centered(u32 codes, u32 zeros) {
+    return __vabsdiffu4(codes, zeros) | ~(codes + (0x80808080 - zeros)) & 0x80808080;
+  }
+};
+
+}  // namespace quantkit
