@@ -16,7 +16,7 @@ from quantkit.compat import pack_int4_for_cpu
 from quantkit.scheme import PER_CHANNEL, Scheme
 
 RANK = 5
-ROW_MULTIPLE = 64
+ROW_MULTIPLE = K_MULTIPLE = 64
 
 
 def why_no_kernel(scheme: Scheme) -> str | None:
@@ -29,17 +29,13 @@ def block_rows(scheme: Scheme) -> int:
     return ROW_MULTIPLE if scheme.bits == 8 else _int4_block()
 
 
-def padded_k(k: int, scheme: Scheme) -> int:
-    return k + -k % max(64, scheme.group_size)
-
-
 def packed_shape(n: int, k: int, scheme: Scheme, block: int) -> tuple[int, ...]:
-    return ((n + -n % ROW_MULTIPLE) // block, block, padded_k(k, scheme) * scheme.bits // 8, 1, 1)
+    return ((n + -n % ROW_MULTIPLE) // block, block, (k + -k % K_MULTIPLE) * scheme.bits // 8, 1, 1)
 
 
 def pack(codes: Tensor, scheme: Scheme) -> Tensor:
     (n, k), block = codes.shape, block_rows(scheme)
-    codes = F.pad(codes, (0, padded_k(k, scheme) - k, 0, -n % ROW_MULTIPLE), value=scheme.midpoint)
+    codes = F.pad(codes, (0, -k % K_MULTIPLE, 0, -n % ROW_MULTIPLE), value=scheme.midpoint)
     data = codes ^ 128 if scheme.bits == 8 else _pack_int4(codes, block)
     return data.contiguous().view(torch.int8).view(packed_shape(n, k, scheme, block))
 

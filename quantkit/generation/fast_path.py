@@ -33,6 +33,9 @@ def install(module: nn.Module) -> None:
     """For each outermost transformers model in it, packed or dense. A call does the rest."""
     if isinstance(module, PreTrainedModel):
         _path_of(module).is_on = True
+        for layer in module.modules():
+            if isinstance(layer, PackedLinear):
+                layer.takes_cpu_shortcut = True
     else:
         for child in module.children():
             install(child)

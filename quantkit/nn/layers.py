@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from quantkit import ops
 from quantkit.nn.readers import wants_dense
 from quantkit.nn.views import DenseView
+from quantkit.ops.linear import cpu
 from quantkit.scheme import Scheme
 from quantkit.weight import QuantizedWeight
 
@@ -32,6 +33,7 @@ class PackedLayer(nn.Module):
     exposed = False  # `weight` is the dense view outside the model's code too
     offloaded = False
     compute: str | None = None  # as in `ops.linear`
+    takes_cpu_shortcut = False  # `cpu.decode_step`, which may round to bfloat16
 
     def hold(self, weight: QuantizedWeight, dense_dtype: torch.dtype, transposed: bool) -> None:
         """Take the tensors of `as_parameters(...)`. Layers that hold one weight are tied."""
@@ -144,7 +146,14 @@ class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
         self.out_features, self.in_features = weight.shape
 
     def forward(self, input: Tensor) -> Tensor:
-        return ops.linear(input, self.packed(), self._parameters["bias"], compute=self.compute)
+        weight, bias = self.packed(), self._parameters["bias"]
+        if (
+            self.takes_cpu_shortcut
+            and input.is_cpu
+            and (y := cpu.decode_step(input, weight, bias)) is not None
+        ):
+            return y
+        return ops.linear(input, weight, bias, compute=self.compute)
 
 
 class PackedEmbedding(PackedLayer, nn.Embedding):  # type: ignore[override]

@@ -15,6 +15,7 @@ _CACHES = "cache", "past_key_values", "cache_params", "state"  # what models cal
 _FLOAT32_NOISE = 1e-3
 _MARGIN = 3
 _DIFFERS = "differs from its own"
+_IN_BFLOAT16 = "decode steps multiply in bfloat16"
 
 
 def fits(nbytes: int, device: torch.device) -> bool:
@@ -42,6 +43,8 @@ def decoding_faults(
     exact, plain = (reference(ids, each)[0].float() for each in (torch.float32, dtype))
     start, allowed = prompt.shape[1], allowance(plain, exact)
     faults = mismatch("over a prompt", found[0], exact[:start], allowed)
+    if any(_IN_BFLOAT16 in text for text in said):
+        allowed = max(allowed, allowance(reference(ids, torch.bfloat16)[0].float(), exact))
     if found[1:]:
         faults += mismatch("in decode steps", torch.cat(found[1:]), exact[start:], allowed)
     rows = exact[start - 1 : -1]

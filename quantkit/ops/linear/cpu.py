@@ -1,32 +1,81 @@
 """The matmul where our kernels do not run: torch's packed CPU kernels, or plain torch."""
 
+import functools
 import math
+import weakref
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from quantkit import compat, layout_cpu
 from quantkit.errors import warn_once
-from quantkit.scheme import PER_CHANNEL
-from quantkit.weight import QuantizedWeight, decode
+from quantkit.ops.dispatch import is_traced
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight, decode
 
-# Above these M it is quicker to dequantize. torch's kernels are vectorized for bfloat16 alone.
-_PACKED_KERNEL_ROWS = {torch.bfloat16: 32, torch.float16: 1, torch.float32: 1}
-_TABLES: Any = WeakTensorKeyDictionary()  # scales -> their state, and a table for each expert
+_KERNEL_ROWS = 32  # with more, it is quicker to dequantize
+_LARGE = 1 << 18  # weights in a matrix whose product outlasts the Python around it
+_TILE = 1 << 22  # weights dequantized at a time: smaller tiles cost BLAS more than the cache saves
+_TABLES: dict[int, tuple[Any, ...]] = {}  # by the scales' id: their state, and each expert's table
+_multiplies_bfloat16 = functools.cache(compat.cpu_multiplies_bfloat16)
 
 
 def linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None, expert: int | None = None) -> Tensor:
     """With an `expert`, `w` is the whole stack."""
-    n, k = w.shape[-2:]
-    few_rows = x.is_cpu and 0 < x.numel() // k <= _PACKED_KERNEL_ROWS[x.dtype]
-    if few_rows and _has_kernel(w, x.dtype) and (data := w.for_cpu_kernels()) is not None:
-        y = _packed_product(x.reshape(-1, k), w, layout_cpu.as_rows(data), expert)
-        y = y[:, :n].contiguous().view(*x.shape[:-1], n)
-        return y if bias is None else y.add_(bias)
-    w = w if expert is None else w.expert(expert)
+    *leading, k = x.shape
+    rows, n = math.prod(leading), w.shape[-2]
+    data = w.for_cpu_kernels() if x.is_cpu and rows else None
+    if data is None:
+        if x.is_cpu and (reason := layout_cpu.why_no_kernel(w.scheme)):
+            warn_once(
+                "dequantizing for each product, which is slower than dense: of torch's CPU kernels "
+                f"{reason}; they take int4, and int8 with one scale per channel"
+            )
+        return _plain_product(x, w if expert is None else w.expert(expert), bias)
+    if expert is not None:
+        data = torch.unflatten(data, 0, (w.shape[0], -1))[expert]
+    x = _padded_rows(x, rows, k)
+    if x.dtype == torch.bfloat16 and rows <= _KERNEL_ROWS:  # they are vectorized for it alone
+        y = _packed_product(x, w, data, expert)
+        y = y if bias is None else y.add_(bias)
+    else:
+        y = _tiled_product(x, w if expert is None else w.expert(expert), data, bias)
+    return y.view(*leading, n)
+
+
+def decode_step(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor | None:
+    """A model's product for one new token in each sequence, or None if x is anything else.
+
+    It takes the least Python. A large one is done in bfloat16 whatever x's dtype, since torch's
+    kernels are 40 times slower in any other.
+    """
+    if is_traced(x) or torch.is_grad_enabled() or compat.is_any_autocast_enabled():
+        return None
+    (n, k), shape, dtype = w.shape, x.shape, x.dtype
+    if shape[1:] != (1, k) or not 0 < shape[0] <= _KERNEL_ROWS or w.order is not None:
+        return None
+    is_exact = dtype == torch.bfloat16
+    if not (is_exact or (n * k >= _LARGE and dtype in FLOAT_DTYPES)):
+        return None
+    if (data := w.for_cpu_kernels()) is None:
+        return None
+    if not is_exact:
+        warn_once("on a CPU, decode steps multiply in bfloat16, for speed; fuse=False avoids that")
+        x = x.bfloat16()
+    y = _packed_product(_padded_rows(x, shape[0], k), w, data, None).view(shape[0], 1, n)
+    y = y if is_exact else y.to(dtype)
+    return y if bias is None else y.add_(bias)
+
+
+def _padded_rows(x: Tensor, rows: int, k: int) -> Tensor:
+    x, padding = x.reshape(rows, k), -k % layout_cpu.K_MULTIPLE
+    if padding or not x.is_contiguous() or x.data_ptr() % 64:  # the kernels use aligned loads
+        return F.pad(x.contiguous(), (0, padding))
+    return x
+
+
+def _plain_product(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor:
     pieces = []
     for rows, codes in w.code_pieces():  # so that the dense weight never exists
         zeros = None if w.zeros is None else w.zeros[rows]
@@ -35,44 +84,90 @@ def linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None, expert: int | Non
     return torch.cat(pieces, -1)
 
 
-def _has_kernel(w: QuantizedWeight, dtype: torch.dtype) -> bool:
-    reason = layout_cpu.why_no_kernel(w.scheme)
-    if dtype == torch.float16 != w.dtype:
-        reason = f"they would round {w.dtype} scales to float16"
-    if reason:
-        warn_once(f"dequantizing for each product, without torch's faster CPU kernels: {reason}")
-    return not reason
-
-
 def _packed_product(x: Tensor, w: QuantizedWeight, data: Tensor, expert: int | None) -> Tensor:
-    k = layout_cpu.padded_k(w.shape[-1], w.scheme)
-    if k > x.shape[1] or not x.is_contiguous() or x.data_ptr() % 64:  # they use aligned loads
-        x = F.pad(x.contiguous(), (0, k - x.shape[1]))
-    if expert is not None:
-        data = torch.unflatten(data, 0, (w.shape[0], -1))[expert]
     # Scales that were replaced or edited in place need new tables.
-    parts = [part for part in (w.scales, w.zeros) if part is not None]
-    state = (x.dtype, [(t.data_ptr(), compat.version_of(t)) for t in parts])
-    known = _TABLES.get(w.scales)
+    scales, zeros = w.scales, w.zeros
+    state = [(t.data_ptr(), compat.version_of(t)) for t in (scales, zeros) if t is not None]
+    known = _TABLES.get(key := id(scales))
     if known is None or known[0] != state:
-        known = _TABLES[w.scales] = state, {}
+        known = _TABLES[key] = state, {}, weakref.ref(scales, lambda _: _TABLES.pop(key, None))
     if (table := known[1].get(expert)) is None:
-        matrix = w if expert is None else w.expert(expert)
-        table = known[1][expert] = _scale_table(matrix, len(data), k).to(x.dtype).contiguous()
+        table = known[1][expert] = _kernel_table(w if expert is None else w.expert(expert))
+    data, n = layout_cpu.as_rows(data), w.shape[-2]
     if w.scheme.bits == 8:
-        return compat.int8_matmul(x, data, table)
-    return compat.int4_matmul_on_cpu(x, data.view(torch.uint8), k // len(table), table)
+        y = compat.int8_matmul(x, data, table)
+    else:
+        y = compat.int4_matmul_on_cpu(
+            x, data.view(torch.uint8), x.shape[1] // table.shape[0], table
+        )
+    return y if y.shape[1] == n else y[:, :n].contiguous()
 
 
-def _scale_table(w: QuantizedWeight, n: int, k: int) -> Tensor:
+def _kernel_table(w: QuantizedWeight) -> Tensor:
     """int8: [N] scales. int4: [groups, N, 2], for weights of (code - 8) * scale + offset."""
-    scales = w.scales.detach().to(torch.float32, copy=True)  # a view would keep the key alive
+    scales = _by_even_groups(w.scales.detach().float(), w)
     if w.scheme.bits == 8:
-        return F.pad(scales[:, 0], (0, n - len(scales)))
-    offsets = torch.zeros_like(scales) if w.zeros is None else (8 - w.zeros.float()) * scales
-    table = torch.stack([scales.t(), offsets.t()], -1)
-    if w.scheme.group_size == PER_CHANNEL:  # the kernel's groups end at 256
-        table = table.expand(k // math.gcd(k, 256), -1, -1)
-    else:  # padding K may have added a group
-        table = F.pad(table, (0, 0, 0, 0, 0, k // w.scheme.group_size - len(table)))
-    return F.pad(table, (0, 0, 0, n - len(scales)))
+        return scales[0].to(torch.bfloat16)
+    offsets = 0 * scales if w.zeros is None else (8 - _by_even_groups(w.zeros.float(), w)) * scales
+    return torch.stack([scales, offsets], -1).bfloat16()
+
+
+def _by_even_groups(values: Tensor, w: QuantizedWeight) -> Tensor:
+    """From [N, groups] to [groups, padded N], in groups of one width that the kernel takes."""
+    n, k = w.shape
+    padded = k + -k % layout_cpu.K_MULTIPLE
+    width = math.gcd(padded, max(w.scheme.group_size, 0), 256) if w.scheme.bits == 4 else padded
+    groups = (torch.arange(0, padded, width) // w.scheme.group_width(k)).clamp(
+        max=w.scheme.groups(k) - 1
+    )
+    return F.pad(values.t()[groups], (0, -n % layout_cpu.ROW_MULTIPLE))
+
+
+def _tiled_product(x: Tensor, w: QuantizedWeight, data: Tensor, bias: Tensor | None) -> Tensor:
+    """Where torch only imitates 16-bit arithmetic, float32 is several times faster."""
+    is_native = x.dtype == torch.bfloat16 and _multiplies_bfloat16()
+    if (is_native or x.dtype == torch.float32) and w.shape.numel() >= _LARGE:
+        warn_once(
+            "on a CPU, a prompt dequantizes each weight, which is slower than a dense model's"
+            + ("; a GPU has no such cost" if is_native else "; bfloat16 is faster for short ones")
+        )
+    result, (blocks, block, *_) = x.dtype, data.shape
+    x, step = x if is_native else x.float(), max(1, _TILE // block // x.shape[1])
+    scales = _by_even_groups(w.scales.detach(), w)
+    zeros = None if w.zeros is None else _by_even_groups(w.zeros, w)
+    y = x.new_empty(len(x), blocks * block)
+    for start in range(0, blocks, step):
+        tile, columns = data[start : start + step], slice(start * block, (start + step) * block)
+        if w.scheme.bits == 8:
+            dense = layout_cpu.as_rows(tile).float().mul_(scales[0, columns, None])
+            torch.mm(x, dense.to(x.dtype).t(), out=y[:, columns])
+        else:
+            dense = _int4_tile(
+                tile, scales[:, columns], None if zeros is None else zeros[:, columns]
+            )
+            halves = (x @ dense.to(x.dtype)).view(len(x), 2, -1, block // 2)
+            y[:, columns].view(len(x), -1, 2, block // 2).copy_(halves.transpose(1, 2))
+    y = y[:, : w.shape[0]]
+    return (y if bias is None else y.add_(bias)).to(result).contiguous()
+
+
+def _int4_tile(tile: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """[K, channels], with the channels of all low nibbles before those of all high ones.
+
+    In that order, every pass runs over long rows.
+    """
+    (blocks, block, *_), groups = tile.shape, len(scales)
+
+    def in_that_order(values: Tensor) -> Tensor:
+        return values.reshape(groups, blocks, 2, -1).transpose(1, 2).reshape(groups, 1, -1)
+
+    # Sixteen bytes move as one element, which is far quicker than bytes.
+    runs = tile.view(blocks, -1, block // 2).view(torch.complex128)
+    pairs = runs.transpose(0, 1).contiguous().view(torch.uint8).flatten(1)
+    codes = pairs.new_empty(len(pairs), 2, pairs.shape[1])
+    torch.bitwise_and(pairs, 15, out=codes[:, 0])
+    torch.bitwise_right_shift(pairs, 4, out=codes[:, 1])
+    codes = codes.view(groups, -1, blocks * block).sub_(
+        8 if zeros is None else in_that_order(zeros)
+    )
+    return codes.view(torch.int8).float().mul_(in_that_order(scales).float()).flatten(0, 1)

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from quantkit import errors, layout_cpu, ops, quantize, quantize_model
+from quantkit.ops.linear import cpu
 from quantkit.scheme import Scheme
+from tests.causal import distance, packed_and_dense
 
 pytestmark = pytest.mark.skipif(
     not layout_cpu.block_rows(Scheme.of(4)), reason="needs AVX2 or AVX-512"
@@ -66,3 +68,26 @@ def test_a_scheme_without_a_cpu_kernel_says_so():
     errors.warn_once.cache_clear()
     with pytest.warns(UserWarning, match="none takes int8-g64"):
         ops.linear(torch.randn(1, 128), quantize(torch.randn(8, 128), 8, 64))
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int4-g32-zp", "int4-pc", "int8"])
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_long_prompt_goes_tile_by_tile(scheme, is_native, monkeypatch):
+    monkeypatch.setattr(cpu, "_TILE", 128 * 320)
+    monkeypatch.setattr(cpu, "_multiplies_bfloat16", lambda: is_native)
+    w = quantize(torch.randn(300, 290), **vars(Scheme.parse(scheme)))
+    x, bias = torch.randn(40, 290).bfloat16(), torch.randn(300).bfloat16()
+    exact = x.double() @ w.dequantize().double().t() + bias
+    assert distance(ops.linear(x.float(), w, bias.float()), exact) < 1e-6
+    assert distance(ops.linear(x, w, bias), exact) < (0.004 if is_native else 0.002)
+
+
+@torch.no_grad()
+def test_only_a_large_models_decode_steps_round_to_bfloat16_and_they_say_so():
+    model, dense = packed_and_dense("llama", "cpu", hidden_size=512, intermediate_size=512)
+    errors.warn_once.cache_clear()
+    ids = torch.arange(3, 9)[None]
+    with pytest.warns(UserWarning, match="a prompt dequantizes each weight, which is slower"):
+        assert distance(model(ids).logits, dense(ids).logits) < 1e-5
+    with pytest.warns(UserWarning, match="decode steps multiply in bfloat16"):
+        assert 1e-4 < distance(model(ids.t()).logits, dense(ids.t()).logits) < 0.02
