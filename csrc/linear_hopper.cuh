@@ -280,10 +280,10 @@ class HopperBlock {
   __device__ void multiply_fp8(int warp, int slice, Ring& ring, const Tile& tile, Tokens tokens,
                                float (&sums)[4 * kFragments]) const {
     using Fragments = Fp8Fragments<P, kChannels>;
-    constexpr int kRuns = kTokens > 176 ? 2 : 1, kRunSums = kTokens / kRuns / 2;
+    constexpr int kRuns = kTokens > 128 ? 2 : 1, kRunSums = kTokens / kRuns / 2;
     constexpr int kRounds = kRuns * Fragments::kGroups;
     // Where registers allow, the next fragments are made while the tensor cores work.
-    constexpr bool kAhead = (kRuns + 1) * kRunSums <= (kConsumers > 2 ? 96 : 176);
+    constexpr bool kAhead = kRuns == 1 && kConsumers == 2;
     static_assert(kPanels == 1);
     const auto load = [&](Fragments& fragments, int step) {
       wait_for_phase(full(ring.stage), ring.parity);

@@ -26,8 +26,10 @@ def fast(device, monkeypatch):
     """A device with the fast path on. On a CPU, each of its kernels runs as its reference."""
     from quantkit.errors import warn_once
     from quantkit.generation import fast_path
+    from quantkit.ops.linear import cpu
 
     warn_once.cache_clear()
     if device == "cpu":
         monkeypatch.setattr(fast_path, "is_fast", lambda x: True)
+        monkeypatch.setattr(cpu, "decode_step", lambda *_: None)  # a GPU has no such rounding
     return device

@@ -13,7 +13,7 @@ from quantkit import layout_cpu
 from quantkit.fusion.lowering import GELUS, named_arguments
 from quantkit.fusion.tape import Buffer, Node, Tape, View, aten, replace_leaves
 from quantkit.ops import packed
-from quantkit.ops.linear.op import OPS, gated_linear
+from quantkit.ops.linear.op import OPS, gated_linear, linear
 
 LINEARS = {op: compute for compute, op in OPS.items()}
 # Where each op has its input, and which axis of each other tensor runs over the output channels.
@@ -110,6 +110,11 @@ def join_matmuls(nodes: list[Node]) -> list[Node]:
             start += node.output.shape[-1]
         replaced[first].insert(0, Node(first.op, tuple(args), outputs=[joint]))
     return [new for node in nodes for new in replaced.get(node, [node])]
+
+
+def run_linear(op: Any, x: Tensor, *rest: Any) -> Tensor:
+    """One of LINEARS, without the dispatcher's time."""
+    return linear(x, packed.from_operands(*rest[:-2]), *rest[-2:], compute=LINEARS[op])
 
 
 def run_gated(x: Tensor, *rest: Any) -> Tensor:

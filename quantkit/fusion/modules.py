@@ -19,7 +19,13 @@ from torch import Tensor, nn
 from quantkit import compat
 from quantkit.fusion.guard import Calls, Guard, foreign_code, watching_calls
 from quantkit.fusion.kernels import RowKernel
-from quantkit.fusion.matmuls import LINEARS, MATMULS, put_weights_side_by_side, run_gated
+from quantkit.fusion.matmuls import (
+    LINEARS,
+    MATMULS,
+    put_weights_side_by_side,
+    run_gated,
+    run_linear,
+)
 from quantkit.fusion.program import Program
 from quantkit.fusion.tape import (
     Buffer,
@@ -210,6 +216,8 @@ class _Rows:
                 results = op(
                     [*map(storage, step.args[0])], op.program.rows * tokens // self._tokens
                 )
+            elif op in LINEARS:
+                results = [run_linear(op, *replace_leaves(View, fetch, step.args))]
             else:
                 results = [op(*replace_leaves(View, fetch, step.args))]
             made.update(zip(step.makes, results, strict=True))

@@ -60,7 +60,10 @@ def _multiplies_closely(weight: QuantizedWeight, rows: int) -> bool:
 
 def _multiplies_closely_in_fp8(weight: QuantizedWeight) -> bool:
     """Integers up to 7 scale to e4m3 exactly, so the plain product is the reference."""
-    shape, generator = (fp8.FEWEST_TOKENS, weight.shape[1]), torch.Generator().manual_seed(0)
+    shape, generator = (
+        (fp8.fewest_tokens(weight.scheme), weight.shape[1]),
+        torch.Generator().manual_seed(0),
+    )
     x = torch.randint(-7, 8, shape, generator=generator).to(weight.device, torch.bfloat16)
     x[:, 0] = 7
     y = ops.linear(x, weight, compute=fp8.FP8)

@@ -22,8 +22,6 @@ from quantkit.runtime.launch import Kernel, load_kernel, load_kernels, tensor_ma
 from quantkit.scheme import Scheme
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
-GATE_IN_TILES = True
-
 
 class Plan(NamedTuple):
     """All that follows from shapes and dtypes, worked out once to keep eager calls cheap."""
@@ -128,7 +126,7 @@ def _plan(
         return None
     layer = Layer(n, k, Scheme(*scheme), dtype, scale_dtype, activation, fp8=is_fp8)
     tile = choose_tile(m, layer, gpu := describe(device))
-    in_halves = GATE_IN_TILES and isinstance(tile, HopperTile) and n % 8 == 0  # of whole lines
+    in_halves = isinstance(tile, HopperTile) and n % 8 == 0  # of whole lines
     if tile is None or (gated and not (isinstance(tile, DecodeTile) or in_halves)):
         return None
     layer = layer._replace(gate="halves" if gated else None)

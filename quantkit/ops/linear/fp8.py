@@ -13,7 +13,6 @@ from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
 from quantkit.scheme import Scheme
 
 FP8 = "fp8"
-FEWEST_TOKENS = 256  # fewer wait for the weights, which 8-bit activations do not shrink
 _LARGEST = 448.0
 
 
@@ -29,9 +28,14 @@ def takes(scheme: Scheme) -> bool:
     return is_taken
 
 
+def fewest_tokens(scheme: Scheme) -> int:
+    """With fewer, 16 bits are as fast on an H100."""
+    return 2048 if scheme.group_size == 64 else 256
+
+
 def applies(x: Tensor, scheme: Scheme) -> bool:
     """The width of the layer has no say, so that joining layers changes no result."""
-    if not takes(scheme) or x.shape[:-1].numel() < FEWEST_TOKENS:
+    if not takes(scheme) or x.shape[:-1].numel() < fewest_tokens(scheme):
         return False
     if x.is_cpu:
         warn_once("on a CPU, fp8 rounds the activations as a GPU would, but gains no speed")

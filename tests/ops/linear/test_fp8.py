@@ -7,11 +7,11 @@ import torch.nn.functional as F
 import quantkit
 from quantkit import ops
 from quantkit.errors import warn_once
-from quantkit.ops.linear import cuda, fp8, tiles
+from quantkit.ops.linear import cuda, tiles
 from quantkit.ops.linear.op import gated_linear
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit. on a CPU")
-M = fp8.FEWEST_TOKENS
+M = 256
 
 
 def in_e4m3(x):
@@ -41,7 +41,7 @@ def weight(n, k, device, dtype=torch.bfloat16, **scheme):
     [
         (M, 256, 1024, torch.bfloat16, {}),
         (M + 77, 1001, 203, torch.float16, dict(zero_point=True)),
-        (2 * M + 1, 576, 576, torch.bfloat16, dict(group_size=64)),
+        (2049, 576, 576, torch.bfloat16, dict(group_size=64)),
         (M, 64, 17000, torch.float16, dict(group_size=-1, zero_point=True)),
     ],
 )
