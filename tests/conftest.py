@@ -31,5 +31,5 @@ def fast(device, monkeypatch):
     warn_once.cache_clear()
     if device == "cpu":
         monkeypatch.setattr(fast_path, "is_fast", lambda x: True)
-        monkeypatch.setattr(cpu, "decode_step", lambda *_: None)  # a GPU has no such rounding
+        monkeypatch.setattr(cpu, "_LARGE", 1 << 62)  # on a GPU, no step rounds to bfloat16
     return device
