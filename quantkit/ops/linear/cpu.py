@@ -3,6 +3,7 @@
 import functools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from quantkit.errors import warn_once
 from quantkit.ops.dispatch import is_traced
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight, decode
 
+Product = Callable[[Tensor, int | None, Tensor | None], Tensor]  # of x [M, K], an expert and a bias
+
 _KERNEL_ROWS = 32  # with more, it is quicker to dequantize
 _LARGE = 1 << 18  # weights in a matrix whose product outlasts the Python around it
 _TILE = 1 << 22  # weights dequantized at a time: smaller tiles cost BLAS more than the cache saves
@@ -21,27 +24,33 @@ _TABLES: dict[int, tuple[Any, ...]] = {}  # by the scales' id: their state, and 
 _multiplies_bfloat16 = functools.cache(compat.cpu_multiplies_bfloat16)
 
 
-def linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None, expert: int | None = None) -> Tensor:
-    """With an `expert`, `w` is the whole stack."""
+def linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor:
     *leading, k = x.shape
-    rows, n = math.prod(leading), w.shape[-2]
-    data = w.for_cpu_kernels() if x.is_cpu and rows else None
-    if data is None:
-        if x.is_cpu and (reason := layout_cpu.why_no_kernel(w.scheme)):
-            warn_once(
-                "dequantizing for each product, which is slower than dense: of torch's CPU kernels "
-                f"{reason}; they take int4, and int8 with one scale per channel"
-            )
-        return _plain_product(x, w if expert is None else w.expert(expert), bias)
-    if expert is not None:
-        data = torch.unflatten(data, 0, (w.shape[0], -1))[expert]
-    x = _padded_rows(x, rows, k)
-    if x.dtype == torch.bfloat16 and rows <= _KERNEL_ROWS:  # they are vectorized for it alone
-        y = _packed_product(x, w, data, expert)
-        y = y if bias is None else y.add_(bias)
-    else:
-        y = _tiled_product(x, w if expert is None else w.expert(expert), data, bias)
-    return y.view(*leading, n)
+    rows = math.prod(leading)
+    return product_with(w, x)(x.reshape(rows, k), None, bias).view(*leading, w.shape[0])
+
+
+def product_with(w: QuantizedWeight, like: Tensor) -> Product:
+    """For rows of the dtype and device of `like`, through `w` or through one expert of it."""
+    data = w.for_cpu_kernels() if like.is_cpu and like.numel() else None
+    if data is None and like.is_cpu and (reason := layout_cpu.why_no_kernel(w.scheme)):
+        warn_once(
+            "dequantizing for each product, which is slower than dense: of torch's CPU kernels "
+            f"{reason}; they take int4, and int8 with one scale per channel"
+        )
+    # The kernels are vectorized for bfloat16 alone.
+    kernel = _Kernel(w, data) if data is not None and like.dtype == torch.bfloat16 else None
+
+    def product(x: Tensor, expert: int | None, bias: Tensor | None) -> Tensor:
+        if kernel and x.shape[0] <= _KERNEL_ROWS:
+            return kernel(x, expert) if bias is None else kernel(x, expert).add_(bias)
+        matrix = w if expert is None else w.expert(expert)
+        if data is None:
+            return _plain_product(x, matrix, bias)
+        own = data if expert is None else torch.unflatten(data, 0, (w.shape[0], -1))[expert]
+        return _tiled_product(_padded(x), matrix, own, bias)
+
+    return product
 
 
 def decode_step(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor | None:
@@ -63,13 +72,13 @@ def decode_step(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor | 
     if not is_exact:
         warn_once("on a CPU, decode steps multiply in bfloat16, for speed; fuse=False avoids that")
         x = x.bfloat16()
-    y = _packed_product(_padded_rows(x, shape[0], k), w, data, None).view(shape[0], 1, n)
+    y = _Kernel(w, data)(x.reshape(-1, k), None).view(shape[0], 1, n)
     y = y if is_exact else y.to(dtype)
     return y if bias is None else y.add_(bias)
 
 
-def _padded_rows(x: Tensor, rows: int, k: int) -> Tensor:
-    x, padding = x.reshape(rows, k), -k % layout_cpu.K_MULTIPLE
+def _padded(x: Tensor) -> Tensor:
+    padding = -x.shape[1] % layout_cpu.K_MULTIPLE
     if padding or not x.is_contiguous() or x.data_ptr() % 64:  # the kernels use aligned loads
         return F.pad(x.contiguous(), (0, padding))
     return x
@@ -84,23 +93,29 @@ def _plain_product(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor
     return torch.cat(pieces, -1)
 
 
-def _packed_product(x: Tensor, w: QuantizedWeight, data: Tensor, expert: int | None) -> Tensor:
-    # Scales that were replaced or edited in place need new tables.
-    scales, zeros = w.scales, w.zeros
-    state = [(t.data_ptr(), compat.version_of(t)) for t in (scales, zeros) if t is not None]
-    known = _TABLES.get(key := id(scales))
-    if known is None or known[0] != state:
-        known = _TABLES[key] = state, {}, weakref.ref(scales, lambda _: _TABLES.pop(key, None))
-    if (table := known[1].get(expert)) is None:
-        table = known[1][expert] = _kernel_table(w if expert is None else w.expert(expert))
-    data, n = layout_cpu.as_rows(data), w.shape[-2]
-    if w.scheme.bits == 8:
-        y = compat.int8_matmul(x, data, table)
-    else:
-        y = compat.int4_matmul_on_cpu(
-            x, data.view(torch.uint8), x.shape[1] // table.shape[0], table
-        )
-    return y if y.shape[1] == n else y[:, :n].contiguous()
+class _Kernel:
+    """torch's kernel, with one weight's codes and tables."""
+
+    def __init__(self, w: QuantizedWeight, data: Tensor) -> None:
+        # Scales that were replaced or edited in place need new tables.
+        scales, zeros = w.scales, w.zeros
+        state = [(t.data_ptr(), compat.version_of(t)) for t in (scales, zeros) if t is not None]
+        known = _TABLES.get(key := id(scales))
+        if known is None or known[0] != state:
+            known = _TABLES[key] = state, {}, weakref.ref(scales, lambda _: _TABLES.pop(key, None))
+        rows = data.view(*w.shape[:-2], -1, data.shape[2])
+        self._w, self._tables = w, known[1]
+        self._rows = rows if w.scheme.bits == 8 else rows.view(torch.uint8)
+
+    def __call__(self, x: Tensor, expert: int | None) -> Tensor:
+        w, x, rows = self._w, _padded(x), self._rows if expert is None else self._rows[expert]
+        if (table := self._tables.get(expert)) is None:
+            table = self._tables[expert] = _kernel_table(w if expert is None else w.expert(expert))
+        if w.scheme.bits == 8:
+            y = compat.int8_matmul(x, rows, table)
+        else:
+            y = compat.int4_matmul_on_cpu(x, rows, x.shape[1] // table.shape[0], table)
+        return y if y.shape[1] == w.shape[-2] else y[:, : w.shape[-2]].contiguous()
 
 
 def _kernel_table(w: QuantizedWeight) -> Tensor:
@@ -126,10 +141,11 @@ def _by_even_groups(values: Tensor, w: QuantizedWeight) -> Tensor:
 def _tiled_product(x: Tensor, w: QuantizedWeight, data: Tensor, bias: Tensor | None) -> Tensor:
     """Where torch only imitates 16-bit arithmetic, float32 is several times faster."""
     is_native = x.dtype == torch.bfloat16 and _multiplies_bfloat16()
-    if (is_native or x.dtype == torch.float32) and w.shape.numel() >= _LARGE:
+    gains = x.itemsize == 2 and not is_native and len(x) > _KERNEL_ROWS
+    if not gains and w.shape.numel() >= _LARGE:
         warn_once(
-            "on a CPU, a prompt dequantizes each weight, which is slower than a dense model's"
-            + ("; a GPU has no such cost" if is_native else "; bfloat16 is faster for short ones")
+            "on a CPU, this product dequantizes its weight, which is slower than dense; "
+            f"bfloat16 avoids that for up to {_KERNEL_ROWS} tokens, and a GPU for any number"
         )
     result, (blocks, block, *_) = x.dtype, data.shape
     x, step = x if is_native else x.float(), max(1, _TILE // block // x.shape[1])

@@ -87,7 +87,7 @@ def test_only_a_large_models_decode_steps_round_to_bfloat16_and_they_say_so():
     model, dense = packed_and_dense("llama", "cpu", hidden_size=512, intermediate_size=512)
     errors.warn_once.cache_clear()
     ids = torch.arange(3, 9)[None]
-    with pytest.warns(UserWarning, match="a prompt dequantizes each weight, which is slower"):
+    with pytest.warns(UserWarning, match="dequantizes its weight, which is slower"):
         assert distance(model(ids).logits, dense(ids).logits) < 1e-5
     with pytest.warns(UserWarning, match="decode steps multiply in bfloat16"):
         assert 1e-4 < distance(model(ids.t()).logits, dense(ids.t()).logits) < 0.02
