@@ -2,9 +2,10 @@ import pytest
 import torch
 from torch import nn
 
+import quantkit
 from quantkit.fusion.modules import RowModules
 from quantkit.hf.attention import band_width
-from tests.causal import VOCABULARY, distance, packed_and_dense
+from tests.causal import VOCABULARY, distance, packed_and_dense, shrunk
 
 
 def is_fused(path):
@@ -58,3 +59,17 @@ def test_a_mask_is_a_band_only_if_every_entry_says_so():
     assert band_width(mask) == 700
     mask[1, 0, 1050, 1800] = False
     assert band_width(mask) is None
+
+
+@pytest.mark.filterwarnings("ignore:quantkit")
+@torch.no_grad()
+def test_a_fused_mlp_keeps_its_layers_compute():
+    mlp, modules = quantkit.quantize_model(shrunk("llama").model.layers[0].mlp), RowModules()
+    x = torch.randn(2, 200, 128)
+    plain = mlp(x)
+    for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj):
+        layer.compute = "fp8"
+    own = mlp(x)
+    with modules.fusing(mlp):
+        assert distance(mlp(x), own) < 0.05 * distance(plain, own)
+    assert is_fused(modules._paths[mlp])
