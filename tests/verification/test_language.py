@@ -1,12 +1,15 @@
+from functools import partial
+
 import pytest
 import torch
 
 import quantkit
-from quantkit import ops
+from quantkit import compat
 from quantkit.calibration import sampling
 from quantkit.checkpoint.sources.source import open_source
 from quantkit.fusion import lowering
 from quantkit.generation import fast_path
+from quantkit.ops.linear import cpu
 from quantkit.verification import language
 from quantkit.verification.quality import divergence
 from tests.language import language_model, write_text
@@ -68,12 +71,13 @@ def test_a_share_estimates_what_keeping_that_weight_at_int8_saves(tmp_path, embe
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_fault_in_one_of_the_matmul_kernels(tmp_path, monkeypatch, dtype, rows, words):
     output, source = quantized(tmp_path, dtype=dtype)
-    right = ops.linear
 
-    def wrong(x, *args, **kwargs):
-        return right(x, *args, **kwargs) * (1.1 if x[..., 0].numel() == rows else 1)
+    def wrong(right, x, *args):
+        return right(x, *args) * (1.1 if len(x) == rows else 1)
 
-    monkeypatch.setattr(ops, "linear", wrong)
+    # bfloat16 takes torch's kernel, and float32 the tiles.
+    monkeypatch.setattr(compat, "int4_matmul_on_cpu", partial(wrong, compat.int4_matmul_on_cpu))
+    monkeypatch.setattr(cpu, "_tiled_product", partial(wrong, cpu._tiled_product))
     assert words in quantkit.verify(output, source, quality=True, device="cpu").faults[0]
 
 
