@@ -40,9 +40,8 @@ class CachedAttention(NoHostReads):
             q, keys, values, mask, dropout, is_causal = map(named.get, _SDPA_ARGUMENTS)
             if not (dropout or is_causal) and (layer := self._layer(q, keys, values, mask)):
                 scale = named.get("scale") or named["query"].shape[-1] ** -0.5
-                return self._attend(layer, named["query"], named["attn_mask"], None, scale, 0.0)[
-                    :, :, None
-                ]
+                y = self._attend(layer, named["query"], named["attn_mask"], None, scale, 0.0)
+                return y[:, :, None]
         return super().__torch_function__(func, types, args, kwargs)
 
     def _layer(self, q: Any, keys: Any, values: Any, mask: Any) -> StaticLayer | None:

@@ -59,9 +59,8 @@ def _run_experts(self: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Ten
     if self.has_gate and not has_norm and (gate := _fused_gate(self)):
         stacks: Any = self.gate_up_proj.packed(), self.down_proj.packed()
         biases: Any = {"gate_up_bias": bias("gate_up_proj"), "down_bias": bias("down_proj")}
-        return ops.moe(hidden, stacks[0], stacks[1], ids, weights, **gate._asdict(), **biases).to(
-            hidden.dtype
-        )
+        y = ops.moe(hidden, stacks[0], stacks[1], ids, weights, **gate._asdict(), **biases)
+        return y.to(hidden.dtype)
     if self.has_gate:
         rows = compat.apply_gate(self, project("gate_up_proj", hidden).flatten(0, 1))
     else:
