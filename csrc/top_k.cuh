@@ -1,7 +1,7 @@
 // The kTopK largest values of each short row, largest first, as a router takes them.
 //
-// A block owns a row, and each thread counts the values that rank before its own. Equal values go by
-// their index.
+// A block owns a row, and each thread counts the values that rank before its own. Equal values go
+// by their index.
 #pragma once
 
 #include "ptx.cuh"

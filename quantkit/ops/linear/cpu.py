@@ -132,9 +132,8 @@ def _by_even_groups(values: Tensor, w: QuantizedWeight) -> Tensor:
     n, k = w.shape
     padded = k + -k % layout_cpu.K_MULTIPLE
     width = math.gcd(padded, max(w.scheme.group_size, 0), 256) if w.scheme.bits == 4 else padded
-    groups = (torch.arange(0, padded, width) // w.scheme.group_width(k)).clamp(
-        max=w.scheme.groups(k) - 1
-    )
+    starts = torch.arange(0, padded, width, device="cpu").clamp(max=k - 1)
+    groups = starts // w.scheme.group_width(k)
     return F.pad(values.t()[groups], (0, -n % layout_cpu.ROW_MULTIPLE))
 
 
