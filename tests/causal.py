@@ -106,7 +106,8 @@ def shrunk(kind, **changes):
             ).eval()
             with torch.no_grad():
                 for parameter in model.parameters():
-                    if parameter.ndim == 1:  # ones and zeros would hide a lost norm or bias
+                    # Ones and zeros would hide a lost norm or bias, and tie a router's scores.
+                    if parameter.ndim == 1 or not parameter.any():
                         parameter.add_(torch.randn_like(parameter) * 0.1)
             decode(model, 2)
             return model

@@ -7,15 +7,18 @@ state in the modules, and while neither that state nor the code has changed.
 import gc
 import operator
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, repeat
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantkit import compat
+from quantkit.fusion.tape import SCALARS
 from quantkit.weak import WeakMethod
 
 _LIBRARIES = sys.stdlib_module_names | {
@@ -24,8 +27,21 @@ _LIBRARIES = sys.stdlib_module_names | {
     "transformers_modules",  # a repository's own model code
 }
 # Whatever these call is their own business, and no part of the model.
-_SEALED = "importlib", "warnings", "logging", "quantkit.ops", "quantkit.fusion"
+_SEALED = "importlib", "warnings", "logging", "quantkit.ops"
 Calls = dict[CodeType, dict[str, Any]]  # the functions that ran, and their globals
+_thread = threading.local()
+
+
+class StandIn:
+    """It does what `function` does, so a guard takes either for the other."""
+
+    function: Any
+
+
+def is_observed() -> bool:
+    """Whether code must run as it is written: for autograd, autocast, a tracer or a watcher."""
+    is_special = torch.is_grad_enabled() or compat.is_any_autocast_enabled()
+    return is_special or compat.is_tracer_active() or getattr(_thread, "is_watching", False)
 
 
 @contextmanager
@@ -45,11 +61,13 @@ def watching_calls(calls: Calls) -> Iterator[None]:
 
     profiler, collects = sys.getprofile(), gc.isenabled()
     gc.disable()  # or other objects' finalizers would seem to be the model's code
+    was_watching, _thread.is_watching = getattr(_thread, "is_watching", False), True
     sys.setprofile(note)
     try:
         yield
     finally:
         sys.setprofile(profiler if callable(profiler) else None)
+        _thread.is_watching = was_watching
         if collects:
             gc.enable()
 
@@ -92,7 +110,7 @@ class Guard:
 
     def _collect(self, values: Iterable[Any]) -> None:
         for value in values:
-            if isinstance(value, _PLAIN) or id(value) in self._seen:
+            if isinstance(value, SCALARS) or id(value) in self._seen:
                 continue
             self._seen.add(id(value))
             if isinstance(value, dict):
@@ -148,7 +166,6 @@ class Guard:
 
 
 _IDLE = compat.IDLE_REGISTRIES | {"_quantkit", "generation_config"}
-_PLAIN = bool, int, float, str, type(None)
 
 
 def _attributes(module: nn.Module) -> list[Any]:
@@ -158,8 +175,9 @@ def _attributes(module: nn.Module) -> list[Any]:
 
 
 def _is_as_good(old: Any, new: Any, read: frozenset[int] | None = None) -> bool:
+    old, new = (x.function if isinstance(x, StandIn) else x for x in (old, new))
     if old is new or type(old) is not type(new):
         return old is new
     if type(old) is Tensor and read is not None and old.untyped_storage().data_ptr() not in read:
         return (old.shape, old.dtype) == (new.shape, new.dtype)
-    return isinstance(old, _PLAIN) and bool(old == new)
+    return isinstance(old, SCALARS) and bool(old == new)

@@ -8,7 +8,7 @@ import inspect
 import math
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, cast
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from quantkit import compat
-from quantkit.fusion.guard import Calls, Guard, foreign_code, watching_calls
+from quantkit.fusion.guard import Calls, Guard, foreign_code, is_observed, watching_calls
 from quantkit.fusion.kernels import RowKernel
 from quantkit.fusion.matmuls import (
     LINEARS,
@@ -28,6 +28,7 @@ from quantkit.fusion.matmuls import (
 )
 from quantkit.fusion.program import Program
 from quantkit.fusion.tape import (
+    SIZE_READS,
     Buffer,
     Node,
     NoHostReads,
@@ -39,7 +40,6 @@ from quantkit.fusion.tape import (
 from quantkit.nn.layers import PackedLayer
 
 _PROBES = (2, 3, 5), (7, 2, 3)  # sizes of the axes that count tokens
-_SIZES = Tensor.size, Tensor.shape.__get__, Tensor.numel, Tensor.__len__, Tensor.stride  # type: ignore[attr-defined]
 
 
 class RowModules:
@@ -50,8 +50,8 @@ class RowModules:
         self._checked_code: set[int] = set()  # in this call: layers share their code
 
     @contextmanager
-    def fusing(self, model: nn.Module) -> Iterator[None]:
-        candidates = (m for m in model.modules() if _takes_only_tensors(cast(Any, type(m))))
+    def fusing(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        candidates = (m for m in modules if _takes_only_tensors(cast(Any, type(m))))
         routed = [module for module in candidates if not compat.is_routed(module)]
         self._checked_code.clear()
         for module in routed:
@@ -81,10 +81,7 @@ class _RowPath:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        is_special = (
-            torch.is_grad_enabled() or compat.is_any_autocast_enabled() or compat.is_tracer_active()
-        )
-        if kwargs or is_special or not _are_rows(args):
+        if kwargs or is_observed() or not _are_rows(args):
             return compat.MODULE_CALL(module, *args, **kwargs)
         key = tuple((x.ndim, x.shape[-1], x.dtype, x.device) for x in args)
         guard, rows = self.known.get(key, (None, None))
@@ -118,7 +115,9 @@ def _are_rows(args: tuple[Any, ...]) -> bool:
 
 class _NoSizeReads(NoHostReads):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _SIZES and not sys._getframe(1).f_globals["__name__"].startswith("quantkit."):
+        if func in SIZE_READS and not sys._getframe(1).f_globals["__name__"].startswith(
+            "quantkit."
+        ):
             raise NotReplayable("it looks at a size")
         return super().__torch_function__(func, types, args, kwargs)
 

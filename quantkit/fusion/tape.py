@@ -18,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 from quantkit import compat
 
 aten: Any = torch.ops.aten
+SCALARS = bool, int, float, str, type(None)
+SIZE_READS = Tensor.size, Tensor.shape.__get__, Tensor.numel, Tensor.__len__, Tensor.stride  # type: ignore[attr-defined]
 
 
 class NotReplayable(Exception):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from quantkit import compat
+from quantkit.fusion.functions import fusing_functions
 from quantkit.fusion.guard import is_library_object
 from quantkit.fusion.modules import RowModules
 from quantkit.fusion.tape import leaves
@@ -106,8 +107,8 @@ class FastPath:
                 output, self.thread.replayed = self.decoder(model, call, is_unchanged)
                 return output
             self.thread.replayed, self.thread.loop = False, None
-            is_long = x.shape[:2].numel() >= _FEWEST_TO_FUSE
-            with self.modules.fusing(model) if is_long else nullcontext():
+            is_long = x.ndim > 1 and x.shape[:2].numel() >= _FEWEST_TO_FUSE
+            with self._fusing(model, x) if is_long else nullcontext():
                 output = run_own_code(model, dict(enumerate(args)) | kwargs)
         is_generating = self.thread.is_trusted or hf_compat.is_sampling_loop(
             compat.caller_of_module()
@@ -117,6 +118,15 @@ class FastPath:
         ):
             decline("it keeps no cache of a kind that transformers defines")
         return output
+
+    @contextmanager
+    def _fusing(self, model: nn.Module, x: Tensor) -> Iterator[None]:
+        modules = list(model.modules())
+        with (
+            self.modules.fusing(modules),
+            fusing_functions(map(type, modules), (len(x), x.shape[1])),
+        ):
+            yield
 
     def _is_in_quiet_loop(self, caller: FrameType) -> bool:
         """Whether only the libraries' code has run in this thread since the model's last step.

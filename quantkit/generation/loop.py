@@ -5,13 +5,16 @@ prepares the next step. Inputs, logits processors and stopping criteria are all 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import Cache
 
 from quantkit.errors import QuantkitError
+from quantkit.generation import fast_path
 from quantkit.hf import compat
 from quantkit.ops.pick_token import pick_token
 
@@ -52,7 +55,7 @@ def run_ahead(on_token: Callable[[int], object]) -> Callable[..., Tensor]:
                 torch.cuda.current_stream(text.device).record_event() if text.is_cuda else None
             )
             # The first step may take seconds to build, so the first token does not wait for it.
-            runs_ahead = start < length < end - 1
+            runs_ahead = start < length < end - 1 and fast_path.is_fast(text)
             if runs_ahead:
                 steps.advance(text[:, : length + 1])
             if arrived:
@@ -84,23 +87,27 @@ class _Steps:
     """Calls the model for one token after another."""
 
     def __init__(self, model: Any, outputs: Any, inputs: dict[str, Any], end: int) -> None:
-        self._model, self.outputs, self._inputs = model, outputs, inputs
-        self._positions: Tensor | None = None
-        given = inputs.get("position_ids")
-        if given is not None and compat.updates_inputs_plainly(model):
-            # Growing the positions and a mask of ones would take eight kernels in each step.
-            later = given[..., -1:] + torch.arange(
-                1, end - given.shape[-1] + 1, device=given.device
-            )
-            self._positions = torch.cat([given, later], -1)
-            self._inputs = inputs | {"position_ids": None, "attention_mask": None}
+        self._model, self.outputs = model, outputs
+        # Growing the positions and the mask would take eight kernels in each step.
+        self._whole: dict[str, Tensor] = {}
+        if compat.updates_inputs_plainly(model):
+            if (given := inputs.get("position_ids")) is not None:
+                later = torch.arange(1, end - given.shape[-1] + 1, device=given.device)
+                self._whole["position_ids"] = torch.cat([given, given[..., -1:] + later], -1)
+            if (mask := inputs.get("attention_mask")) is not None:
+                self._whole["attention_mask"] = F.pad(mask, (0, end - mask.shape[-1]), value=1)
+        self._inputs = inputs | dict.fromkeys(self._whole)
 
     def advance(self, text: Tensor) -> None:
-        inputs = self._inputs = compat.update_inputs(self._model, self.outputs, self._inputs)
-        if self._positions is not None:
-            inputs = inputs | {"position_ids": self._positions[..., : text.shape[1]]}
-        new = 1 if inputs["use_cache"] else None
-        prepared = self._model.prepare_inputs_for_generation(
-            text, next_sequence_length=new, **inputs
-        )
+        self._inputs = compat.update_inputs(self._model, self.outputs, self._inputs)
+        inputs = self._inputs | {k: v[..., : text.shape[1]] for k, v in self._whole.items()}
+        prepare = partial(self._model.prepare_inputs_for_generation, text, **inputs)
+        prepared = prepare(next_sequence_length=1 if inputs["use_cache"] else None)
+        if _has_cache(inputs) and not _has_cache(prepared):
+            # A model that drops its cache, as when long rope sets in, needs the whole text again.
+            prepared = prepare(next_sequence_length=None)
         self.outputs = self._model(**prepared, return_dict=True)
+
+
+def _has_cache(inputs: dict[str, Any]) -> bool:
+    return any(isinstance(value, Cache) for value in inputs.values())

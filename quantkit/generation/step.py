@@ -12,13 +12,12 @@ from quantkit import compat
 from quantkit.fusion.matmuls import put_weights_side_by_side
 from quantkit.fusion.program import Program
 from quantkit.fusion.schedule import ATTEND
-from quantkit.fusion.tape import NotReplayable, Tape
+from quantkit.fusion.tape import SCALARS, NotReplayable, Tape
 from quantkit.generation.attention import CachedAttention
 from quantkit.generation.cache import StaticCache
 from quantkit.hf.attention import attention_through
 
 _MASK = "attention_mask"
-_SCALARS = bool, int, float, str, type(None)
 
 
 class Call(NamedTuple):
@@ -51,14 +50,14 @@ class Call(NamedTuple):
         for name, value in self.arguments.items():
             if isinstance(value, Tensor):
                 value = value.shape[: 1 if value is mask else None], value.dtype, value.device
-            elif not isinstance(value, _SCALARS):
+            elif not isinstance(value, SCALARS):
                 value = type(value)
             parts.append((name, value))
         return tuple(parts)
 
     def check_understood(self) -> None:
         for name, value in self.arguments.items():
-            if not (isinstance(value, (Tensor, *_SCALARS)) or value is self.cache):
+            if not (isinstance(value, (Tensor, *SCALARS)) or value is self.cache):
                 raise NotReplayable(f"its argument {name} is a {type(value).__name__}")
             if isinstance(value, Tensor) and value.device != self.device:
                 raise NotReplayable(f"its argument {name} is on another device")
@@ -113,7 +112,7 @@ class Step:
         self.cache.is_read_whole = any(tape.view(t.keys).buffer not in written for t in layers)
         parts, self._structure = compat.tree_flatten(output)
         for part in parts:
-            if not (isinstance(part, (Tensor, *_SCALARS)) or part is self.cache.twin):
+            if not (isinstance(part, (Tensor, *SCALARS)) or part is self.cache.twin):
                 raise NotReplayable(f"it returns a {type(part).__name__}")
         self._parts = [Tensor if isinstance(part, Tensor) else part for part in parts]
         outputs = [tape.view(part) for part in parts if isinstance(part, Tensor)]
@@ -182,6 +181,8 @@ class Step:
                 graph.capture_begin(capture_error_mode="thread_local")
                 try:
                     self._outputs = self.program.run()
+                except RuntimeError as error:  # the program has run once, so capture is the cause
+                    raise NotReplayable(f"one of its ops cannot be captured ({error})") from None
                 finally:
                     graph.capture_end()
         self._graph = graph

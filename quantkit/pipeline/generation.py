@@ -131,7 +131,7 @@ def _run(
         options["tokenizer"] = tokenizer
     mode = settings.get_generation_mode()
     is_plain = mode in ("greedy_search", "sample") and "tokenizer" not in options
-    if is_plain and fast_path.is_fast(ids) and not model.config.is_encoder_decoder:
+    if is_plain and not model.config.is_encoder_decoder:
         model.generate(ids, settings, custom_generate=run_ahead(output.add), **options)
     elif (settings.num_beams or 1) == 1:
         model.generate(ids, settings, [output.check], streamer=output, **options)

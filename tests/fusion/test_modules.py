@@ -48,9 +48,21 @@ def test_only_what_treats_each_token_alike_is_fused(behaviour, device, monkeypat
         torch.randn(4, 9, 16, device=device),
         torch.randn(30, 3, 32, device=device)[..., 16:].transpose(0, 1),
     ):
-        with modules.fusing(module):
+        with modules.fusing([module]):
             torch.testing.assert_close(module(x), BEHAVIOURS[behaviour](x))
     assert is_fused(modules._paths[module]) == (behaviour == "each token alike")
+
+
+@pytest.mark.filterwarnings("ignore:quantkit")
+@torch.no_grad()
+def test_a_patch_inside_a_fused_module_runs_each_time(monkeypatch):
+    mlp, modules = quantkit.quantize_model(shrunk("llama").model.layers[0].mlp), RowModules()
+    x, gains = torch.randn(2, 9, 128), [1]
+    monkeypatch.setattr(type(mlp.act_fn), "forward", lambda self, x: x.exp() * gains[0] + 1)
+    for gains[0] in (1, 2):
+        own = mlp(x)
+        with modules.fusing(mlp.modules()):
+            torch.testing.assert_close(mlp(x), own)
 
 
 def test_a_mask_is_a_band_only_if_every_entry_says_so():
@@ -70,6 +82,6 @@ def test_a_fused_mlp_keeps_its_layers_compute():
     for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj):
         layer.compute = "fp8"
     own = mlp(x)
-    with modules.fusing(mlp):
+    with modules.fusing(mlp.modules()):
         assert distance(mlp(x), own) < 0.05 * distance(plain, own)
     assert is_fused(modules._paths[mlp])

@@ -18,7 +18,7 @@ SAMPLE = {
         "bloom": 0,
         "mamba": 0,
     },
-    **dict.fromkeys(("gpt_neo", "xlnet", "recurrent_gemma")),
+    **dict.fromkeys(("gpt_neo", "xlnet", "recurrent_gemma", "git")),
 }
 KINDS = causal.KINDS if os.environ.get("QUANTKIT_TEST_ALL_MODELS") else SAMPLE
 STEPS = 7
@@ -27,7 +27,8 @@ _FLOAT32_ONLY = ("xlnet",)  # as in plain transformers
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", KINDS)
-def test_logits_and_greedy_tokens_are_the_dense_twins(kind, fast, recwarn):
+def test_logits_and_greedy_tokens_are_the_dense_twins(kind, fast, recwarn, monkeypatch):
+    monkeypatch.setattr("quantkit.generation.fast_path._FEWEST_TO_FUSE", 2)  # prompts too
     dtype, tolerance = (torch.float32, 1e-4) if fast == "cpu" else (torch.float16, 0.02)
     if kind in _FLOAT32_ONLY:
         dtype = torch.float32

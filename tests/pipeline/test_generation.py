@@ -66,6 +66,21 @@ def test_in_16_bits_each_token_is_the_unfused_models_best_to_rounding(name, sett
     assert (logits.max(1).values - chosen).max() < 0.05 * logits.std()
 
 
+def test_a_model_that_drops_its_cache_sees_the_whole_text_again(device):
+    """Phi-3 does so when long rope sets in. transformers 5.17 then gives it one token alone."""
+    rope = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 8, long_factor=[4.0] * 8)
+    settings = dict(rope_parameters=rope, original_max_position_embeddings=12)
+    model = packed_model("Phi3ForCausalLM", device, **settings)
+    assert quantkit.generate(model, PROMPT, 20).token_ids == own_tokens(model, use_cache=False)
+
+
+@pytest.mark.gpu
+def test_float32_experts_run_without_a_graph():
+    model = packed_model("MixtralForCausalLM", "cuda")
+    result = quantkit.generate(model, PROMPT, 20)
+    assert result.token_ids == own_tokens(model) and not result.cuda_graph
+
+
 def test_sampling_follows_transformers_and_the_seed(device):
     model = packed_model(device=device)
     options = {"temperature": 3.0, "top_k": 30, "top_p": 0.95}
