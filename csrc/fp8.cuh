@@ -7,6 +7,7 @@
 
 #include "linear_tile.cuh"
 #include "reduce.cuh"
+#include "wgmma.cuh"
 
 namespace quantkit {
 
@@ -72,43 +73,48 @@ template <class P, int kChannels> struct Fp8Fragments {
   static constexpr int kGroups = W::kGroup ? 128 / W::kGroup : 1, kGroupSteps = 4 / kGroups;
   static constexpr float kGain = 0x1p9f;
 
-  Vec<u32, 4> a[4];
-  typename W::Scale scales[kGroups][2];
+  Vec<u32, 4> words[2], a[4];
+  Scaling<typename P::T, W> groups[kGroups];
 
-  // The lines hold inputs from `k` on. In shared memory, the first is at `lines`.
-  __device__ void load(const ChannelTile<P, kChannels>& tile, const W& weight, u32 lines,
-                       u32 tile_offset, int k) {
-    u32 zeros[kGroups][2];
+  // In shared memory, the first line is at `lines`.
+  __device__ void load(ChannelTile<P, kChannels>& tile, const W& weight, u32 lines,
+                       u32 tile_offset) {
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      const int n = tile.channel(i % 2), group = min(int(W::group_of(k)) + i / 2, W::kGroups - 1);
-      if constexpr (W::kGroup) scales[i / 2][i % 2] = weight.scale(n, group);
-      zeros[i / 2][i % 2] = weight.zero(n, group) * 0x01010101;
-    }
+    for (int line = 0; line < 2; ++line)
+      words[line] = tile.load_words(lines + line * 32 * kChannels, tile_offset, 0);
 #pragma unroll
-    for (int line = 0; line < 2; ++line) {
-      const Vec<u32, 4> words = tile.load_words(lines + line * 32 * kChannels, tile_offset, 0);
+    for (int group = 0; group < kGroups; ++group) groups[group] = tile.next_group(weight);
+  }
+
+  // Makes a[step].
+  __device__ void convert(int step) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int step = 2 * line + i / 4, channel = i % 2, nibble = i / 2 % 2;
-        const u32 codes = words[i / 4 * 2 + channel] >> 4 * nibble & 0x0f0f0f0f;
-        a[step][i % 4] = centered(codes, zeros[step / kGroupSteps][channel]);
-      }
+    for (int i = 0; i < 4; ++i) {
+      const int channel = i % 2;
+      const u32 word = words[step / 2][step % 2 * 2 + channel];
+      a[step][i] = centered(word, i / 2, groups[step / kGroupSteps].zeros, channel);
+      pin(a[step][i]);
     }
   }
 
   // `sums` += `partial`, the sums over one group, times that group's scales.
   template <int kCount> __device__ void add(int group, const float* partial, float* sums) const {
-    const float factors[2] = {W::kGroup ? float(scales[group][0]) : 1.f,
-                              W::kGroup ? float(scales[group][1]) : 1.f};
+    const float factors[2] = {W::kGroup ? groups[group].factor(0) : 1.f,
+                              W::kGroup ? groups[group].factor(1) : 1.f};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[i] = fmaf(partial[i], factors[i / 2 % 2], sums[i]);
   }
 
  private:
-  // Four times code - zero, as sign and magnitude.
-  __device__ static u32 centered(u32 codes, u32 zeros) {
-    return __vabsdiffu4(codes, zeros) | ~(codes + (0x80808080 - zeros)) & 0x80808080;
+  // code - zero for a word's four lower or upper nibbles, as sign and magnitude.
+  __device__ static u32 centered(u32 word, bool upper, u32 both_zeros, int channel) {
+    const u32 codes = word >> 4 * upper & 0x0f0f0f0f;
+    if constexpr (W::kZeros) {
+      const u32 zeros = __byte_perm(both_zeros, 0, channel ? 0x2222 : 0x0000);
+      return __vabsdiffu4(codes, zeros) | ~(codes + (0x80808080 - zeros)) & 0x80808080;
+    } else {  // a code's top bit says whether it reaches the midpoint
+      return __vabsdiffu4(codes, 0x08080808) | ~(upper ? word : word << 4) & 0x80808080;
+    }
   }
 };
 

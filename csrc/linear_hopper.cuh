@@ -277,24 +277,25 @@ class HopperBlock {
 
   // Each group's sums are scaled as they arrive. They take registers of their own, so a wide tile
   // has them for half its tokens at a time. Meanwhile, another warpgroup has the tensor cores.
-  __device__ void multiply_fp8(int warp, int slice, Ring& ring, const Tile& tile, Tokens tokens,
+  __device__ void multiply_fp8(int warp, int slice, Ring& ring, Tile& tile, Tokens tokens,
                                float (&sums)[4 * kFragments]) const {
     using Fragments = Fp8Fragments<P, kChannels>;
     constexpr int kRuns = kTokens > 128 ? 2 : 1, kRunSums = kTokens / kRuns / 2;
     constexpr int kRounds = kRuns * Fragments::kGroups;
     // Where registers allow, the next fragments are made while the tensor cores work.
     constexpr bool kAhead = kRuns == 1 && kConsumers == 2;
+    // A wide tile has none to spare, but makes its last two while the first two are multiplied.
+    constexpr int kEarly = kRuns == 2 && Fragments::kGroups == 1 ? 2 : 4;
     static_assert(kPanels == 1);
-    const auto load = [&](Fragments& fragments, int step) {
+    const auto load = [&](Fragments& fragments) {
       wait_for_phase(full(ring.stage), ring.parity);
       fragments.load(tile, args_.linear.weight,
-                     stage_address(ring.stage) + slice * kSliceBytes + kTokenBytes, 16 * warp,
-                     128 * ((first_part_ + slice) * kSteps + step));
+                     stage_address(ring.stage) + slice * kSliceBytes + kTokenBytes, 16 * warp);
 #pragma unroll
-      for (int i = 0; i < 16; ++i) pin(fragments.a[i / 4][i % 4]);
+      for (int i = 0; i < kEarly; ++i) fragments.convert(i);
     };
     float partial[kRunSums] = {};
-    const auto multiply_stage = [&](const Fragments& fragments, auto meanwhile) {
+    const auto multiply_stage = [&](Fragments& fragments, auto meanwhile) {
       const u32 stage = ring.stage;
       ring.advance();
 #pragma unroll
@@ -305,8 +306,10 @@ class HopperBlock {
         wgmma_fence();
         wgmma<e4m3, 2 * kRunSums, false>(partial, fragments.a[k], b + 2 * k);
 #pragma unroll
-        for (int i = 1; i < Fragments::kGroupSteps; ++i)
+        for (int i = 1; i < Fragments::kGroupSteps; ++i) {
+          if (round == 0 && i >= kEarly) fragments.convert(i), wgmma_fence();
           wgmma<e4m3, 2 * kRunSums>(partial, fragments.a[k + i], b + 2 * (k + i));
+        }
         wgmma_commit();
         if (round == kRounds - 1) meanwhile();
         wgmma_wait<0>();
@@ -318,17 +321,17 @@ class HopperBlock {
     };
     Fragments even, odd;
     if constexpr (kAhead) {
-      load(even, 0);
+      load(even);
 #pragma unroll 1
       for (int step = 2; step < kSteps; step += 2) {
-        multiply_stage(even, [&] { load(odd, step - 1); });
-        multiply_stage(odd, [&] { load(even, step); });
+        multiply_stage(even, [&] { load(odd); });
+        multiply_stage(odd, [&] { load(even); });
       }
-      if constexpr (kSteps % 2 == 0) multiply_stage(even, [&] { load(odd, kSteps - 1); });
+      if constexpr (kSteps % 2 == 0) multiply_stage(even, [&] { load(odd); });
       multiply_stage(kSteps % 2 ? even : odd, [] {});
     } else {
 #pragma unroll 1
-      for (int step = 0; step < kSteps; ++step) load(even, step), multiply_stage(even, [] {});
+      for (int step = 0; step < kSteps; ++step) load(even), multiply_stage(even, [] {});
     }
     const float* scales = args_.linear.x_scales + tokens.first + threadIdx.x % 4 * 2;
 #pragma unroll

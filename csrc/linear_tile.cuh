@@ -59,6 +59,24 @@ template <class P, int kChannels> class ChannelTile {
     return load_matrices(lines + swizzled_offset(channel / W::kLineChannels, first_chunk + 2 * i));
   }
 
+  // The scales and zero points of the lane's channels, one group further on.
+  __device__ const Scaling<T, W>& next_group(const W& weight) {
+    if constexpr (W::kGroup) {
+      if (taken_ % 4 == 0) {
+        held_ = fetched_groups();
+        fetch_groups(weight);
+      }
+      const auto take = [&](auto held) {
+        return bit_cast<decltype(held)>(__shfl_sync(kWholeWarp, bit_cast<u32>(held), taken_, 4));
+      };
+      scaling_.scale = take(held_.scale);
+      if constexpr (Scaling<T, W>::kSplitScale) scaling_.scale_rest = take(held_.scale_rest);
+      if constexpr (W::kZeros) scaling_.zeros = take(held_.zeros);
+      ++taken_;
+    }
+    return scaling_;
+  }
+
   // The four fragments of the next line. `odd` is the line's parity, known when compiling.
   __device__ void dequantize(const W& weight, u32 lines, u32 tile_offset, bool odd,
                              Vec<u32, 4> (&a)[4]) {
@@ -131,20 +149,6 @@ template <class P, int kChannels> class ChannelTile {
   __device__ Scaling<T, W> fetched_groups() const {
     const u32 zeros = fetched_zeros_[0] | fetched_zeros_[1] << 16;
     return Scaling<T, W>::of(fetched_scales_[0], fetched_scales_[1], zeros);
-  }
-
-  __device__ void next_group(const W& weight) {
-    if (taken_ % 4 == 0) {
-      held_ = fetched_groups();
-      fetch_groups(weight);
-    }
-    const auto take = [&](auto held) {
-      return bit_cast<decltype(held)>(__shfl_sync(kWholeWarp, bit_cast<u32>(held), taken_, 4));
-    };
-    scaling_.scale = take(held_.scale);
-    if constexpr (Scaling<T, W>::kSplitScale) scaling_.scale_rest = take(held_.scale_rest);
-    if constexpr (W::kZeros) scaling_.zeros = take(held_.zeros);
-    ++taken_;
   }
 
   int channel_, expert_start_, group_;

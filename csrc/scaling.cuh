@@ -33,6 +33,11 @@ template <class T, class W> struct Scaling {
     }
   }
 
+  __device__ float factor(int channel) const {
+    const float most = channel ? scale.y : scale.x;
+    return kSplitScale ? most + float(channel ? scale_rest.y : scale_rest.x) : most;
+  }
+
   // Pair j of a word of channel 0 or 1.
   __device__ u32 operands(int channel, u32 word, int j) const {
     if constexpr (!W::kGroup) {

@@ -109,6 +109,10 @@ class _Fusing(StandIn):
         self._state = function if isinstance(function, nn.Module) else nn.Module()
         self.plans: dict[object, tuple[Guard, _Plan | None]] = {}
 
+    def __getattr__(self, name: str) -> Any:
+        """Model code may bind a function as a method, or look at its name."""
+        return getattr(self.function, name)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not (counts := _thread.counts) or is_observed():
             return self.function(*args, **kwargs)
