@@ -26,6 +26,7 @@ from quantkit.methods.gptq import FactoredHessian, Rounded, round_calibrated
 
 _MAX_TOKEN_NORM = 3.0  # times the median. Attention sinks are hundreds of times larger.
 _EMPHASIS = 4.0, 100.0  # the least and the most that a position counts for, if more than once
+_LIKENESS_WEIGHT = 0.25  # the dampings were tuned on text, whose tokens are not independent either
 
 
 class BlockCalibration:
@@ -169,7 +170,7 @@ class BlockCalibration:
                 with suppress(StopForward):
                     self._run(self.quantized, number)
         self.model.check_finite(self.model.keys(self.index), self.ranks.add_up(hessian))
-        tokens = sum(self.ranks.gather(sum(map(len, inputs.values()))))
+        tokens = self._samples(inputs)
         refit, cross = (
             FactoredHessian(hessian, tokens, gptq.REFIT_DAMPING),
             self.ranks.add_up(cross),
@@ -180,6 +181,24 @@ class BlockCalibration:
         }
         del refit
         return FactoredHessian(hessian, tokens, gptq.INPUT_DAMPING), targets
+
+    def _samples(self, inputs: Mapping[int, Tensor]) -> int:
+        """How many tokens a stage's inputs are worth, over all ranks."""
+        tokens = sum(self.ranks.gather(sum(map(len, inputs.values()))))
+        pictures = [x for number, x in inputs.items() if _is_picture(self.batches[number])]
+        mine = [
+            tuple(m.cpu() for m in torch.var_mean(x.float(), 0, correction=0)) for x in pictures
+        ]
+        moments = [pair for share in self.ranks.gather(mine) for pair in share]
+        if len(moments) < 2:
+            return tokens
+        within, means = map(torch.stack, zip(*moments, strict=True))
+        between = means.var(0).sum()
+        likeness = float((between / (between + within.mean(0).sum())).nan_to_num())
+        # In late blocks a picture's patches are much alike, so a Hessian that trusted their number
+        # would fit these pictures alone. This is the design effect of a cluster sample, in which
+        # products of inputs correlate as the square of what inputs do.
+        return round(tokens / (1 + _LIKENESS_WEIGHT * likeness**2 * (tokens / len(moments) - 1)))
 
     def _round_stage(
         self, stage: list[str], packings: Mapping[str, Packing], outputs: Mapping[str, Sensitivity]
@@ -252,6 +271,12 @@ class BlockCalibration:
         mine = [part.cpu() for part in round_some(slice(start, stop))] if stop > start else []
         parts = [Rounded(*found) for found in self.ranks.gather(mine) if found]
         return Rounded(*(part.to(self.model.device) for part in Rounded.cat(parts)))
+
+
+def _is_picture(batch: Batch) -> bool:
+    """With no text beside it."""
+    names = batch.inputs.keys()
+    return "pixel_values" in names and names.isdisjoint({"input_ids", "decoder_input_ids"})
 
 
 def _emphasis(energies: Sequence[Tensor]) -> Tensor:

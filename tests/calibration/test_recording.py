@@ -9,6 +9,7 @@ from PIL import Image
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.calibration import block
 from quantkit.calibration.blockwise import BlockModel
 from tests import zoo
 from tests.language import add_tokenizer, dense_copy, write_text
@@ -80,6 +81,30 @@ def test_other_kinds_of_model_beat_rounding(name, data, unreached, tmp_path, dev
     assert quantkit.verify(tmp_path / "ours", source, device="cpu").faults == []
     ours, plain = (distance(model, tmp_path / folder, held_out) for folder in ("ours", "plain"))
     assert ours < 0.6 * plain
+
+
+def test_a_pictures_patches_count_for_less_the_more_alike_they_are(tmp_path, monkeypatch):
+    _, source = saved(tmp_path, "ViTForImageClassification")
+    folder, counts, factor = images(tmp_path, source)[0], [], block.FactoredHessian
+
+    def note(hessian, samples, damping):
+        counts.append(samples)
+        return factor(hessian, samples, damping)
+
+    def first_layers_samples(side):
+        counts.clear()
+        for path in folder.iterdir():
+            path.unlink()
+        grids = np.random.default_rng(0).integers(256, size=(8, side, side, 3), dtype=np.uint8)
+        for number, grid in enumerate(grids):
+            Image.fromarray(grid).save(folder / f"{number}.png")
+        options = dict(method="gptq", calibration=folder, device="cpu")
+        quantkit.quantize_checkpoint(source, tmp_path / f"side-{side}", **options)
+        return counts[0]
+
+    monkeypatch.setattr(block, "FactoredHessian", note)
+    plain, noisy = first_layers_samples(1), first_layers_samples(16)
+    assert 8 <= plain < 0.8 * noisy
 
 
 def test_a_model_too_large_to_hold_gives_the_same_weights(tmp_path, monkeypatch):
