@@ -333,6 +333,7 @@ class HopperBlock {
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step) load(even), multiply_stage(even, [] {});
     }
+    tile.fetch_affine(args_.linear, 0);
     const float* scales = args_.linear.x_scales + tokens.first + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {

@@ -42,6 +42,11 @@ template <class P, int kChannels> class ChannelTile {
     group_ = W::group_of(64 * first_line), taken_ = 0;
     fetch_groups(args.weight);
     if constexpr (!W::kGroup) scaling_ = fetched_groups();
+    if constexpr (!P::kFp8) fetch_affine(args, expert);
+  }
+
+  // `write` needs this. With fp8 it comes after the sums, which leave no register for it.
+  __device__ void fetch_affine(const LinearArgs<T, W>& args, int expert) {
     affine_[0] = {args, expert, channel_}, affine_[1] = {args, expert, channel_ + kPartner};
   }
 

@@ -18,7 +18,7 @@ SAMPLE = {
         "bloom": 0,
         "mamba": 0,
     },
-    **dict.fromkeys(("gpt_neo", "xlnet", "recurrent_gemma", "git")),
+    **dict.fromkeys(("gpt_neo", "xlnet", "recurrent_gemma")),
 }
 KINDS = causal.KINDS if os.environ.get("QUANTKIT_TEST_ALL_MODELS") else SAMPLE
 STEPS = 7

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
 import quantkit
-from tests.causal import own_code
+from tests.causal import own_code, packed_and_dense
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
 SIZES = dict(vocab_size=64, hidden_size=64, intermediate_size=96, num_hidden_layers=2)
@@ -72,6 +72,11 @@ def test_a_model_that_drops_its_cache_sees_the_whole_text_again(device):
     settings = dict(rope_parameters=rope, original_max_position_embeddings=12)
     model = packed_model("Phi3ForCausalLM", device, **settings)
     assert quantkit.generate(model, PROMPT, 20).token_ids == own_tokens(model, use_cache=False)
+
+
+def test_a_model_that_reads_its_mask_keeps_it(device):
+    model, _ = packed_and_dense("git", device)
+    assert quantkit.generate(model, PROMPT, 20).token_ids == own_tokens(model)
 
 
 @pytest.mark.gpu
