@@ -18,7 +18,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from quantkit.fusion.guard import Calls, Guard, StandIn, foreign_code, is_observed, watching_calls
+from quantkit.fusion.guard import (
+    Calls,
+    Guard,
+    StandIn,
+    foreign_code,
+    is_library,
+    is_observed,
+    watching_calls,
+)
 from quantkit.fusion.kernels import RowKernel
 from quantkit.fusion.lowering import is_understood
 from quantkit.fusion.program import Program
@@ -41,8 +49,8 @@ _users = Counter[str]()
 
 @contextmanager
 def fusing_functions(classes: Iterable[type], counts: Counts) -> Iterator[None]:
-    """For the functions that are defined beside these classes."""
-    homes = {cls.__module__ for cls in classes} & sys.modules.keys()
+    """For the functions that are defined beside these classes. A user's own are left alone."""
+    homes = set(filter(is_library, {cls.__module__ for cls in classes} & sys.modules.keys()))
     homes = {home for home in homes if not home.startswith(("torch.", "quantkit."))}
     with _lock:
         for home in homes:

@@ -77,14 +77,18 @@ def foreign_code(module: nn.Module, calls: Calls) -> str | None:
     names = [f"{scope.get('__name__')}.{code.co_qualname}" for code, scope in calls.items()]
     hooks = compat.forward_hooks(module)
     names += [f"{getattr(h, '__module__', None)}.{getattr(h, '__qualname__', h)}" for h in hooks]
-    return next((name for name in names if name.partition(".")[0] not in _LIBRARIES), None)
+    return next((name for name in names if not is_library(name)), None)
+
+
+def is_library(dotted_name: str) -> bool:
+    return dotted_name.partition(".")[0] in _LIBRARIES
 
 
 def is_library_object(value: object) -> bool:
     """Whether using it runs no code of the user's: by its class, or through what it was given."""
     parts = getattr(value, "__dict__", {}).values()
     owners = type(value), *(part for part in parts if callable(part))
-    return all(str(getattr(o, "__module__", "")).partition(".")[0] in _LIBRARIES for o in owners)
+    return all(is_library(str(getattr(o, "__module__", ""))) for o in owners)
 
 
 class Guard:

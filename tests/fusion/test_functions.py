@@ -84,3 +84,12 @@ def test_only_what_serves_any_length_is_fused(body, device, runs, monkeypatch):
             other.submit(torch.no_grad()(home.function), x.clone(), t).result()
             torch.testing.assert_close(home.function(x, t), expected, check_stride=True)
     assert len(runs) == 2 * (body in FUSED)
+
+
+def test_the_globals_beside_a_users_class_stay_as_they_are():
+    class Own:
+        pass
+
+    before = assert_same
+    with fusing_functions([Own], (1, 512)):
+        assert assert_same is before
