@@ -30,7 +30,7 @@ from quantkit.fusion.guard import (
 from quantkit.fusion.kernels import RowKernel
 from quantkit.fusion.lowering import is_understood
 from quantkit.fusion.program import Program
-from quantkit.fusion.tape import SCALARS, SIZE_READS, NoHostReads, NotReplayable, Tape
+from quantkit.fusion.tape import SCALARS, NoHostReads, NotReplayable, Tape, model_reads_a_size
 
 # Marks for the axes that count a call's sequences and their tokens. They index a `Counts`.
 _BATCH, _LENGTH = -2, -1
@@ -161,7 +161,7 @@ class _SizeReads(NoHostReads):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
-        if func not in SIZE_READS or sys._getframe(1).f_globals["__name__"].startswith("quantkit."):
+        if not model_reads_a_size(func):
             return result
         if isinstance(result, tuple):
             return _Shape(result, self.seen)

@@ -6,7 +6,6 @@ the same kernels. Those then serve any number of tokens.
 
 import inspect
 import math
-import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,13 +27,13 @@ from quantkit.fusion.matmuls import (
 )
 from quantkit.fusion.program import Program
 from quantkit.fusion.tape import (
-    SIZE_READS,
     Buffer,
     Node,
     NoHostReads,
     NotReplayable,
     Tape,
     View,
+    model_reads_a_size,
     replace_leaves,
 )
 from quantkit.nn.layers import PackedLayer
@@ -115,9 +114,7 @@ def _are_rows(args: tuple[Any, ...]) -> bool:
 
 class _NoSizeReads(NoHostReads):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in SIZE_READS and not sys._getframe(1).f_globals["__name__"].startswith(
-            "quantkit."
-        ):
+        if model_reads_a_size(func):
             raise NotReplayable("it looks at a size")
         return super().__torch_function__(func, types, args, kwargs)
 

@@ -5,6 +5,7 @@ two ways to spell one reshape give the same tape.
 """
 
 import math
+import sys
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from quantkit import compat
 
 aten: Any = torch.ops.aten
 SCALARS = bool, int, float, str, type(None)
-SIZE_READS = Tensor.size, Tensor.shape.__get__, Tensor.numel, Tensor.__len__, Tensor.stride  # type: ignore[attr-defined]
+_SIZE_READS = Tensor.size, Tensor.shape.__get__, Tensor.numel, Tensor.__len__, Tensor.stride  # type: ignore[attr-defined]
 
 
 class NotReplayable(Exception):
@@ -265,6 +266,13 @@ class NoHostReads(TorchFunctionMode):
         if func in (Tensor.tolist, Tensor.numpy):
             raise NotReplayable("it reads numbers on the host during a step")
         return func(*args, **kwargs or {})
+
+
+def model_reads_a_size(func: Any) -> bool:
+    """For a `__torch_function__`: whether `func` reads a size, for other code than ours."""
+    return func in _SIZE_READS and not sys._getframe(2).f_globals["__name__"].startswith(
+        "quantkit."
+    )
 
 
 def _targets(written: list[tuple[int, str]], args: Any, kwargs: Any) -> list[Any]:
