@@ -2,7 +2,7 @@
 //
 // A byte below 16, read as an e4m3, is byte * 2^-9, because the subnormal numbers and the first
 // normal ones share one step. So code - zero is an exact operand. A group's scale multiplies the
-// group's fp32 sum, and the weights lose nothing.
+// group's sum, and the weights lose nothing.
 #pragma once
 
 #include "linear_tile.cuh"
@@ -71,38 +71,30 @@ template <class P, int kChannels> struct Fp8Fragments {
   using W = typename P::W;
   static_assert(W::kBits == 4);
   static constexpr int kGroups = W::kGroup ? 128 / W::kGroup : 1, kGroupSteps = 4 / kGroups;
-  static constexpr float kGain = 0x1p9f;
 
-  Vec<u32, 4> words[2], a[4];
+  Vec<u32, 4> a[4];
   Scaling<typename P::T, W> groups[kGroups];
 
   // In shared memory, the first line is at `lines`.
   __device__ void load(ChannelTile<P, kChannels>& tile, const W& weight, u32 lines,
                        u32 tile_offset) {
+    Vec<u32, 4> words[2];
 #pragma unroll
     for (int line = 0; line < 2; ++line)
-      words[line] = tile.load_words(lines + line * 32 * kChannels, tile_offset, 0);
+      words[line] = tile.load_words(lines + line * 32 * kChannels, tile_offset)[0];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) groups[group] = tile.next_group(weight);
-  }
-
-  // Makes a[step].
-  __device__ void convert(int step) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int channel = i % 2;
+    for (int i = 0; i < 16; ++i) {
+      const int step = i / 4, channel = i % 2;
       const u32 word = words[step / 2][step % 2 * 2 + channel];
-      a[step][i] = centered(word, i / 2, groups[step / kGroupSteps].zeros, channel);
-      pin(a[step][i]);
+      a[step][i % 4] = centered(word, i / 2 % 2, groups[step / kGroupSteps].zeros, channel);
+      pin(a[step][i % 4]);
     }
   }
 
-  // `sums` += `partial`, the sums over one group, times that group's scales.
-  template <int kCount> __device__ void add(int group, const float* partial, float* sums) const {
-    const float factors[2] = {W::kGroup ? groups[group].factor(0) : 1.f,
-                              W::kGroup ? groups[group].factor(1) : 1.f};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] = fmaf(partial[i], factors[i / 2 % 2], sums[i]);
+  __device__ float scale(int group, int channel) const {
+    return W::kGroup ? groups[group].factor(channel) : 1.f;
   }
 
  private:
@@ -116,6 +108,67 @@ template <class P, int kChannels> struct Fp8Fragments {
       return __vabsdiffu4(codes, 0x08080808) | ~(upper ? word : word << 4) & 0x80808080;
     }
   }
+};
+
+// A lane's sums over kInputs inputs, for its two channels and a tile's tokens.
+//
+// They are pairs of f16, which halves the registers and instructions that scaling each group takes.
+// That adds an error of 0.1 to 0.2%, where rounding x to e4m3 has added 2.7%. For the sake of
+// f16's range, a channel's scales are multiplied by its gain, a power of two, which drops whenever
+// a scale would pass kLargestScale.
+template <int kTokens, int kInputs> class Fp8Sums {
+  // One product is at most 448 * 15 * 2^-9, so a sum stays under 53760.
+  static constexpr float kLargestScale = 4096.f / kInputs;
+
+ public:
+  static constexpr int kPairs = kTokens / 4;  // even ones are the first channel's
+
+  // Gives the scales that `add` applies to the two channels.
+  __device__ void set_scales(const Vec<f32, 2>& scales) {
+    const float largest = fmaxf(fabsf(scales[0]) * gains_[0], fabsf(scales[1]) * gains_[1]);
+    if (largest > kLargestScale) make_room(scales);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) scales_[i] = __float2half2_rn(scales[i] * gains_[i]);
+  }
+
+  __device__ void add(const u32 (&group_sums)[kPairs]) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i)
+      pairs_[i] = __hfma2(bit_cast<Pair<f16>>(group_sums[i]), scales_[i % 2], pairs_[i]);
+  }
+
+  // The sums as the 16-bit wgmma would have left them. `x_scales` starts at the tile's first token.
+  template <class T> __device__ void widen(const float* x_scales, float* sums) const {
+    const float losses[2] = {__fdividef(0x1p9f, gains_[0]), __fdividef(0x1p9f, gains_[1])};
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      const float sum = float(i % 2 ? pairs_[i / 2].y : pairs_[i / 2].x);
+      const float x_scale = x_scales[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
+      sums[i] = sum * (losses[i / 2 % 2] / kSumGain<T>) * x_scale;
+    }
+  }
+
+ private:
+  __device__ static float leading_bit(float x) {
+    return __uint_as_float(__float_as_uint(x) & 0x7f800000);
+  }
+
+  // For scales at least twice as large as these, so that it is seldom needed again.
+  __device__ void make_room(const Vec<f32, 2>& scales) {
+#pragma unroll
+    for (int channel = 0; channel < 2; ++channel) {
+      const float fitting =
+          __fdividef(leading_bit(kLargestScale / 4), leading_bit(scales[channel]));
+      const float gain = fminf(fitting, gains_[channel]);
+      const Pair<f16> drop = __float2half2_rn(__fdividef(gain, gains_[channel]));
+#pragma unroll
+      for (int i = channel; i < kPairs; i += 2) pairs_[i] = __hmul2(pairs_[i], drop);
+      gains_[channel] = gain;
+    }
+  }
+
+  Pair<f16> pairs_[kPairs] = {}, scales_[2];
+  float gains_[2] = {0x1p64f, 0x1p64f};
 };
 
 }  // namespace quantkit

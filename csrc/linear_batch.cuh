@@ -72,9 +72,10 @@ __global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const typenam
       fetch(step + kStages - 1);
       Vec<u32, 4> a[2][4];
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        tiles[i].dequantize(args.weight, stage(step) + kTokens * 128, warp_offset + 16 * i, odd,
-                            a[i]);
+      for (int i = 0; i < 2; ++i) {
+        const auto words = tiles[i].load_words(stage(step) + kTokens * 128, warp_offset + 16 * i);
+        tiles[i].dequantize(args.weight, words, odd, a[i]);
+      }
 #pragma unroll
       for (int half = 0; half < 2; ++half)
 #pragma unroll

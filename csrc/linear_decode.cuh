@@ -16,15 +16,13 @@ template <class T, class W> struct DecodeChunks {
   typename W::Scale scales[2];
   u32 zeros[2];
 
-  // Past the end of N or K this loads something valid, which is dropped or multiplied by zero.
-  __device__ void fetch(const W& weight, int first, int second, int k) {
-    k = W::kK % (4 * W::kChunkInputs) ? min(k, W::kK - 1) : k;
+  // The chunks that lie k inputs past the origins of these two.
+  __device__ void fetch(const W (&channels)[2], int k) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int n = i ? second : first, channel = W::kN % 64 ? min(n, W::kN - 1) : n;
-      words[i] = load_once(weight.chunk(channel, k));
-      if constexpr (W::kGroup) scales[i] = weight.scale(channel, W::group_of(k));
-      zeros[i] = weight.zero(channel, W::group_of(k));
+      words[i] = load_once(channels[i].chunk(0, k));
+      if constexpr (W::kGroup) scales[i] = channels[i].scale(0, W::group_of(k));
+      zeros[i] = channels[i].zero(0, W::group_of(k));
     }
   }
 
@@ -47,14 +45,10 @@ __device__ void store_partial(const float (&sums)[kPieces][4], float (*partial)[
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
     if constexpr (kPieces == 1) {
-      partial[2 * t][channel + 4 * i] = sums[0][i],
-                                   partial[2 * t + 1][channel + 4 * i] = sums[0][i + 1];
-    } else if constexpr (kPieces == 2) {
-      partial[t][channel + 4 * i] = sums[0][i] + sums[1][i + 1];
+      partial[2 * t][channel + 4 * i] = sums[0][i];
+      partial[2 * t + 1][channel + 4 * i] = sums[0][i + 1];
     } else {
-      float sum = t % 2 ? sums[2][i] + sums[3][i + 1] : sums[0][i] + sums[1][i + 1];
-      sum += __shfl_xor_sync(kWholeWarp, sum, 1);
-      if (t % 2 == 0) partial[t / 2][channel + 4 * i] = sum;
+      partial[t][channel + 4 * i] = sums[0][i] + sums[1][i + 1];
     }
   }
 }
@@ -71,12 +65,13 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
   constexpr int kBlockOutputs = kGated ? kChannels / 2 : kChannels;
   constexpr int kSpread = P::kGate == Gate::interleaved ? 2 : 1;  // from an output to its channel
   constexpr int kPartner = kHalves ? kOutputs : kGated ? 1 : 8;   // from row g to row g + 8
-  // With fewer than 8 tokens, the spare columns of operand B hold more of the chunk's 8-input
+  // With 4 tokens and not 8, the spare columns of operand B hold more of the chunk's 8-input
   // pieces: column g has piece g % kPieces of token g / kPieces. Each piece then has sums of its
   // own. That takes one load where there were kPieces.
   constexpr int kPieces = 8 / kTokens, kLoads = W::kChunkPairs / kPieces;
   constexpr int kRoundInputs = 4 * W::kChunkInputs, kRounds = ceil_div(W::kK, kRoundInputs);
   constexpr int kIterations = ceil_div(kRounds, kWarps);
+  static_assert(kIterations == 1 || kWarps * kRoundInputs % 128 == 0);  // whole groups
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int first_output = blockIdx.x * kBlockOutputs;
 
@@ -91,6 +86,23 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
     if (kHalves)
       weight.prefetch_tile(kOutputs + first_output, kBlockOutputs, 0, kPrefetchLines, lane);
   }
+
+  // Addresses are worked out here, once, so that each load adds only a constant. Past the end of N
+  // or K a lane loads something valid, which is dropped or multiplied by zero.
+  const int first_k = warp * kRoundInputs + t * W::kChunkInputs, n = kSpread * (first_output + g);
+  const int valid_k = W::kK < kWarps * kRoundInputs ? min(first_k, W::kK - 1) : first_k;
+  const W origin = weight.from(W::kN % 64 ? min(n, W::kN - 1) : n, valid_k);
+  W channels[kTiles][2];
+#pragma unroll
+  for (int i = 0; i < 2 * kTiles; ++i) {
+    const int offset = kSpread * kBlockOutputs / kTiles * (i / 2) + i % 2 * kPartner;
+    channels[i / 2][i % 2] =
+        W::kN % 64 ? weight.from(min(n + offset, W::kN - 1), valid_k) : origin.from(offset, 0);
+  }
+  // A token past the end repeats the last one, whose load the warp makes anyway.
+  const int row_of_x = P::kRouted ? row_of_y / args.routes.copies : min(g / kPieces, tokens - 1);
+  const int first_piece = first_k + 8 * (g % kPieces);
+  const T* const x = args.x + row_of_x * args.x_stride + first_piece;
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (is_absent) return;
@@ -100,21 +112,17 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
   };
   DecodeChunks<T, W> chunks[kDepth][kTiles];
   Vec<u32, 4> inputs[kDepth][kLoads];
-  // A token past the end repeats the last one, whose load the warp makes anyway.
-  const int row_of_x = P::kRouted ? row_of_y / args.routes.copies : min(g / kPieces, tokens - 1);
-  const T* const x = args.x + row_of_x * args.x_stride;
   const auto fetch = [&](int slot, int iteration) {
     if (!has_iteration(iteration)) return;
-    const int k = (iteration * kWarps + warp) * kRoundInputs + t * W::kChunkInputs;
+    constexpr bool kWholeRounds = W::kK % kRoundInputs == 0;
+    const int k = iteration * kWarps * kRoundInputs;
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      const int n = kSpread * (first_output + kBlockOutputs / kTiles * i + g);
-      chunks[slot][i].fetch(weight, n, n + kPartner, k);
-    }
+    for (int i = 0; i < kTiles; ++i)
+      chunks[slot][i].fetch(channels[i], kWholeRounds || first_k + k < W::kK ? k : 0);
 #pragma unroll
     for (int j = 0; j < kLoads; ++j) {
-      const int piece = k + 8 * (j * kPieces + g % kPieces);
-      const bool inside = W::kK % kRoundInputs == 0 || piece < W::kK;
+      const int piece = k + 8 * j * kPieces;
+      const bool inside = kWholeRounds || first_piece + piece < W::kK;
       inputs[slot][j] = inside ? load<4>(reinterpret_cast<const u32*>(x + piece)) : Vec<u32, 4>{};
     }
   };
@@ -150,6 +158,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
 
   static_assert(32 * kWarps % kBlockOutputs == 0);
   if (first_output + output >= kOutputs) return;
+#pragma unroll 1
   for (int token = threadIdx.x / kBlockOutputs; token < tokens;
        token += 32 * kWarps / kBlockOutputs) {
     const auto total = [&](int row) {

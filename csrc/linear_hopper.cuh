@@ -165,7 +165,7 @@ class HopperBlock {
       init_barrier(full(stage), 1), init_barrier(empty(stage), kConsumerWarps);
 #pragma unroll
     for (int warp = 0; warp < (kSplit > 1 ? kConsumerWarps : 0); ++warp)
-      init_barrier(inbox_full(warp), 1);
+      init_barrier(inbox_full(warp), kSlices);
     publish_barriers();
   }
 
@@ -248,20 +248,27 @@ class HopperBlock {
     };
     pin_sums();
     u32 previous_stage = 0;
-#pragma unroll 1
+    // Scales come four groups at a time, and in a rolled loop each step would spend instructions on
+    // that. They cost a tenth of the time at 64 tokens.
+#pragma unroll 4
     for (int step = 0; step < kSteps; ++step) {
+      typename Tile::Words words[kStageLines];
 #pragma unroll
       for (int line = 0; line < kStepLines; ++line) {
+        const u32 panels = stage_address(ring.stage) + slice * kSliceBytes;
         const bool opens_stage = line % kStageLines == 0;
-        if (opens_stage) wait_for_phase(full(ring.stage), ring.parity);
-        const u32 tokens =
-            stage_address(ring.stage) + slice * kSliceBytes + line % kStageLines * kPanelBytes;
+        if (opens_stage) {
+          wait_for_phase(full(ring.stage), ring.parity);
+#pragma unroll
+          for (int i = 0; i < kStageLines; ++i)
+            words[i] = Tile::load_words(panels + i * kPanelBytes + kTokenBytes, 16 * warp);
+        }
         Vec<u32, 4> a[4];
-        tile.dequantize(args_.linear.weight, tokens + kTokenBytes, 16 * warp, line % 2, a);
+        tile.dequantize(args_.linear.weight, words[line % kStageLines], line % 2, a);
 #pragma unroll
         for (int i = 0; i < 16; ++i) pin(a[i / 4][i % 4]);
         wgmma_fence();
-        const u64 b = operand_descriptor(tokens);
+        const u64 b = operand_descriptor(panels + line % kStageLines * kPanelBytes);
 #pragma unroll
         for (int k = 0; k < 4; ++k) wgmma<T, kTokens>(sums, a[k], b + 2 * k);
         wgmma_commit();
@@ -275,71 +282,52 @@ class HopperBlock {
     if constexpr (kParts == 1) release(previous_stage);
   }
 
-  // Each group's sums are scaled as they arrive. They take registers of their own, so a wide tile
-  // has them for half its tokens at a time. Meanwhile, another warpgroup has the tensor cores.
+  // Each group's sums are scaled as they arrive. Meanwhile, another warpgroup has the tensor cores.
   __device__ void multiply_fp8(int warp, int slice, Ring& ring, Tile& tile, Tokens tokens,
                                float (&sums)[4 * kFragments]) const {
     using Fragments = Fp8Fragments<P, kChannels>;
-    constexpr int kRuns = kTokens > 128 ? 2 : 1, kRunSums = kTokens / kRuns / 2;
-    constexpr int kRounds = kRuns * Fragments::kGroups;
-    // Where registers allow, the next fragments are made while the tensor cores work.
-    constexpr bool kAhead = kRuns == 1 && kConsumers == 2;
-    // A wide tile has none to spare, but makes its last two while the first two are multiplied.
-    constexpr int kEarly = kRuns == 2 && Fragments::kGroups == 1 ? 2 : 4;
+    using Sums = Fp8Sums<kTokens, 64 * kPartLines>;
     static_assert(kPanels == 1);
     const auto load = [&](Fragments& fragments) {
       wait_for_phase(full(ring.stage), ring.parity);
       fragments.load(tile, args_.linear.weight,
                      stage_address(ring.stage) + slice * kSliceBytes + kTokenBytes, 16 * warp);
-#pragma unroll
-      for (int i = 0; i < kEarly; ++i) fragments.convert(i);
     };
-    float partial[kRunSums] = {};
+    Sums total;
+    u32 group_sums[Sums::kPairs] = {};
     const auto multiply_stage = [&](Fragments& fragments, auto meanwhile) {
       const u32 stage = ring.stage;
+      const u64 b = operand_descriptor(stage_address(stage) + slice * kSliceBytes);
       ring.advance();
 #pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        const int run = round % kRuns, group = round / kRuns, k = group * Fragments::kGroupSteps;
-        const u64 b =
-            operand_descriptor(stage_address(stage) + slice * kSliceBytes + run * kTokenBytes / 2);
+      for (int group = 0; group < Fragments::kGroups; ++group) {
+        const int k = group * Fragments::kGroupSteps;
+        const bool is_last = group == Fragments::kGroups - 1;
         wgmma_fence();
-        wgmma<e4m3, 2 * kRunSums, false>(partial, fragments.a[k], b + 2 * k);
+        wgmma_fp8<kTokens, false>(group_sums, fragments.a[k], b + 2 * k);
 #pragma unroll
-        for (int i = 1; i < Fragments::kGroupSteps; ++i) {
-          if (round == 0 && i >= kEarly) fragments.convert(i), wgmma_fence();
-          wgmma<e4m3, 2 * kRunSums>(partial, fragments.a[k + i], b + 2 * (k + i));
-        }
+        for (int i = 1; i < Fragments::kGroupSteps; ++i)
+          wgmma_fp8<kTokens, true>(group_sums, fragments.a[k + i], b + 2 * (k + i));
         wgmma_commit();
-        if (round == kRounds - 1) meanwhile();
+        if (is_last) meanwhile();
+        total.set_scales({fragments.scale(group, 0), fragments.scale(group, 1)});
         wgmma_wait<0>();
 #pragma unroll
-        for (int i = 0; i < kRunSums; ++i) pin(partial[i]);
-        if (round == kRounds - 1) release(stage);
-        fragments.template add<kRunSums>(group, partial, sums + run * kRunSums);
+        for (int i = 0; i < Sums::kPairs; ++i) pin(group_sums[i]);
+        if (is_last) release(stage);
+        total.add(group_sums);
       }
     };
-    Fragments even, odd;
-    if constexpr (kAhead) {
-      load(even);
+    Fragments even, odd;  // one is made while the tensor cores read the other
+    load(even);
 #pragma unroll 1
-      for (int step = 2; step < kSteps; step += 2) {
-        multiply_stage(even, [&] { load(odd); });
-        multiply_stage(odd, [&] { load(even); });
-      }
-      if constexpr (kSteps % 2 == 0) multiply_stage(even, [&] { load(odd); });
-      multiply_stage(kSteps % 2 ? even : odd, [] {});
-    } else {
-#pragma unroll 1
-      for (int step = 0; step < kSteps; ++step) load(even), multiply_stage(even, [] {});
+    for (int step = 2; step < kSteps; step += 2) {
+      multiply_stage(even, [&] { load(odd); });
+      multiply_stage(odd, [&] { load(even); });
     }
-    tile.fetch_affine(args_.linear, 0);
-    const float* scales = args_.linear.x_scales + tokens.first + threadIdx.x % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < 2 * kFragments; ++i) {
-      const float factor = scales[i / 2 * 8 + i % 2] * (Fragments::kGain / kSumGain<T>);
-      sums[i / 2 * 4 + i % 2] *= factor, sums[i / 2 * 4 + i % 2 + 2] *= factor;
-    }
+    if constexpr (kSteps % 2 == 0) multiply_stage(even, [&] { load(odd); });
+    multiply_stage(kSteps % 2 ? even : odd, [] {});
+    total.template widen<T>(args_.linear.x_scales + tokens.first, sums);
   }
 
   // Fragment f of warp w goes to part (f + w) % kParts, whose warp w adds it up and writes it.
@@ -348,8 +336,6 @@ class HopperBlock {
     Inbox& inbox = *reinterpret_cast<Inbox*>(shared_ + kInboxOffset);
     const u32 lane = threadIdx.x % 32, own_barrier = inbox_full(threadIdx.x / 32);
     const int first_owned = (part + kParts - warp % kParts) % kParts;
-    const u32 bytes = ceil_div(kFragments - first_owned, kParts) * kParts * 32 * 16;
-    if (kSplit > 1 && lane == 0) arrive_expecting(own_barrier, bytes);
     if constexpr (!kOwnInbox) {  // every part must be done with the stages
       if constexpr (kSplit > 1) sync_cluster();
       else sync_threads<kConsumerThreads>();
@@ -359,13 +345,19 @@ class HopperBlock {
       const u32 owner = (f + warp) % kParts, owner_warp = owner % kSlices * kSliceWarps + warp;
       Vec<f32, 4>& slot = inbox[f / kParts][part][32 * owner_warp + lane];
       const Vec<f32, 4> fragment = {sums[4 * f], sums[4 * f + 1], sums[4 * f + 2], sums[4 * f + 3]};
-      // Sending is an illegal instruction outside a cluster.
-      if constexpr (kSplit > 1)
+      if (kSplit > 1 && owner / kSlices != part / kSlices)
         send_to_block(shared_address(&slot), fragment, inbox_full(owner_warp), owner / kSlices);
       else slot = fragment;
     }
-    if constexpr (kSplit > 1) wait_for_phase(own_barrier, 0);
-    else sync_threads<kConsumerThreads>();
+    if constexpr (kSplit > 1) {  // other blocks' fragments count as bytes, and this one's as warps
+      const u32 owned = ceil_div(kFragments - first_owned, kParts);
+      __syncwarp();
+      if (lane == part % kSlices) arrive_expecting(own_barrier, owned * (kParts - kSlices) * 512);
+      else if (lane < kSlices) arrive(inbox_full(lane * kSliceWarps + warp));
+      wait_for_phase(own_barrier, 0);
+    } else {
+      sync_threads<kConsumerThreads>();
+    }
 #pragma unroll
     for (int owned = 0; owned < kOwnedFragments; ++owned) {
       const int f = first_owned + owned * kParts;

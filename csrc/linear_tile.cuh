@@ -42,26 +42,23 @@ template <class P, int kChannels> class ChannelTile {
     group_ = W::group_of(64 * first_line), taken_ = 0;
     fetch_groups(args.weight);
     if constexpr (!W::kGroup) scaling_ = fetched_groups();
-    if constexpr (!P::kFp8) fetch_affine(args, expert);
-  }
-
-  // `write` needs this. With fp8 it comes after the sums, which leave no register for it.
-  __device__ void fetch_affine(const LinearArgs<T, W>& args, int expert) {
     affine_[0] = {args, expert, channel_}, affine_[1] = {args, expert, channel_ + kPartner};
   }
 
-  // The lane's first or second channel, within the whole stack and never past its matrix.
-  __device__ int channel(int i) const {
-    return expert_start_ + min(channel_ + i * kPartner, W::kN - 1);
-  }
+  // Of one line. Element i has the lane's word of chunks 2i and 2i + 1 of both its channels.
+  using Words = Vec<Vec<u32, 4>, W::kChannelChunks / 2>;
 
-  // The lane's word of chunks 2i and 2i + 1 of both its channels. The line lies in shared memory
-  // at `lines`, in which this tile starts at channel `tile_offset`.
-  __device__ static Vec<u32, 4> load_words(u32 lines, u32 tile_offset, int i) {
+  // The line lies in shared memory at `lines`, in which this tile starts at channel `tile_offset`.
+  __device__ static Words load_words(u32 lines, u32 tile_offset) {
     const u32 channel = kHalves ? tile_offset / 2 + lane() % 8 + lane() / 8 % 2 * (kChannels / 2)
                                 : tile_offset + lane() % 8 * 2 + lane() / 8 % 2;
     const u32 first_chunk = channel % W::kLineChannels * W::kChannelChunks + lane() / 16;
-    return load_matrices(lines + swizzled_offset(channel / W::kLineChannels, first_chunk + 2 * i));
+    Words words;
+#pragma unroll
+    for (int i = 0; i < W::kChannelChunks / 2; ++i)
+      words[i] =
+          load_matrices(lines + swizzled_offset(channel / W::kLineChannels, first_chunk + 2 * i));
+    return words;
   }
 
   // The scales and zero points of the lane's channels, one group further on.
@@ -83,11 +80,7 @@ template <class P, int kChannels> class ChannelTile {
   }
 
   // The four fragments of the next line. `odd` is the line's parity, known when compiling.
-  __device__ void dequantize(const W& weight, u32 lines, u32 tile_offset, bool odd,
-                             Vec<u32, 4> (&a)[4]) {
-    Vec<u32, 4> words[W::kChannelChunks / 2];
-#pragma unroll
-    for (int i = 0; i < W::kChannelChunks / 2; ++i) words[i] = load_words(lines, tile_offset, i);
+  __device__ void dequantize(const W& weight, const Words& words, bool odd, Vec<u32, 4> (&a)[4]) {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       if constexpr (W::kGroup)
@@ -138,6 +131,11 @@ template <class P, int kChannels> class ChannelTile {
 
  private:
   __device__ static u32 lane() { return threadIdx.x % 32; }
+
+  // The lane's first or second channel, within the whole stack and never past its matrix.
+  __device__ int channel(int i) const {
+    return expert_start_ + min(channel_ + i * kPartner, W::kN - 1);
+  }
 
   // The four lanes that share two channels each load one of their next four groups, four groups
   // before the first is needed. That hides the latency, and works for any count and alignment.

@@ -46,6 +46,13 @@ struct Weight {
            (n % kLineChannels * kChannelChunks + k % 64 / kChunkInputs) * 16;
   }
 
+  // With its origin moved to channel n and input k. From there it can address whole lines and
+  // groups further on, and the channels that are left in the same line.
+  __device__ Weight from(int n, int k) const {
+    const i64 group = i64(n) * kGroups + group_of(k);
+    return {chunk(n, k), scales + group, kZeros ? zeros + group : zeros};
+  }
+
   __device__ static u32 group_of(u32 k) {
     if constexpr (kGroup) return k / kGroup;
     else return 0;

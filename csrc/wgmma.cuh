@@ -45,41 +45,37 @@ __device__ inline u64 operand_descriptor(u32 address) {
 #define QK_NAMES_112 QK_NAMES_104 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define QK_NAMES_120 QK_NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define QK_NAMES_128 QK_NAMES_120 ", %120, %121, %122, %123, %124, %125, %126, %127"
-#define QK_SUMS_4(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3])
-#define QK_SUMS_8(d) QK_SUMS_4(d), QK_SUMS_4(d + 4)
-#define QK_SUMS_16(d) QK_SUMS_8(d), QK_SUMS_8(d + 8)
-#define QK_SUMS_24(d) QK_SUMS_16(d), QK_SUMS_8(d + 16)
-#define QK_SUMS_32(d) QK_SUMS_24(d), QK_SUMS_8(d + 24)
-#define QK_SUMS_40(d) QK_SUMS_32(d), QK_SUMS_8(d + 32)
-#define QK_SUMS_48(d) QK_SUMS_40(d), QK_SUMS_8(d + 40)
-#define QK_SUMS_56(d) QK_SUMS_48(d), QK_SUMS_8(d + 48)
-#define QK_SUMS_64(d) QK_SUMS_56(d), QK_SUMS_8(d + 56)
-#define QK_SUMS_72(d) QK_SUMS_64(d), QK_SUMS_8(d + 64)
-#define QK_SUMS_88(d) QK_SUMS_72(d), QK_SUMS_16(d + 72)
-#define QK_SUMS_128(d) QK_SUMS_88(d), QK_SUMS_40(d + 88)
-#define QK_WGMMA_OF(form, columns, count, operands)                                             \
+#define QK_SUMS_4(c, d) c((d)[0]), c((d)[1]), c((d)[2]), c((d)[3])
+#define QK_SUMS_8(c, d) QK_SUMS_4(c, d), QK_SUMS_4(c, d + 4)
+#define QK_SUMS_16(c, d) QK_SUMS_8(c, d), QK_SUMS_8(c, d + 8)
+#define QK_SUMS_24(c, d) QK_SUMS_16(c, d), QK_SUMS_8(c, d + 16)
+#define QK_SUMS_32(c, d) QK_SUMS_24(c, d), QK_SUMS_8(c, d + 24)
+#define QK_SUMS_40(c, d) QK_SUMS_32(c, d), QK_SUMS_8(c, d + 32)
+#define QK_SUMS_48(c, d) QK_SUMS_40(c, d), QK_SUMS_8(c, d + 40)
+#define QK_SUMS_56(c, d) QK_SUMS_48(c, d), QK_SUMS_8(c, d + 48)
+#define QK_SUMS_64(c, d) QK_SUMS_56(c, d), QK_SUMS_8(c, d + 56)
+#define QK_SUMS_72(c, d) QK_SUMS_64(c, d), QK_SUMS_8(c, d + 64)
+#define QK_SUMS_88(c, d) QK_SUMS_72(c, d), QK_SUMS_16(c, d + 72)
+#define QK_SUMS_128(c, d) QK_SUMS_88(c, d), QK_SUMS_40(c, d + 88)
+#define QK_WGMMA_OF(form, constraint, columns, count, operands)                                 \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns form " {" QK_NAMES_##count "}, "    \
                operands ";"                                                                     \
-               : QK_SUMS_##count(sums)                                                          \
+               : QK_SUMS_##count(constraint, sums)                                              \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define QK_WGMMA(columns, count, operands)                                                      \
   if constexpr (kColumns == columns && kSame<T, f16>)                                           \
-    QK_WGMMA_OF("k16.f32.f16.f16", columns, count, operands ", 1, 1, 1, 0");                    \
-  else if constexpr (kColumns == columns && kSame<T, bf16>)                                     \
-    QK_WGMMA_OF("k16.f32.bf16.bf16", columns, count, operands ", 1, 1, 1, 0");                  \
-  else if constexpr (kColumns == columns && kAdds)                                              \
-    QK_WGMMA_OF("k32.f32.e4m3.e4m3", columns, count, operands ", 1, 1, 1");                     \
+    QK_WGMMA_OF("k16.f32.f16.f16", "+f", columns, count, operands ", 1, 1, 1, 0");              \
   else if constexpr (kColumns == columns)                                                       \
-    QK_WGMMA_OF("k32.f32.e4m3.e4m3", columns, count, operands ", 0, 1, 1")
-
-struct e4m3;
+    QK_WGMMA_OF("k16.f32.bf16.bf16", "+f", columns, count, operands ", 1, 1, 1, 0")
+#define QK_WGMMA_FP8(columns, count, operands)                                                  \
+  if constexpr (kColumns == columns && kAdds)                                                   \
+    QK_WGMMA_OF("k32.f16.e4m3.e4m3", "+r", columns, count, operands ", 1, 1, 1");               \
+  else if constexpr (kColumns == columns)                                                       \
+    QK_WGMMA_OF("k32.f16.e4m3.e4m3", "+r", columns, count, operands ", 0, 1, 1")
 
 // sums[64 x kColumns] += a[64 x 16] * b[16 x kColumns]. Warp w of the four has rows 16w to
-// 16w + 15, laid out as for `mma`, with four sums for each 8 columns. e4m3 takes 32 inputs in
-// place of 16, and can overwrite the sums.
-template <class T, int kColumns, bool kAdds = true>
-__device__ void wgmma(float* sums, const Vec<u32, 4>& a, u64 b) {
-  static_assert(kAdds || kSame<T, e4m3>);
+// 16w + 15, laid out as for `mma`, with four sums for each 8 columns.
+template <class T, int kColumns> __device__ void wgmma(float* sums, const Vec<u32, 4>& a, u64 b) {
   QK_WGMMA(16, 8, "{%8, %9, %10, %11}, %12");
   else QK_WGMMA(32, 16, "{%16, %17, %18, %19}, %20");
   else QK_WGMMA(48, 24, "{%24, %25, %26, %27}, %28");
@@ -91,6 +87,14 @@ __device__ void wgmma(float* sums, const Vec<u32, 4>& a, u64 b) {
   else QK_WGMMA(144, 72, "{%72, %73, %74, %75}, %76");
   else QK_WGMMA(176, 88, "{%88, %89, %90, %91}, %92");
   else QK_WGMMA(256, 128, "{%128, %129, %130, %131}, %132");
+  else static_assert(kColumns < 0, "no instruction is listed for this width");
+}
+
+// Likewise for 32 inputs in e4m3, and sums that are pairs of f16. Without kAdds it overwrites them.
+template <int kColumns, bool kAdds>
+__device__ void wgmma_fp8(u32* sums, const Vec<u32, 4>& a, u64 b) {
+  QK_WGMMA_FP8(128, 32, "{%32, %33, %34, %35}, %36");
+  else QK_WGMMA_FP8(256, 64, "{%64, %65, %66, %67}, %68");
   else static_assert(kColumns < 0, "no instruction is listed for this width");
 }
 

@@ -29,15 +29,15 @@ def choose_tile(m: int, layer: Layer, gpu: Gpu) -> Tile | None:
 def decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
     """Keep as many loads in flight as registers hold, and all blocks in one wave if possible."""
     int4 = layer.scheme.bits == 4
-    tokens = 2 if int4 and m <= 2 else 4 if m <= 4 else 8
+    tokens = 4 if m <= 4 else 8
     crowding = ceil_div(ceil_div(layer.n, 16), gpu.multiprocessors)
     long_rows = layer.k >= 8192
     if not int4:
         tiles, warps, depth, blocks = (1, 16, 2, 2) if crowding <= 4 or long_rows else (1, 8, 2, 4)
     elif crowding == 3 and tokens < 8:
-        tiles, warps, depth, blocks = 1, 8, 3 if tokens == 2 else 2, 3
-    elif tokens == 2:
-        tiles, warps, depth, blocks = (1, 16, 2, 2) if crowding <= 4 or long_rows else (1, 4, 2, 8)
+        tiles, warps, depth, blocks = 1, 8, 2, 3
+    elif m <= 2:
+        tiles, warps, depth, blocks = (1, 16, 2, 2) if crowding <= 4 or long_rows else (1, 4, 2, 7)
     elif crowding <= 2:  # from here on, two tiles share each load of x, which outweighs the codes
         tiles, warps, depth, blocks = crowding, 16, 2, 1
     else:

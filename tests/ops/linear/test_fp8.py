@@ -85,6 +85,27 @@ def test_zeros_outliers_and_nan_stay_in_their_rows(device):
     assert error(y[4:], product(x[4:], w)) < 0.005
 
 
+@pytest.mark.parametrize("group_size", [128, -1])
+def test_the_largest_sums_stay_in_range(device, group_size):
+    """Each product is as large as it can be, and they all have one sign."""
+    dense = torch.linspace(0.01, 3, 64)[:, None].repeat(1, 14336)
+    dense[:, ::128] = 0
+    w = quantkit.quantize(dense.to(device, torch.bfloat16), 4, group_size, zero_point=True)
+    x = torch.ones(M, 14336).to(device, torch.bfloat16)
+    assert error(ops.linear(x, w, compute="fp8"), product(x, w)) < 0.01
+
+
+@pytest.mark.parametrize("exponents", [(-30, 10), (10, -30), (-12, 0)])
+def test_scales_may_differ_by_any_factor(device, exponents):
+    sizes = torch.logspace(*exponents, 32, base=2).repeat(128, 1)
+    sizes[::3], sizes[:, 5], sizes[1] = sizes[::3, torch.randperm(32)], 0, 0
+    dense = torch.randn(128, 4096) * sizes.repeat_interleave(128, 1)
+    w, x = quantkit.quantize(dense.to(device, torch.bfloat16)), torch.randn(M, 4096)
+    x = x.to(device, torch.bfloat16)
+    y, expected = ops.linear(x, w, compute="fp8").t(), product(x, w).t()
+    assert not y[1].any() and error(y[2:], expected[2:]) < 0.005
+
+
 def test_few_rows_and_other_schemes_keep_16_bits(device):
     w, x = weight(128, 256, device), torch.randn(M, 256).to(device, torch.bfloat16)
     assert torch.equal(ops.linear(x[1:], w, compute="fp8"), ops.linear(x[1:], w))
