@@ -113,6 +113,13 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window
     return y
 
 
+def cudnn_causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    """On [B, heads, S, D]. The public call would heed a switch that all threads share."""
+    forward = torch.ops.aten._scaled_dot_product_cudnn_attention
+    y: Tensor = forward(q, k, v, None, False, 0.0, True, scale=scale)[0]
+    return y
+
+
 def is_composite(op: Any) -> bool:
     return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
 

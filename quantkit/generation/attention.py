@@ -8,10 +8,8 @@ from torch import Tensor
 from quantkit import compat
 from quantkit.fusion.tape import NoHostReads
 from quantkit.generation.cache import StaticCache, StaticLayer
-from quantkit.hf.attention import decode_settings
+from quantkit.hf.attention import decode_settings, sdpa_arguments
 from quantkit.ops.decode_attention import Context, decode_attention, first_visible, has_kernel
-
-_SDPA_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 
 
 class CachedAttention(NoHostReads):
@@ -36,11 +34,9 @@ class CachedAttention(NoHostReads):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Older models call torch's attention themselves, and not through the interface."""
         if func is F.scaled_dot_product_attention:
-            named = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
-            q, keys, values, mask, dropout, is_causal = map(named.get, _SDPA_ARGUMENTS)
+            q, keys, values, mask, dropout, is_causal, scale = sdpa_arguments(args, kwargs)
             if not (dropout or is_causal) and (layer := self._layer(q, keys, values, mask)):
-                scale = named.get("scale") or named["query"].shape[-1] ** -0.5
-                y = self._attend(layer, named["query"], named["attn_mask"], None, scale, 0.0)
+                y = self._attend(layer, q, mask, None, scale or q.shape[-1] ** -0.5, 0.0)
                 return y[:, :, None]
         return super().__torch_function__(func, types, args, kwargs)
 

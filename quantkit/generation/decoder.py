@@ -14,7 +14,8 @@ from quantkit.fusion.tape import NotReplayable, leaves
 from quantkit.generation.cache import StaticCache, check_understood, length_of, signature
 from quantkit.generation.step import Call, Step, call_module
 from quantkit.hf import compat as hf_compat
-from quantkit.hf.attention import FlashWhereMaskIsBand, attention_through
+from quantkit.hf.attention import attention_through
+from quantkit.hf.prompt_attention import PromptAttention
 
 _MOST_STEPS = 4
 _MOST_MEMORY = 0.25  # of the GPU's, for the caches of steps that are not in use
@@ -27,7 +28,7 @@ class _Differs(NotReplayable):
 
 
 def run_own_code(model: nn.Module, arguments: dict[Any, Any]) -> Any:
-    with attention_through(FlashWhereMaskIsBand()):
+    with attention_through(PromptAttention()):
         return call_module(model, arguments)
 
 

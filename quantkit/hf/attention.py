@@ -14,14 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantkit import compat as torch_compat
 from quantkit.hf import compat
 from quantkit.ops.decode_attention import Context, reference
 
 # It gets the model's own function, and then that function's arguments.
 Handler = Callable[..., Any]
-_POSITIONS = "position_ids", "cache_position"  # models pass them on, for other kinds of attention
-_FEWEST_FOR_FLASH = 256  # queries that repay looking at the mask
+POSITIONS = "position_ids", "cache_position"  # models pass them on, for other kinds of attention
+_SDPA_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale"
 
 
 class _Interception:
@@ -36,7 +35,7 @@ class _Interception:
         with self._lock:
             if not self._users:
                 vars(compat.ALL_ATTENTION_FUNCTIONS)["get_interface"] = self._get_interface
-                self._used_cudnn = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
+                self.cudnn_was_on = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
                 torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length
             self._users += 1
         try:
@@ -47,7 +46,7 @@ class _Interception:
                 self._users -= 1
                 if not self._users:
                     del vars(compat.ALL_ATTENTION_FUNCTIONS)["get_interface"]
-                    torch.backends.cuda.enable_cudnn_sdp(self._used_cudnn)
+                    torch.backends.cuda.enable_cudnn_sdp(self.cudnn_was_on)
 
     def _get_interface(self, *args: Any, **kwargs: Any) -> Any:
         interface = compat.ALL_ATTENTION_FUNCTIONS
@@ -59,12 +58,18 @@ class _Interception:
 attention_through = _Interception()
 
 
+def sdpa_arguments(args: Any, kwargs: Any) -> list[Any]:
+    """Those of a call of torch's attention, in the order of `_SDPA_ARGUMENTS`. None if left out."""
+    named = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
+    return [named.get(name) for name in _SDPA_ARGUMENTS]
+
+
 def decode_settings(
     function: Any, module: Any, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: Any
 ) -> tuple[Tensor | None, float, float] | None:
     """The sinks, scale and soft cap with which our op equals `function`, found by running both."""
     tensors = {name for name, value in options.items() if isinstance(value, Tensor)}
-    if tensors - {*_POSITIONS, "s_aux"} or options.get("dropout"):
+    if tensors - {*POSITIONS, "s_aux"} or options.get("dropout"):
         return None
     scale = float(options.get("scaling") or q.shape[-1] ** -0.5)
     generator, tokens = torch.Generator(q.device).manual_seed(0), 12
@@ -92,50 +97,3 @@ def decode_settings(
         if ours.shape == theirs.shape and (ours - theirs).norm() < 5e-3 * ours.norm():
             return sinks, scale, cap
     return None
-
-
-class FlashWhereMaskIsBand:
-    """A handler for one call of a model. torch's fastest attention takes a window, but no mask."""
-
-    def __init__(self) -> None:
-        self._windows: dict[int, tuple[Tensor, int | None]] = {}
-
-    def __call__(self, function: Any, *args: Any, **options: Any) -> Any:
-        if function is not compat.sdpa_attention_forward or len(args) != 5:
-            return function(*args, **options)
-        _, q, k, v, mask = args
-        tensors = {name for name, value in options.items() if isinstance(value, Tensor)}
-        is_plain = tensors <= {*_POSITIONS} and not (
-            options.get("dropout") or options.get("softcap")
-        )
-        fits = q.itemsize == 2 and q.shape[-1] == v.shape[-1] <= 256 and q.shape[-1] % 8 == 0
-        if not (is_plain and fits and q.is_cuda and q.shape[2] >= _FEWEST_FOR_FLASH):
-            return function(*args, **options)
-        if (
-            mask is None
-            or mask.shape[-2:] != (q.shape[2], k.shape[2])
-            or not (window := self._window(mask))
-        ):
-            return function(*args, **options)
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return torch_compat.flash_attention(q, k, v, options.get("scaling"), window), None
-
-    def _window(self, mask: Tensor) -> int | None:
-        if id(mask) not in self._windows:
-            self._windows[id(mask)] = mask, band_width(mask)
-        return self._windows[id(mask)][1]
-
-
-def band_width(mask: Tensor) -> int | None:
-    """W, if each query sees itself and the W - 1 tokens before it, and the last query is last."""
-    if mask.dtype != torch.bool:
-        return None
-    queries, tokens = mask.shape[-2:]
-    width = int(mask[..., -1, :].sum(-1).max())
-    columns = torch.arange(tokens, device=mask.device)
-    wrong = mask.new_zeros(())
-    for part, own in zip(
-        torch.split(mask, 1024, -2), torch.split(columns[tokens - queries :], 1024), strict=True
-    ):
-        wrong |= (part != ((columns <= own[:, None]) & (columns > own[:, None] - width))).any()
-    return None if wrong else width

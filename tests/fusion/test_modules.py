@@ -4,7 +4,6 @@ from torch import nn
 
 import quantkit
 from quantkit.fusion.modules import RowModules
-from quantkit.hf.attention import band_width
 from tests.causal import VOCABULARY, distance, packed_and_dense, shrunk
 
 
@@ -63,14 +62,6 @@ def test_a_patch_inside_a_fused_module_runs_each_time(monkeypatch):
         own = mlp(x)
         with modules.fusing(mlp.modules()):
             torch.testing.assert_close(mlp(x), own)
-
-
-def test_a_mask_is_a_band_only_if_every_entry_says_so():
-    rows, columns = torch.arange(1100, 2300)[:, None], torch.arange(2300)
-    mask = ((columns <= rows) & (columns > rows - 700)).expand(2, 1, -1, -1).clone()
-    assert band_width(mask) == 700
-    mask[1, 0, 1050, 1800] = False
-    assert band_width(mask) is None
 
 
 @pytest.mark.filterwarnings("ignore:quantkit")
