@@ -76,7 +76,7 @@ class HopperBlock {
   static constexpr int kPartLines = kSteps * kStepLines;
   // The next kernel may start once this line of the last tile is on its way. Any earlier, and its
   // prefetches hold up our copies; much later, and it is not ready in time.
-  static constexpr int kHandoverLine = kPartLines > 8 ? kPartLines - 8 : 0;
+  static constexpr int kHandoverLine = kPartLines > 16 ? kPartLines - 16 : 0;
   // The inbox takes in the sums that this block adds up. It reuses the stages' memory, unless
   // kOwnInbox spends some more to save a barrier.
   static constexpr int kOwnedFragments = ceil_div(kFragments, kParts);
@@ -171,10 +171,11 @@ class HopperBlock {
 
   // The scales gain most: later, their loads would queue behind the stages' copies.
   __device__ void prefetch_first_tile() const {
+    constexpr int kLines = W::kBits == 4 && kTokens == 16 && kParts > 1 ? 8 : 4;  // by measurement
     const Corner first = first_corner_;
     for (int slice = 0; slice < kSlices && first.tokens.first == 0; ++slice)
-      args_.linear.weight.prefetch_tile(first.channel, kChannels,
-                                        (first_part_ + slice) * kPartLines, 4, threadIdx.x % 32);
+      args_.linear.weight.prefetch_tile(
+          first.channel, kChannels, (first_part_ + slice) * kPartLines, kLines, threadIdx.x % 32);
   }
 
   __device__ void prefetch_scales(Corner tile) const {

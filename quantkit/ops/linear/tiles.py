@@ -44,7 +44,10 @@ def decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
         tiles, warps, depth, blocks = (2, 8, 2, 2) if crowding <= 4 or long_rows else (2, 4, 2, 4)
     rounds = ceil_div(layer.k, 512 // layer.scheme.bits)
     warps = min(warps, 1 << (rounds - 1).bit_length())
-    return DecodeTile(tokens, tiles, warps, depth, 16 if blocks < 4 else 8, blocks)
+    in_one_wave, in_several = (24, 4) if int4 and m <= 2 else (16, 8)  # lines to prefetch
+    return DecodeTile(
+        tokens, tiles, warps, depth, in_one_wave if blocks < 4 else in_several, blocks
+    )
 
 
 def _batch_tile(m: int, layer: Layer, gpu: Gpu) -> BatchTile:
