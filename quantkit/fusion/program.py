@@ -85,7 +85,4 @@ def _laid_out_as(view: View, result: Tensor) -> Tensor:
     )
     if is_flat or found == view:
         return result
-    extent = (
-        view.offset + 1 + sum((n - 1) * s for n, s in zip(view.shape, view.strides, strict=True))
-    )
-    return view.on(result.new_empty(extent, dtype=view.dtype).untyped_storage()).copy_(result)
+    return view.on(result.new_empty(view.extent, dtype=view.dtype).untyped_storage()).copy_(result)

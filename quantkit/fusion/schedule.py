@@ -20,7 +20,7 @@ from quantkit.fusion.tape import Buffer, Node, View, aten, leaves
 from quantkit.ops import decode_attention as attention
 
 ATTEND = torch.ops.quantkit.decode_attention.default
-_COPIES = aten.clone.default, aten._to_copy.default
+COPIES = aten.clone.default, aten._to_copy.default
 _MOST_EXTRA_STORES = 3
 
 
@@ -104,7 +104,7 @@ class _Scheduler:
     def _is_cheap(self, node: Node) -> bool:
         """Whether working it out again costs no more than loading it."""
         sources = (self._pending.get(buffer) for buffer in node.reads)
-        is_simple = node.op in _COPIES or not node.reads
+        is_simple = node.op in COPIES or not node.reads
         return is_simple and all(source is None or self._is_cheap(source) for source in sources)
 
     def _emit(self, step: Node, *replaced: Node) -> None:

@@ -56,6 +56,12 @@ class View:
         return math.prod(self.shape)
 
     @property
+    def extent(self) -> int:
+        """How many elements its buffer must have."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.offset + 1 + sum((n - 1) * stride for n, stride in steps) if self.numel else 0
+
+    @property
     def axes_in_memory(self) -> list[int]:
         """The axes longer than 1, outermost first."""
         axes = (axis for axis, size in enumerate(self.shape) if size > 1)

@@ -26,6 +26,7 @@ _UNDERSTOOD_LAYERS = tuple(
 )
 _NO_WINDOW = 1 << 30
 _WINDOW_SLACK = 256  # steps between two moves of a window, at least
+_HOST_MEMORY = 4 << 30  # what a model on a CPU counts on
 _GROWING = "keys", "values", "cumulative_length"
 
 
@@ -154,9 +155,9 @@ class StaticCache:
 
     @property
     def share_of_memory(self) -> float:
-        if not self.counters.is_cuda:
-            return 0
-        total: int = torch.cuda.get_device_properties(self.counters.device).total_memory
+        total: int = _HOST_MEMORY
+        if self.counters.is_cuda:
+            total = torch.cuda.get_device_properties(self.counters.device).total_memory
         return sum(tensor.nbytes for tensor in self.tensors) / total
 
     @cached_property

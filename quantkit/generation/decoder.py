@@ -40,7 +40,9 @@ class Decoder:
         self.steps: dict[Hashable, tuple[Step | None, Guard]] = {}  # in the order of last use
         self._calls_since_build, self._futile_builds = 1 << 30, 0
 
-    def __call__(self, model: nn.Module, call: Call, is_unchanged: bool) -> tuple[Any, bool]:
+    def __call__(
+        self, model: nn.Module, call: Call, is_unchanged: bool, fuses: bool
+    ) -> tuple[Any, bool]:
         """The output, and whether it is a replay's. `is_unchanged` is since the last step."""
         self._calls_since_build += 1
         key = call.key
@@ -57,7 +59,7 @@ class Decoder:
                 return run_own_code(model, call.arguments), False
             if not step and guard.holds(model):
                 return run_own_code(model, call.arguments), False
-        return self._build(model, call)
+        return self._build(model, call, fuses)
 
     def _replay(
         self, model: nn.Module, call: Call, step: Step, guard: Guard, is_unchanged: bool
@@ -79,20 +81,21 @@ class Decoder:
         if mask is not None and not mask.shape[1] == cache.length + 1 <= cache.capacity:
             return None
         needs_check = not (is_new or is_unchanged)
-        if needs_check and cache.has_recurrent_state and not guard.holds(model, step.addresses):
+        # Writing a key and value twice does no harm, so there the guard works while the GPU does.
+        checks_later = step.is_fused and not cache.has_recurrent_state
+        if needs_check and not checks_later and not guard.holds(model, step.addresses):
             return None
         step.load(call, is_new)
         if not step.takes_the_same_branches():
             return None
         output = step.run(call.cache)
-        # Writing a key and value twice does no harm, so there the guard works while the GPU does.
-        if needs_check and not cache.has_recurrent_state and not guard.holds(model, step.addresses):
+        if needs_check and checks_later and not guard.holds(model, step.addresses):
             cache.give_back()
             return None
         cache.length += 1
         return output
 
-    def _build(self, model: nn.Module, call: Call) -> tuple[Any, bool]:
+    def _build(self, model: nn.Module, call: Call, fuses: bool) -> tuple[Any, bool]:
         """Runs the model's own code, and tries to make a step that does the same."""
         try:
             call.check_understood()
@@ -117,7 +120,7 @@ class Decoder:
             if not unchanged.holds(model):
                 return own, False  # it is still setting itself up, or keeps state in its modules
             with torch.inference_mode(False), torch.no_grad():
-                step, output = _checked_step(model, call, before, own)
+                output = _make_and_check(step := Step(call, before, fuses), model, call, own)
         except (NotReplayable, torch.OutOfMemoryError) as reason:
             decline(str(reason))
             # Rounding can send one token to another expert, so a difference gets more tries.
@@ -155,22 +158,25 @@ class Decoder:
                 del self.steps[old_key]
 
 
-def _checked_step(model: nn.Module, call: Call, cache: StaticCache, own: Any) -> tuple[Step, Any]:
-    """A step and its first output. The cache is then one token on."""
-    step, structure = Step(call, cache), cache.structure()
+def _make_and_check(step: Step, model: nn.Module, call: Call, own: Any) -> Any:
+    """The step's first output. Its cache is then one token on."""
+    structure = step.cache.structure()
+    least = 0 if step.is_fused else _TOLERANCES[torch.float16]  # a CPU's products may be bfloat16
     step.load(call, True)
     unfused = step.trace(model, call)
-    _check_same(unfused, own, "its code gives other results on a cache of fixed size")
-    if cache.structure() != structure:
+    _check_same(unfused, own, least, "its code gives other results on a cache of fixed size")
+    if step.cache.structure() != structure:
         raise NotReplayable("it replaces parts of its cache during a step")
     step.program.compile()
-    _check_same(output := step.run(call.cache), unfused, "its fused step differs from its own")
+    _check_same(
+        output := step.run(call.cache), unfused, least, "its fused step differs from its own"
+    )
     step.capture()
-    return step, output
+    return output
 
 
 def decline(reason: str) -> None:
-    warn_once(f"decoding without a CUDA graph, since {reason}")
+    warn_once(f"decoding without a CUDA graph or other replay, since {reason}")
 
 
 def _has_state(cache: Any) -> bool:
@@ -196,13 +202,13 @@ def _capacity(length: int, call: Call) -> int:
     return power * 3 // 4 if wanted <= power * 3 // 4 else power
 
 
-def _check_same(found: Any, own: Any, fault: str) -> None:
+def _check_same(found: Any, own: Any, least: float, fault: str) -> None:
     """The last defence against a step that is wrong in silence."""
     ours, theirs = (list(leaves(Tensor, compat.tree_flatten(o)[0])) for o in (found, own))
     if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
         raise NotReplayable("what it returns depends on the length of its cache")
     for a, b in zip(ours, theirs, strict=True):
-        tolerance = _TOLERANCES.get(b.dtype, 0)
+        tolerance = max(_TOLERANCES[b.dtype], least) if b.dtype in _TOLERANCES else 0
         a, b = (t.float().nan_to_num(0, 0, 0) for t in (a, b))
         if not (a - b).norm() <= tolerance * b.norm():
             raise _Differs(fault)

@@ -24,6 +24,7 @@ from quantkit.generation.decoder import Decoder, decline, run_own_code
 from quantkit.generation.step import Call
 from quantkit.hf import compat as hf_compat
 from quantkit.nn.layers import PackedLinear
+from quantkit.ops.linear.cpu import is_large
 from quantkit.ops.linear.cuda import compile_for
 from quantkit.runtime.gpu import has_kernels
 
@@ -61,8 +62,13 @@ def _path_of(model: nn.Module, is_on: bool = False) -> "FastPath":
 
 
 def is_fast(x: Tensor) -> bool:
-    """On a CPU the model's own code is as fast as a replay of its ops."""
+    """Whether there are kernels to fuse with."""
     return has_kernels(x)
+
+
+def gains_by_replay(model: nn.Module) -> bool:
+    """On a CPU. A model with only small layers takes a few milliseconds for a token either way."""
+    return any(isinstance(m, PackedLinear) and is_large(m.packed()) for m in model.modules())
 
 
 class _Thread(threading.local):
@@ -89,9 +95,12 @@ class FastPath:
         if is_traced or not (self.is_on or self.thread.is_trusted):
             return compat.MODULE_CALL(model, *args, **kwargs)
         x = next(leaves(Tensor, (args, tuple(kwargs.values()))), None)
-        if x is None or not is_fast(x) or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if x is None or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             return compat.MODULE_CALL(model, *args, **kwargs)
-        call = Call.of(args, kwargs)
+        call, fuses = Call.of(args, kwargs), is_fast(x)
+        if not (fuses or (call and x.is_cpu and self.is_on and gains_by_replay(model))):
+            self.thread.replayed, self.thread.loop = False, None
+            return compat.MODULE_CALL(model, *args, **kwargs)
         if torch.is_grad_enabled() or model.training or compat.is_any_autocast_enabled():
             if call:
                 decline("gradients, training or autocast are on")
@@ -104,7 +113,7 @@ class FastPath:
                 is_unchanged = self.thread.is_trusted or self._is_in_quiet_loop(
                     compat.caller_of_module()
                 )
-                output, self.thread.replayed = self.decoder(model, call, is_unchanged)
+                output, self.thread.replayed = self.decoder(model, call, is_unchanged, fuses)
                 return output
             self.thread.replayed, self.thread.loop = False, None
             is_long = x.ndim > 1 and x.shape[:2].numel() >= _FEWEST_TO_FUSE

@@ -1,4 +1,7 @@
-"""One decode step: traced from a model's own code, fused, checked, and kept as a CUDA graph."""
+"""One decode step: traced from a model's own code, fused, checked, and kept as a CUDA graph.
+
+On a CPU it is not fused, and is kept as a Replay.
+"""
 
 import weakref
 from collections.abc import Hashable
@@ -11,6 +14,7 @@ from transformers import Cache
 from quantkit import compat
 from quantkit.fusion.matmuls import put_weights_side_by_side
 from quantkit.fusion.program import Program
+from quantkit.fusion.replay import Replay
 from quantkit.fusion.schedule import ATTEND
 from quantkit.fusion.tape import SCALARS, NotReplayable, Tape
 from quantkit.generation.attention import CachedAttention
@@ -72,8 +76,10 @@ def call_module(model: nn.Module, arguments: dict[Any, Any]) -> Any:
 class Step:
     """`trace` and `capture` make it. It stays valid only as long as a guard on the model holds."""
 
-    def __init__(self, call: Call, cache: StaticCache) -> None:
-        self.cache, self._device = cache, call.device
+    program: Program | Replay
+
+    def __init__(self, call: Call, cache: StaticCache, is_fused: bool) -> None:
+        self.cache, self.is_fused, self._device = cache, is_fused, call.device
         self._inputs = {
             name: value.clone(memory_format=torch.contiguous_format)
             for name, value in call.arguments.items()
@@ -106,7 +112,8 @@ class Step:
             batch = len(self.cache.attention_layers[0].keys)
             self._mask = self.cache.counters.new_ones(batch, self.cache.capacity)
             tape, output = self._record(model, call)
-        put_weights_side_by_side(tape, model.parameters())
+        if self.is_fused:
+            put_weights_side_by_side(tape, model.parameters())
         written = {b for node in tape.nodes if node.op is ATTEND for b in node.reads}
         layers = self.cache.attention_layers
         self.cache.is_read_whole = any(tape.view(t.keys).buffer not in written for t in layers)
@@ -116,7 +123,13 @@ class Step:
                 raise NotReplayable(f"it returns a {type(part).__name__}")
         self._parts = [Tensor if isinstance(part, Tensor) else part for part in parts]
         outputs = [tape.view(part) for part in parts if isinstance(part, Tensor)]
-        self.program, self._constants = Program(tape.nodes, outputs, self._device), tape.constants
+        if self.is_fused:
+            self.program = Program(tape.nodes, outputs, self._device)
+        elif self.cache.is_read_whole:
+            raise NotReplayable("its attention would read the unused part of a cache too")
+        else:
+            self.program = Replay(tape.nodes, outputs, model.parameters())
+        self._constants = tape.constants
         self._keep_conditions(tape)
         self._watch_memory()
         return output

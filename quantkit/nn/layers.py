@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from quantkit import ops
 from quantkit.nn.readers import wants_dense
 from quantkit.nn.views import DenseView
+from quantkit.ops.dispatch import is_plain_inference
 from quantkit.ops.linear import cpu
 from quantkit.scheme import Scheme
 from quantkit.weight import QuantizedWeight
@@ -147,12 +148,9 @@ class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.packed(), self._parameters["bias"]
-        if (
-            self.takes_cpu_shortcut
-            and input.is_cpu
-            and (y := cpu.decode_step(input, weight, bias)) is not None
-        ):
-            return y
+        is_plain = self.takes_cpu_shortcut and input.is_cpu and is_plain_inference(input)
+        if is_plain and cpu.takes_decode_step(input, weight):
+            return cpu.decode_step(input, weight, bias)
         return ops.linear(input, weight, bias, compute=self.compute)
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from quantkit.compat import is_tracer_active
+from quantkit.compat import is_any_autocast_enabled, is_tracer_active
 from quantkit.errors import warn_once
 from quantkit.runtime.gpu import has_kernels
 
@@ -26,6 +26,10 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> 
 def is_traced(x: Tensor) -> bool:
     """Whether a compiler, tracer or tensor subclass must see the call as a registered op."""
     return torch.compiler.is_compiling() or type(x) not in _PLAIN or is_tracer_active()
+
+
+def is_plain_inference(x: Tensor) -> bool:
+    return not (is_traced(x) or torch.is_grad_enabled() or is_any_autocast_enabled())
 
 
 def define(

@@ -102,8 +102,9 @@ def continue_tokens(
     with torch.random.fork_rng(gpus, enabled=seed is not None), fast_path.enabled(model) as thread:
         if seed is not None:
             torch.manual_seed(seed)
-        _run(model, torch.tensor([ids], device=model.device), settings, tokenizer, output, inputs)
-        used_graph = thread.replayed
+        batch = torch.tensor([ids], device=model.device)
+        _run(model, batch, settings, tokenizer, output, inputs)
+        used_graph = thread.replayed and fast_path.is_fast(batch)
     new, times = output.token_ids, output.times
     limit = "max_new_tokens" if count == max_new_tokens else "context length"
     limit = limit if len(new) == count else "generation config"
