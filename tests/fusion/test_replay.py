@@ -70,12 +70,13 @@ def test_a_large_model_is_replayed_and_sees_edits_in_place(dtype, bits, monkeypa
 def test_a_change_between_two_steps_takes_effect(however_small):
     models = packed_and_dense("llama", "cpu")
     caches = [model(torch.tensor([[3, 4, 5]])).past_key_values for model in models]
-    for token in range(6, 10):
+    for token in range(6, 11):
         logits = []
         for model, cache in zip(models, caches, strict=True):
             if token == 8:
+                model.model.norm.variance_epsilon = 1.0
+            if token == 9:
                 model.lm_head.weight.data = model.lm_head.weight[:50].clone()
-                model.model.norm.weight.data = model.model.norm.weight[:1].clone()
             logits.append(model(torch.tensor([[token]]), past_key_values=cache).logits)
         assert distance(*logits) < 1e-4
     assert replayed(models[0])
