@@ -165,7 +165,7 @@ class HopperBlock {
       init_barrier(full(stage), 1), init_barrier(empty(stage), kConsumerWarps);
 #pragma unroll
     for (int warp = 0; warp < (kSplit > 1 ? kConsumerWarps : 0); ++warp)
-      init_barrier(inbox_full(warp), kSlices);
+      init_barrier(inbox_full(warp), 1);
     publish_barriers();
   }
 
@@ -337,6 +337,9 @@ class HopperBlock {
     Inbox& inbox = *reinterpret_cast<Inbox*>(shared_ + kInboxOffset);
     const u32 lane = threadIdx.x % 32, own_barrier = inbox_full(threadIdx.x / 32);
     const int first_owned = (part + kParts - warp % kParts) % kParts;
+    // Only other blocks send. A plain store is quicker within this one.
+    const u32 bytes = ceil_div(kFragments - first_owned, kParts) * (kParts - kSlices) * 32 * 16;
+    if (kSplit > 1 && lane == 0) arrive_expecting(own_barrier, bytes);
     if constexpr (!kOwnInbox) {  // every part must be done with the stages
       if constexpr (kSplit > 1) sync_cluster();
       else sync_threads<kConsumerThreads>();
@@ -350,15 +353,8 @@ class HopperBlock {
         send_to_block(shared_address(&slot), fragment, inbox_full(owner_warp), owner / kSlices);
       else slot = fragment;
     }
-    if constexpr (kSplit > 1) {  // other blocks' fragments count as bytes, and this one's as warps
-      const u32 owned = ceil_div(kFragments - first_owned, kParts);
-      __syncwarp();
-      if (lane == part % kSlices) arrive_expecting(own_barrier, owned * (kParts - kSlices) * 512);
-      else if (lane < kSlices) arrive(inbox_full(lane * kSliceWarps + warp));
-      wait_for_phase(own_barrier, 0);
-    } else {
-      sync_threads<kConsumerThreads>();
-    }
+    if constexpr (kSlices > 1) sync_threads<kConsumerThreads>();
+    if constexpr (kSplit > 1) wait_for_phase(own_barrier, 0);
 #pragma unroll
     for (int owned = 0; owned < kOwnedFragments; ++owned) {
       const int f = first_owned + owned * kParts;

@@ -37,6 +37,8 @@ def test_only_causal_attention_is_padded(device, is_causal, cudnn_lengths):
     for length in (257, 301, 320):
         q, k, v = (torch.randn(2, heads, length, 65).to(device).half() for heads in (4, 2, 2))
         q, k, v = q[..., 1:], k[..., 1:], v[..., 1:].contiguous()
+        if not is_causal:  # torch's own call gives cuDNN misaligned rows, and gets garbage
+            q, k = q.contiguous(), k.contiguous()
         with prompt_attention._CausalInCudnn():
             y = F.scaled_dot_product_attention(q, k, v, **options)
         exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), **options)
