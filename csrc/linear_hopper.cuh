@@ -249,6 +249,7 @@ class HopperBlock {
     };
     pin_sums();
     u32 previous_stage = 0;
+    const u64 first_b = operand_descriptor(stage_address(0) + slice * kSliceBytes);
     // Scales come four groups at a time, and in a rolled loop each step would spend instructions on
     // that. They cost a tenth of the time at 64 tokens.
 #pragma unroll 4
@@ -256,9 +257,9 @@ class HopperBlock {
       typename Tile::Words words[kStageLines];
 #pragma unroll
       for (int line = 0; line < kStepLines; ++line) {
-        const u32 panels = stage_address(ring.stage) + slice * kSliceBytes;
         const bool opens_stage = line % kStageLines == 0;
         if (opens_stage) {
+          const u32 panels = stage_address(ring.stage) + slice * kSliceBytes;
           wait_for_phase(full(ring.stage), ring.parity);
 #pragma unroll
           for (int i = 0; i < kStageLines; ++i)
@@ -269,7 +270,8 @@ class HopperBlock {
 #pragma unroll
         for (int i = 0; i < 16; ++i) pin(a[i / 4][i % 4]);
         wgmma_fence();
-        const u64 b = operand_descriptor(panels + line % kStageLines * kPanelBytes);
+        const u64 b =
+            first_b + (ring.stage * (kStageBytes / 16) + line % kStageLines * (kPanelBytes / 16));
 #pragma unroll
         for (int k = 0; k < 4; ++k) wgmma<T, kTokens>(sums, a[k], b + 2 * k);
         wgmma_commit();

@@ -67,9 +67,10 @@ def _hopper_tiles(m: int, layer: Layer, gpu: Gpu) -> Iterator[HopperTile]:
         consumers = slices * channels // 64
         if consumers > (4 if tokens <= 64 else 3 if tokens <= 176 else 2):
             continue  # too many for the registers
+        lines = 2 if tokens <= (128 if consumers == 1 else 64) else 1  # in a stage
         # Where two blocks fit, the next kernel's can also get ready while this one's runs.
         for blocks in (2, 1) if tokens <= 64 and consumers <= 2 else (1,):
-            tile = HopperTile(tokens, channels, slices, split, 2 if tokens <= 64 else 1, 1, blocks)
+            tile = HopperTile(tokens, channels, slices, split, lines, 1, blocks)
             room = shared_limit(tile, gpu) // tile.stage_bytes(layer)
             if room >= 3:
                 yield tile._replace(stages=min(room, _useful_stages(tile, m, layer, gpu)))
