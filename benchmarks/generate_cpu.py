@@ -13,7 +13,7 @@ MODELS = {
     "openai-community/gpt2": torch.float32,
     "HuggingFaceTB/SmolLM2-360M-Instruct": torch.bfloat16,
 }
-NEW, PREFILL, TURNS = 32, 512, 5
+NEW, PREFILL, TURNS = 32, 512, 9
 
 
 def decode_seconds(model):
@@ -43,6 +43,7 @@ def main():
             quantkit.quantize_checkpoint(name, f"{folder}/out", device="cpu")
             packed = quantkit.load(f"{folder}/out", "cpu", dtype)
         models = packed, AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        print(f"{name}, the first {NEW} tokens: {NEW * decode_seconds(packed):.1f} s", flush=True)
         for label, measure in (("a token", decode_seconds), ("a prompt", prefill_seconds)):
             turns = [[measure(model) for model in models] for _ in range(TURNS)]
             ours, dense = map(statistics.median, zip(*turns, strict=True))
