@@ -1,6 +1,5 @@
 """A tape, rewritten to use our kernels, that can run again without the code that made it."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,7 +9,16 @@ from quantkit.fusion.kernels import Kernel
 from quantkit.fusion.lowering import named_arguments
 from quantkit.fusion.matmuls import fold_gates, join_matmuls
 from quantkit.fusion.schedule import schedule
-from quantkit.fusion.tape import Buffer, Node, View, aten, leaves, live_nodes, replace_leaves
+from quantkit.fusion.tape import (
+    Buffer,
+    Node,
+    View,
+    aten,
+    leaves,
+    lifetimes,
+    live_nodes,
+    replace_leaves,
+)
 from quantkit.ops.top_k import WIDEST_ROW, top_k
 from quantkit.runtime.launch import load_kernels
 from quantkit.weight import FLOAT_DTYPES
@@ -25,11 +33,7 @@ class Program:
         nodes = fold_gates(join_matmuls(live_nodes(nodes, wanted)), wanted)
         nodes = [_with_our_top_k(node) for node in nodes]
         self.steps = schedule(nodes, wanted, device)
-        last_use = {buffer: step for step in self.steps for buffer in (*step.makes, *step.reads)}
-        self.externals = [b for b in {*last_use, *wanted} if b.is_external]
-        self._freed_after = defaultdict(list)
-        for buffer in last_use.keys() - {*wanted}:
-            self._freed_after[last_use[buffer]].append(buffer)
+        self.externals, self._freed_after = lifetimes(self.steps, wanted)
 
     def compile(self) -> None:
         if self.device.type == "cuda":

@@ -21,6 +21,7 @@ from quantkit.fusion.tape import (
     View,
     aten,
     leaves,
+    lifetimes,
     live_nodes,
     replace_leaves,
 )
@@ -49,15 +50,13 @@ class Replay:
     ) -> None:
         wanted = [view.buffer for view in outputs]
         nodes = live_nodes(nodes, wanted)
-        last_use = {buffer: node for node in nodes for buffer in (*node.makes, *node.reads)}
-        self.externals = [b for b in {*last_use, *wanted} if b.is_external]
+        self.externals, freed_after = lifetimes(nodes, wanted)
         binder = _Binder(parameters)
         self._calls = []
         for node in nodes:
             self._calls.append(binder.bind(node))
-            for buffer in {*node.makes, *node.reads} - {*wanted}:
-                if last_use[buffer] is node:
-                    binder.free(buffer)
+            for buffer in freed_after[node]:
+                binder.free(buffer)
         self._outputs = [binder.tensor(view) for view in outputs]
 
     def compile(self) -> None:

@@ -140,6 +140,17 @@ def live_nodes(nodes: list[Node], wanted: list[Buffer]) -> list[Node]:
     return live[::-1]
 
 
+def lifetimes(
+    steps: list[Node], wanted: list[Buffer]
+) -> tuple[list[Buffer], dict[Node, list[Buffer]]]:
+    """The external buffers in use, and for each step, those that are not needed after it."""
+    last_use = {buffer: step for step in steps for buffer in (*step.makes, *step.reads)}
+    freed_after: dict[Node, list[Buffer]] = {step: [] for step in steps}
+    for buffer in last_use.keys() - {*wanted}:
+        freed_after[last_use[buffer]].append(buffer)
+    return [b for b in {*last_use, *wanted} if b.is_external], freed_after
+
+
 class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
     """While it is entered, ops run as ever and are appended to `nodes`.
 

@@ -50,7 +50,8 @@ def test_logits_are_the_dense_twins(kind, however_small, recwarn):
         tokens, expected = decode(dense, 6, padded)
         assert distance(decode(model, 6, padded, follow=tokens)[1], expected) < 1e-4
     assert not [w for w in recwarn if "differs from its own" in str(w.message)]
-    assert replayed(model) == IS_REPLAYED.get(kind, replayed(model))
+    if kind in IS_REPLAYED:
+        assert replayed(model) == IS_REPLAYED[kind]
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, 4), (torch.float32, 8)])

@@ -33,21 +33,20 @@ def decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
     crowding = ceil_div(ceil_div(layer.n, 16), gpu.multiprocessors)
     long_rows = layer.k >= 8192
     if not int4:
-        tiles, warps, depth, blocks = (1, 16, 2, 2) if crowding <= 4 or long_rows else (1, 8, 2, 4)
+        tiles, warps, blocks = (1, 16, 2) if crowding <= 4 or long_rows else (1, 8, 4)
     elif crowding == 3 and tokens < 8:
-        tiles, warps, depth, blocks = 1, 8, 2, 3
+        tiles, warps, blocks = 1, 8, 3
     elif m <= 2:
-        tiles, warps, depth, blocks = (1, 16, 2, 2) if crowding <= 4 or long_rows else (1, 4, 2, 7)
+        tiles, warps, blocks = (1, 16, 2) if crowding <= 4 or long_rows else (1, 4, 7)
     elif crowding <= 2:  # from here on, two tiles share each load of x, which outweighs the codes
-        tiles, warps, depth, blocks = crowding, 16, 2, 1
+        tiles, warps, blocks = crowding, 16, 1
     else:
-        tiles, warps, depth, blocks = (2, 8, 2, 2) if crowding <= 4 or long_rows else (2, 4, 2, 4)
+        tiles, warps, blocks = (2, 8, 2) if crowding <= 4 or long_rows else (2, 4, 4)
     rounds = ceil_div(layer.k, 512 // layer.scheme.bits)
     warps = min(warps, 1 << (rounds - 1).bit_length())
     in_one_wave, in_several = (24, 4) if int4 and m <= 2 else (16, 8)  # lines to prefetch
-    return DecodeTile(
-        tokens, tiles, warps, depth, in_one_wave if blocks < 4 else in_several, blocks
-    )
+    lines = in_one_wave if blocks < 4 else in_several
+    return DecodeTile(tokens, tiles, warps, depth=2, prefetch_lines=lines, blocks=blocks)
 
 
 def _batch_tile(m: int, layer: Layer, gpu: Gpu) -> BatchTile:
