@@ -22,6 +22,10 @@ Subfolder = Annotated[
 Compute = Annotated[
     str | None, Option(metavar="fp8", help="Round activations to 8 bits, for faster prompts.")
 ]
+Include = Annotated[
+    list[str] | None,
+    Option(metavar="GLOB", help="Also take along these files of the source. Repeatable."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the table.")]
 
 

@@ -8,7 +8,7 @@ import quantkit
 from quantkit.display import size
 
 from . import output as show
-from .arguments import Json, Output, Overwrite
+from .arguments import Include, Json, Output, Overwrite
 
 
 def convert(
@@ -24,12 +24,13 @@ def convert(
     converter: Annotated[
         str | None, Option(metavar="PATH", help="For gguf: llama.cpp's convert_hf_to_gguf.py.")
     ] = None,
+    include: Include = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint in another format."""
     summary = quantkit.convert(
-        source, output, to, converter=converter, overwrite=overwrite, progress=True
+        source, output, to, converter=converter, include=include, overwrite=overwrite, progress=True
     )
     written = f"{summary.path}: {len(summary.tensors)} tensors, {size(summary.stored_bytes)}"
     show.emit(summary, [written, *summary.notes], as_json)

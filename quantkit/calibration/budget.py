@@ -8,7 +8,6 @@ from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
@@ -18,8 +17,10 @@ from quantkit.calibration.data import GRADIENT_WINDOWS, Data, prepare
 from quantkit.calibration.options import Calibration
 from quantkit.calibration.recording import RecordedModel
 from quantkit.checkpoint.manifest import Entry, Packing, is_packed
+from quantkit.checkpoint.side_files import write_side_files
 from quantkit.checkpoint.sources.source import Source
-from quantkit.checkpoint.writer import ShardWriter, split_into_shards, write_index, write_side_files
+from quantkit.checkpoint.staging import scratch_folder
+from quantkit.checkpoint.writer import ShardWriter, split_into_shards, write_index
 from quantkit.errors import QuantkitError
 from quantkit.joined import joined_name
 from quantkit.layout import ceil_div
@@ -182,12 +183,12 @@ def _folder_size(source: Source, entries: Sequence[Entry], card: str) -> int:
     """From a rehearsal, whose shards are holes."""
     shards = split_into_shards(entries)
     files: dict[str, Path | str] = {**source.side_files, "README.md": card}
-    with TemporaryDirectory(prefix="quantkit-") as name:
+    with scratch_folder() as folder:
         for shard in shards:
-            ShardWriter(Path(name), shard)
-        write_side_files(Path(name), source.config, files)
-        write_index(Path(name), shards, {})
-        size = sum(path.stat().st_size for path in Path(name).rglob("*") if path.is_file())
+            ShardWriter(folder, shard)
+        write_side_files(folder, source.config, files)
+        write_index(folder, shards, {})
+        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     # config.json names the scheme, and the index lists a checksum for each file.
     listed = [*files, *(shard.file for shard in shards)]
     return size + 500 + sum(len(json.dumps(file)) + 32 for file in listed)
@@ -223,6 +224,6 @@ def _measure(
                     error = rounded.values(packing.scheme).sub_(rows)
                     totals[place] += error.square_().mul_(costs).sum().item()
 
-    with TemporaryDirectory(prefix="quantkit-") as folder:
-        gradients.backpropagate(model, data.measured, watch, Path(folder), options)
+    with scratch_folder() as folder:
+        gradients.backpropagate(model, data.measured, watch, folder, options)
     return {name: totals for share in ranks.gather(harm) for name, totals in share.items()}

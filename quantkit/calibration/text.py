@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -15,10 +14,11 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from quantkit.calibration.blockwise import BlockModel, is_causal
-from quantkit.checkpoint.files import CONFIG, side_files
-from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.files import CONFIG, Location
+from quantkit.checkpoint.side_files import write_side_files
+from quantkit.checkpoint.sources.hub import Origin
+from quantkit.checkpoint.staging import scratch_folder
 from quantkit.checkpoint.tensor_file import read_json
-from quantkit.checkpoint.writer import write_side_files
 from quantkit.errors import QuantkitError, warn_once
 
 WINDOW = 512
@@ -145,10 +145,10 @@ def _read(path: Path, tokenizer: Any, most: int, enough: int) -> str:
 @contextmanager
 def readable_copy(folder: Path) -> Iterator[Path]:
     """A model's small files as plain UTF-8, since transformers reads no byte order mark."""
-    with TemporaryDirectory(prefix="quantkit-") as copy:
+    with scratch_folder() as copy:
         config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
-        write_side_files(Path(copy), config, side_files(folder))
-        yield Path(copy)
+        write_side_files(copy, config, Origin(folder).side_files())
+        yield copy
 
 
 def tokenizer_of(model: BlockModel, folder: Path) -> Any:

@@ -1,16 +1,19 @@
-"""Which files of a model folder hold its weights, and which travel with them."""
+"""The names in a model's folder, and which of its files hold the weights."""
 
 import os
 import re
-from collections.abc import Collection
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from quantkit.checkpoint.tensor_file import check_fetched, check_tensor_count, parse_json, read_json
+from quantkit.checkpoint.tensor_file import check_tensor_count, read_json
 from quantkit.errors import QuantkitError
 
+Location = str | os.PathLike[str]
+
+CARD = "README.md"
 CONFIG = "config.json"
 SINGLE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
@@ -20,17 +23,14 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 WEIGHT_SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_DOCUMENTS = ("*.md", "README*", "LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "COPYING*")
-SIDE_FILES = (
-    *("*.json", "*.txt", "*.jinja", "*.py", "*.yaml", "*.yml", *_DOCUMENTS),
-    *("*.model", "*.model.v[0-9]*", "*.spm", "*.tiktoken", "*.tokenizer", "*.codes", "*.vocab"),
-)
-_ABOUT_THE_OLD_WEIGHTS = (
+OF_THE_OLD_WEIGHTS = (
     *(CONFIG, ADAPTER_CONFIG, "hf_quant_config.json"),
     *("quantize_config.json", "quant_config.json", "quantization_config.json"),
 )
 _NOT_WEIGHTS = re.compile(r"\.|adapter_model|training_args|optimizer|scheduler|scaler|rng_state")
-_ANY_WEIGHTS = (*WEIGHT_SUFFIXES, ".onnx", ".gguf", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel")
+_WEIGHTS = re.compile(
+    r"(model|pytorch_model|adapter_model|consolidated)([-.].*)?\.(safetensors|bin)"
+)
 _MOST_IN_SUBFOLDER = 200  # more is a data set or an environment, not a part of the model
 _FIELD_TYPES: dict[str, Any] = {  # of the fields that are read before transformers sees the config
     "architectures": list,
@@ -39,6 +39,14 @@ _FIELD_TYPES: dict[str, Any] = {  # of the fields that are read before transform
     "dtype": str | dict,
     "torch_dtype": str | dict,
 }
+
+
+class NoWeightsError(QuantkitError):
+    """The folder holds no model, as opposed to one that cannot be read."""
+
+
+def as_path(location: Location) -> Path:
+    return Path(os.path.expanduser(location))
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -70,10 +78,10 @@ def choose_weights(names: Collection[str], where: object) -> str:
         if found:
             return found[0]
     if ADAPTER_CONFIG in names:
-        raise QuantkitError(
+        raise NoWeightsError(
             f"{where} holds only an adapter; quantize its base model with --adapter {where}"
         )
-    raise QuantkitError(
+    raise NoWeightsError(
         f"{where} has no {', '.join(WEIGHT_SUFFIXES)} file; name the folder that holds the weights"
     )
 
@@ -96,64 +104,33 @@ def names_in(folder: Path) -> list[str]:
             names.append(path.name)
         elif not path.name.startswith("."):
             inside = (Path(place, file) for place, _, files in os.walk(path) for file in files)
-            names += [str(p.relative_to(folder)) for p in islice(inside, _MOST_IN_SUBFOLDER + 1)]
-    return [name for name in names if not _is_hidden(name)]
+            found = islice(inside, _MOST_IN_SUBFOLDER)
+            names += [file.relative_to(folder).as_posix() for file in found]
+    return visible(names)
 
 
-def _is_hidden(name: str) -> bool:
-    return any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
+def visible(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not re.search(r"(^|/)(\.|__pycache__/)", name)]
 
 
-def choose_side_files(folder: Path, names: Collection[str]) -> list[str]:
-    """Tokenizer, processor, template, code and licence files, and sentence-transformers' modules.
-
-    Any other subfolder that holds weights is taken for another copy of the model.
-    """
-    inside: dict[str, list[str]] = {}
-    for name in sorted(name for name in names if not _is_hidden(name)):
-        inside.setdefault(name.partition("/")[0] if "/" in name else "", []).append(name)
-    chosen = [
-        name
-        for name in inside.pop("", [])
-        if _matches(name, SIDE_FILES)
-        and name not in _ABOUT_THE_OLD_WEIGHTS
-        and not name.endswith(INDEX_SUFFIX)
-    ]
-    modules = _module_folders(folder / "modules.json") if "modules.json" in chosen else set()
-    for subfolder, files in inside.items():
-        if subfolder in modules:
-            chosen += files
-        elif len(files) <= _MOST_IN_SUBFOLDER and not any(f.endswith(_ANY_WEIGHTS) for f in files):
-            chosen += [name for name in files if _matches(name, SIDE_FILES)]
-    return chosen
+def is_about_the_weights(name: str) -> bool:
+    """Whether an output has a file of its own in this one's place, or is better without it."""
+    is_index = name.endswith(INDEX_SUFFIX) and "/" not in name
+    return is_index or name in OF_THE_OLD_WEIGHTS or bool(_WEIGHTS.fullmatch(name))
 
 
-def _module_folders(path: Path) -> set[str]:
-    check_fetched(path)
-    modules = parse_json(path.read_bytes(), path, list)
-    return {str(m.get("path")).partition("/")[0] for m in modules if isinstance(m, dict)}
+def is_inside(name: str) -> bool:
+    """Whether a relative path stays within its folder."""
+    return all(map(is_file_name, name.split("/")))
 
 
-def side_files(folder: Path) -> dict[str, Path]:
-    """Those that travel with the weights, by their place in the folder."""
-    return {name: folder / name for name in choose_side_files(folder, names_in(folder))}
-
-
-def left_behind(names: Collection[str], taken: Collection[str]) -> list[str]:
-    """The other files, with a subfolder of which nothing is taken as one name."""
-    entered = {name.partition("/")[0] for name in taken}
-    rest = (n for n in {*names} - {*taken, *_ABOUT_THE_OLD_WEIGHTS} if not _is_hidden(n))
-    places = ((name, *name.partition("/")[:2]) for name in rest)
-    return sorted({name if top in entered else top + slash for name, top, slash in places})
-
-
-def is_document(name: str) -> bool:
-    """Whether it is for people alone, so that editing it changes nothing that loads."""
-    return _matches(name, _DOCUMENTS)
-
-
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name.rpartition("/")[2], pattern) for pattern in patterns)
+def listed_in_index(folder: Path) -> list[str]:
+    """The side files that a checkpoint of ours was written with."""
+    with suppress(QuantkitError):
+        match read_json(folder / INDEX):
+            case {"metadata": {"quantkit": {"files": dict(names)}}}:
+                return list(filter(is_inside, names))
+    return []
 
 
 def is_file_name(name: object) -> bool:

@@ -1,4 +1,4 @@
-"""Which files of an output folder quantkit wrote, so that `--overwrite` replaces those alone."""
+"""Which files of an output folder quantkit wrote, so that a new output replaces those alone."""
 
 import filecmp
 import os
@@ -7,8 +7,16 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from quantkit.checkpoint.files import CONFIG, INDEX, is_document
+from quantkit.checkpoint.files import (
+    CONFIG,
+    INDEX,
+    SINGLE,
+    NoWeightsError,
+    choose_weights,
+    read_weight_map,
+)
 from quantkit.checkpoint.manifest import FORMAT_NAME, file_checksum
+from quantkit.checkpoint.side_files import is_document
 from quantkit.checkpoint.tensor_file import read_json, write_json
 from quantkit.errors import QuantkitError, warn
 
@@ -45,7 +53,7 @@ def mark_export(folder: Path) -> None:
     contents = read_json(record) if record.exists() else {}
     files = {
         name: "" if name.endswith(_WEIGHTS) or name == INDEX else file_checksum(folder / name)
-        for name in sorted(_walk(folder))
+        for name in sorted(walk(folder))
     }
     contents.setdefault("metadata", {})[_EXPORT] = {"files": files}
     write_json(record, contents)
@@ -64,37 +72,57 @@ def own_files(folder: Path) -> dict[str, str]:
                 case {"files": dict(files)}:
                     return files | {record: ""}
     found = _shards(folder)  # of a checkpoint whose index is damaged
+    with suppress(QuantkitError):
+        if {*read_weight_map(folder / INDEX).values()} - {*found}:
+            return {}  # the index is of another model, which was saved over ours
     return dict.fromkeys([*found, INDEX, CONFIG], "") if found else {}
 
 
-def keep_users_files(old: Path, new: Path) -> None:
-    """Move over whatever was added to `old` or edited there. A second call finishes the first."""
-    own = own_files(old)
-    for name in list(_walk(old)):
-        path, target = old / name, new / name
-        if name in own and path.is_file() and own[name] in ("", own[name] and file_checksum(path)):
-            continue
-        if path.is_file() and target.is_file():
-            if filecmp.cmp(path, target, shallow=False):
-                continue
-            if is_document(name):
-                warn(f"{target} is yours, and was kept; check that it still describes the model")
-                path.replace(target)
-                continue
-        if any(parent.is_file() for parent in target.parents):
-            target = new / name.replace("/", "-")
-        if os.path.lexists(target):
-            spare = (Path(f"{target}.old{number or ''}") for number in count())
-            target = next(free for free in spare if not os.path.lexists(free))
-            warn(f"the new output has a {name} of its own, so yours is now {target}")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)
+def holds_another_model(folder: Path) -> bool:
+    """Whether a checkpoint there would hide another tool's weights, or take their config."""
+    own = own_files(folder)
+    if any((folder / name).exists() and name not in own for name in (SINGLE, INDEX)):
+        return True
+    if own or not (folder / CONFIG).exists():
+        return False
+    try:
+        return bool(choose_weights([path.name for path in folder.iterdir()], folder))
+    except QuantkitError as error:
+        return not isinstance(error, NoWeightsError)
 
 
-def _walk(folder: Path, prefix: str = "") -> Iterator[str]:
-    """Files, links and empty folders."""
-    for path in folder.iterdir():
-        if path.is_dir() and not path.is_symlink() and any(path.iterdir()):
-            yield from _walk(path, f"{prefix}{path.name}/")
-        else:
-            yield prefix + path.name
+def replaceable_files(folder: Path) -> list[Path]:
+    """Those that quantkit wrote and nobody edited: the weights first, and their list last."""
+    own = own_files(folder)
+    paths = {name: folder / name for name in walk(folder) if name in own}
+    unedited = [
+        path
+        for name, path in paths.items()
+        if path.is_file() and (not own[name] or own[name] == file_checksum(path))
+    ]
+    return sorted(unedited, key=lambda p: (p.name in (INDEX, _NO_INDEX), p.suffix not in _WEIGHTS))
+
+
+def make_way(folder: Path, name: str, new: Path) -> bool:
+    """Move aside whatever of the user's stands in a new file's place. False if theirs stays."""
+    target = folder / name
+    if target.is_file() and filecmp.cmp(target, new, shallow=False):
+        return True
+    if target.is_file() and is_document(name):
+        warn(f"{target} is yours, and was kept; check that it still describes the model")
+        return False
+    for part in [*Path(name).parents[-2::-1], Path(name)]:
+        path = folder / part
+        is_folder = path != target and path.is_dir() and not path.is_symlink()
+        if os.path.lexists(path) and not is_folder:
+            spares = (Path(f"{path}.old{number or ''}") for number in count())
+            spare = path.rename(next(free for free in spares if not os.path.lexists(free)))
+            warn(f"the new output has a {part} of its own, so yours is now {spare}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return True
+
+
+def walk(folder: Path) -> Iterator[str]:
+    """Files, and links to files. No link to a folder is followed."""
+    for place, _, names in os.walk(folder):
+        yield from (Path(place, name).relative_to(folder).as_posix() for name in names)

@@ -11,10 +11,17 @@ from torch import Tensor
 from quantkit import layout
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.blocks import Block
-from quantkit.checkpoint.files import CONFIG, INDEX, is_file_name, read_config, read_weight_map
+from quantkit.checkpoint.files import (
+    CONFIG,
+    INDEX,
+    Location,
+    is_inside,
+    read_config,
+    read_weight_map,
+)
 from quantkit.checkpoint.manifest import CODES, ORDER, Entry, PackedEntry
 from quantkit.checkpoint.ownership import is_checkpoint
-from quantkit.checkpoint.sources.hub import Location, locate
+from quantkit.checkpoint.sources.hub import locate
 from quantkit.checkpoint.sources.quantized import import_advice, quantization_settings
 from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
 from quantkit.errors import QuantkitError
@@ -77,11 +84,7 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
                 raise QuantkitError(f"{path} lacks quantkit's list of files")
         shards, files = contents.get("shards"), contents.get("files")
         for names in (shards, files):
-            if (
-                not isinstance(names, dict)
-                or not names
-                or not all(is_file_name(part) for name in names for part in name.split("/"))
-            ):
+            if not isinstance(names, dict) or not names or not all(map(is_inside, names)):
                 raise QuantkitError(f"{path} has a damaged list of files")
         weight_map = read_weight_map(path)
         if strays := shards.keys() ^ set(weight_map.values()):

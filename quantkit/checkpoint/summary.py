@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from quantkit.checkpoint.files import Location
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.reader import load_weights
-from quantkit.checkpoint.sources.hub import Location
 from quantkit.devices import dtype_name
 from quantkit.display import size
 

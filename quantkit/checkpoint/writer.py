@@ -1,6 +1,5 @@
 """Write a checkpoint: shards whose offsets the plan fixes, then side files, config and index."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -10,10 +9,9 @@ from typing import Any
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.files import CONFIG, INDEX
 from quantkit.checkpoint.manifest import FORMAT_NAME, ORDER, Entry, Piece, is_packed
+from quantkit.checkpoint.side_files import SideFiles, write_side_files
 from quantkit.checkpoint.tensor_file import TensorFileWriter, as_bytes, read_header, write_json
 from quantkit.scheme import Scheme
-
-SideFiles = Mapping[str, Path | str]  # by name in the folder: the file to copy, or its text
 
 SHARD_BYTES = 2 << 30
 SHARD_ENTRIES = 20_000  # keeps a header far below its limit
@@ -149,21 +147,6 @@ def describe(entries: Iterable[Entry]) -> dict[str, Any]:
         return {}
     (scheme, method), _ = weights.most_common(1)[0]
     return {"scheme": scheme.name, **asdict(scheme), "method": method}
-
-
-def write_side_files(folder: Path, config: Mapping[str, Any], side_files: SideFiles) -> None:
-    for name, origin in side_files.items():
-        data = origin.encode() if isinstance(origin, str) else origin.read_bytes()
-        if (
-            target := folder / name
-        ).suffix == ".json":  # transformers reads plain UTF-8 only, unlike Windows editors
-            data = data.decode(json.detect_encoding(data), "surrogateescape").encode(
-                errors="surrogateescape"
-            )
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(data)
-    if config:
-        write_json(folder / CONFIG, config)
 
 
 def write_index(folder: Path, shards: Sequence[Shard], metadata: Mapping[str, Any]) -> None:

@@ -13,12 +13,15 @@ from quantkit.nn.experts import PackedExperts
 from quantkit.nn.layers import PackedLayer
 from quantkit.weak import WeakMethod
 
+_IN_PACKED_MODEL = "quantkit_in_packed_model"
 _REMEDY = "save the adapter, and run `quantkit quantize ORIGINAL OUTPUT --adapter ADAPTER`"
 INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 def guard_adapters(model: nn.Module) -> None:
     _watch_wrappers()
+    for owner in model.modules():
+        vars(owner)[_IN_PACKED_MODEL] = True
     for owner in model.modules():
         if isinstance(owner, PreTrainedModel):
             compat.mark_quantized_for_peft(owner)
@@ -35,10 +38,19 @@ def _watch_wrappers() -> None:
 
 
 def _guard_wrapper(wrapper: nn.Module, name: str, layer: nn.Module | None) -> None:
-    if name == "base_layer" and isinstance(layer, PackedLayer):
+    # Dense layers refuse too, or PEFT would merge and drop theirs before it met a packed one.
+    if name in ("base_layer", "original_module") and hasattr(layer, _IN_PACKED_MODEL):
         vars(wrapper)["merge"] = _refuse_merge
-        if hasattr(wrapper, "update_layer"):
-            vars(wrapper)["update_layer"] = WeakMethod(_add_adapter, wrapper)
+        if hasattr(wrapper, "unload_and_optionally_merge_module"):
+            vars(wrapper)["unload_and_optionally_merge_module"] = WeakMethod(_unload, wrapper)
+    if name == "base_layer" and isinstance(layer, PackedLayer) and hasattr(wrapper, "update_layer"):
+        vars(wrapper)["update_layer"] = WeakMethod(_add_adapter, wrapper)
+
+
+def _unload(wrapper: Any, merge: bool, **options: Any) -> Any:
+    if merge:
+        _refuse_merge()
+    return type(wrapper).unload_and_optionally_merge_module(wrapper, merge=merge, **options)
 
 
 def _add_adapter(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

@@ -25,8 +25,8 @@ from quantkit.hf.packing import (
     packed_key,
     runs_in_float32,
 )
+from quantkit.hf.provenance import LOADED_FROM, Provenance
 from quantkit.hf.roles import Role, roles_in
-from quantkit.hf.saving import LOADED_FROM
 from quantkit.nn.layers import ExposedLinear, PackedEmbedding, PackedLayer, as_parameters
 from quantkit.weight import QuantizedWeight
 
@@ -96,7 +96,7 @@ class QuantkitQuantizer(HfQuantizer):
             if sources := stored_as.get(key, by_tie.get(role.tie, [])):
                 weight = _placeholder(sources, role, dense[key].shape)
                 pack_parameter(model, key, role, weight, sources[0])
-        vars(model)[LOADED_FROM] = entries
+        vars(model)[LOADED_FROM] = Provenance(files[0].parent.resolve(), entries)
         adapt_to_packed_layers(model)
         self._expected = {name: (p.shape, p.dtype) for name, p in model.named_parameters()}
 

@@ -1,7 +1,7 @@
 """Write a module with packed layers as a checkpoint of ours."""
 
 import json
-import tempfile
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,9 +13,17 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from quantkit.checkpoint.files import INDEX, SINGLE
+from quantkit.checkpoint.files import (
+    Location,
+    as_path,
+    listed_in_index,
+    names_in,
+)
 from quantkit.checkpoint.manifest import Entry, Packing, turned
-from quantkit.checkpoint.sources.hub import Location, as_path
+from quantkit.checkpoint.side_files import (
+    SideFiles,
+)
+from quantkit.checkpoint.staging import check_save, scratch_folder, staged
 from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorSpec
 from quantkit.checkpoint.writer import write_checkpoint
 from quantkit.devices import dtype_name
@@ -23,12 +31,11 @@ from quantkit.errors import QuantkitError
 from quantkit.hf import compat
 from quantkit.hf.architecture import build_on_meta
 from quantkit.hf.key_mapping import Route, Shapes, find_routes
+from quantkit.hf.provenance import LOADED_FROM, Provenance
 from quantkit.hf.roles import Role, guess_role, roles_in
 from quantkit.hf.unmapping import Value, sources_of
 from quantkit.nn.experts import PackedExperts
 from quantkit.nn.layers import PackedEmbedding, PackedLayer
-
-LOADED_FROM = "quantkit_entries"  # the attribute in which a model keeps its checkpoint's entries
 
 
 def save_pretrained(model: PreTrainedModel, save_directory: Location, **options: Any) -> None:
@@ -43,20 +50,30 @@ def save_pretrained(model: PreTrainedModel, save_directory: Location, **options:
     config = json.loads(model.config.to_json_string())
     merged = (config.pop("quantization_config", None) or {}).get("merged")
     config |= {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}
-    entries, read = _as_stored(model, config)  # first, as it refuses offloaded weights
+    dense = build_on_meta(type(model), config)
+    entries, read = _as_stored(model, dense)  # first, as it refuses offloaded weights
     if (given := options.get("state_dict")) is not None and not _is_own_state(model, given):
         raise QuantkitError(
             "a quantized model saves its own weights; pass this state_dict to load_state_dict first"
         )
 
-    def add_files(draft: Path) -> None:
-        if model.can_generate():
-            model.generation_config.save_pretrained(draft)
-        if "auto_map" in config:
-            compat.save_own_code(model, draft)
-
     config |= {"quantization_config": {"merged": merged}} if merged else {}
-    write_into(as_path(save_directory), entries, read, config, add_files)
+    target, origin = as_path(save_directory), Provenance.of(model)
+    check_save(target)
+    unloaded = origin.unloaded(dense, {entry.name for entry in entries}, target) if origin else {}
+    with scratch_folder() as scratch:
+        if model.can_generate():
+            model.generation_config.save_pretrained(scratch)
+        if "auto_map" in config:
+            compat.save_own_code(model, scratch)
+        needed = origin.side_files() if origin else {}
+        write_into(
+            target,
+            entries + [entry for entry, _ in unloaded.values()],
+            lambda name: unloaded[name][1]() if name in unloaded else read(name),
+            config,
+            needed | {name: scratch / name for name in names_in(scratch)},
+        )
 
 
 def write_into(
@@ -64,22 +81,16 @@ def write_into(
     entries: list[Entry],
     read: Callable[[str], Value],
     config: Mapping[str, Any],
-    add_files: Callable[[Path], object] | None = None,
+    side_files: SideFiles,
 ) -> None:
-    """Replace the model in a folder, and leave its other files."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as name:
-        draft = Path(name)
-        if add_files:
-            add_files(draft)
-        side_files = {path.name: path for path in sorted(draft.iterdir()) if path.is_file()}
-        write_checkpoint(draft, entries, lambda entry: [read(entry.name)], config, side_files)
-        stale = {folder / SINGLE, *folder.glob("model-*-of-*.safetensors")}
-        # The index goes last, and names each shard's checksum: a mixed folder does not load.
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == INDEX):
-            stale.discard(path.replace(folder / path.name))
-    for path in stale:
-        path.unlink(missing_ok=True)
+    """Replace the checkpoint in a folder. Its tokenizer and its card stay, as all else does."""
+    with staged(folder, None, True, sum(entry.nbytes for entry in entries)) as new:
+        write_checkpoint(new, entries, lambda entry: [read(entry.name)], config, side_files)
+        earlier = {name: folder / name for name in listed_in_index(folder)}
+        kept = {n: path for n, path in earlier.items() if path.is_file() and not (new / n).exists()}
+        for name, path in kept.items():  # unlisted, since their owners may save them again
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, new / name)
 
 
 def dense_state(module: nn.Module) -> Iterator[tuple[Entry, Value, int]]:
@@ -121,10 +132,9 @@ def _is_own_state(model: PreTrainedModel, state: Mapping[str, Tensor]) -> bool:
 
 
 def _as_stored(
-    model: PreTrainedModel, config: dict[str, Any]
+    model: PreTrainedModel, dense: PreTrainedModel
 ) -> tuple[list[Entry], Callable[[str], Value]]:
     """The model's tensors under the names and shapes that its source had, and tied ones once."""
-    dense = build_on_meta(type(model), config)
     roles, wanted = roles_in(dense), {key: t.shape for key, t in dense.state_dict().items()}
     own, values, ties = {}, {}, {}
     for entry, value, identity in dense_state(model):
@@ -134,7 +144,8 @@ def _as_stored(
         ties[entry.name] = identity, roles[entry.name].tie
     if absent := wanted.keys() - own.keys():
         raise _changed(min(absent))
-    earlier: Mapping[str, Entry] = getattr(model, LOADED_FROM, {})
+    origin: Provenance | None = getattr(model, LOADED_FROM, None)
+    earlier = origin.entries if origin else {}
     shapes, routes = _choose_names(model, dense, roles, ties, earlier)
     entries, homes, seen = [], {}, set()
     for index, route in enumerate(routes):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
-from quantkit.checkpoint.sources.hub import Location
+from quantkit.checkpoint.files import Location
 from quantkit.errors import QuantkitError
 from quantkit.pipeline import generation
 from quantkit.pipeline.generation import Generation

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from quantkit.checkpoint.files import Location
 from quantkit.checkpoint.manifest import Entry, is_packed
 from quantkit.checkpoint.reader import load_weights
-from quantkit.checkpoint.sources.hub import Location
 from quantkit.checkpoint.summary import Summary
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed_tensors, gguf
@@ -23,6 +23,7 @@ def convert(
     to: str = "dense",
     *,
     converter: Location | None = None,
+    include: Sequence[str] | None = None,
     overwrite: bool = False,
     progress: bool = False,
 ) -> Summary:
@@ -38,11 +39,14 @@ def convert(
         raise QuantkitError(f"{to} needs no converter; pass --to gguf, or drop --converter")
     options = Path(output).expanduser(), overwrite, progress
     if to == "quantkit":
-        return import_checkpoint(source, *options)
+        return import_checkpoint(source, *options, include or ())
     if to == "gguf":
+        if include:
+            raise QuantkitError("a GGUF file takes no other file along; drop --include")
         script = find_converter(converter)
         return export_gguf(load_weights(source), script, *options)
-    return (export_dense if to == "dense" else export_compressed)(load_weights(source), *options)
+    export = export_dense if to == "dense" else export_compressed
+    return export(load_weights(source), *options, include or ())
 
 
 def exports_possible(entries: Sequence[Entry], config: Mapping[str, Any]) -> str:

@@ -1,24 +1,25 @@
 """Write a checkpoint of ours as other tools' safetensors, with every value kept."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from quantkit.checkpoint.blocks import write_block
-from quantkit.checkpoint.files import side_files
+from quantkit.checkpoint.files import CARD, INDEX
 from quantkit.checkpoint.manifest import SCALE, Entry, PackedEntry, is_packed
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.side_files import SideFiles, left_behind, write_side_files
+from quantkit.checkpoint.sources.hub import Origin
 from quantkit.checkpoint.staging import staged
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorFileWriter, TensorSpec
-from quantkit.checkpoint.writer import Shard, split_into_shards, write_index, write_side_files
+from quantkit.checkpoint.writer import Shard, split_into_shards, write_index
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed_tensors
 from quantkit.formats.foreign import Tensors, our_blocks
-from quantkit.pipeline.model_card import CARD
 
 _HOW_TO_LOAD = re.compile(r"With quantkit installed.*?```python.*?```\n", re.DOTALL)
 PROVENANCE = "exported_from_quantkit"  # in the index: what an import needs to undo the export
@@ -30,16 +31,29 @@ def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def export_dense(checkpoint: Checkpoint, output: Path, overwrite: bool, progress: bool) -> Summary:
+def side_files_of(checkpoint: Checkpoint, include: Iterable[str]) -> tuple[SideFiles, list[str]]:
+    """Those that an export takes along, and a note on the rest."""
+    origin = Origin(checkpoint.folder)
+    sides: dict[str, Path | str] = {**origin.side_files(include)}
+    if isinstance(card := sides.get(CARD), Path):  # an export loads without quantkit
+        sides[CARD] = _HOW_TO_LOAD.sub("", card.read_text("utf-8", "replace"), 1)
+    weights = {INDEX, *(path.name for path in checkpoint.files)}
+    return sides, left_behind(origin.names(), {*sides, *weights})
+
+
+def export_dense(
+    checkpoint: Checkpoint, output: Path, overwrite: bool, progress: bool, include: Iterable[str]
+) -> Summary:
+    sides, notes = side_files_of(checkpoint, include)
     entries = [Entry(e.name, e.source, e.role) for e in checkpoint.entries.values()]
-    summary, config = summarize(output, entries), plain_config(checkpoint)
+    summary, config = summarize(output, entries, notes), plain_config(checkpoint)
     with staged(output, checkpoint.files, overwrite, summary.stored_bytes) as folder:
-        write_export(checkpoint, entries, config, folder, progress)
+        write_export(checkpoint, entries, config, sides, folder, progress)
     return summary
 
 
 def export_compressed(
-    checkpoint: Checkpoint, output: Path, overwrite: bool, progress: bool
+    checkpoint: Checkpoint, output: Path, overwrite: bool, progress: bool, include: Iterable[str]
 ) -> Summary:
     from quantkit.hf.modules import modules_of  # slow to import
 
@@ -63,9 +77,10 @@ def export_compressed(
         if e.source.dtype != e.packing.scale_dtype
     }
     provenance = {"copies": copies, "dtypes": dtypes}
-    summary = summarize(output, entries, notes)
+    sides, left = side_files_of(checkpoint, include)
+    summary = summarize(output, entries, notes + left)
     with staged(output, checkpoint.files, overwrite, summary.stored_bytes) as folder:
-        write_export(checkpoint, entries, config, folder, progress, provenance)
+        write_export(checkpoint, entries, config, sides, folder, progress, provenance)
     return summary
 
 
@@ -97,6 +112,7 @@ def write_export(
     checkpoint: Checkpoint,
     entries: Sequence[Entry],
     config: Mapping[str, Any],
+    sides: SideFiles,
     folder: Path,
     progress: bool,
     provenance: Mapping[str, Any] | None = None,
@@ -112,9 +128,6 @@ def write_export(
                 bar.update(entry.source.nbytes)
             file.finish({})
             files.append(Shard(shard.file, [Entry(name, spec, "") for name, spec in specs]))
-    sides: dict[str, Path | str] = {**side_files(checkpoint.folder)}
-    if isinstance(card := sides.get(CARD), Path):  # an export loads without quantkit
-        sides[CARD] = _HOW_TO_LOAD.sub("", card.read_text("utf-8", "replace"), 1)
     write_side_files(folder, config, sides)
     write_index(folder, files, {PROVENANCE: provenance} if provenance else {})
 

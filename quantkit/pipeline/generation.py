@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, TextStreamer
 from transformers.generation.streamers import BaseStreamer
 
+from quantkit.checkpoint.files import Location
 from quantkit.checkpoint.ownership import is_checkpoint
-from quantkit.checkpoint.sources.hub import Location, locate
+from quantkit.checkpoint.sources.hub import locate
 from quantkit.errors import QuantkitError
 from quantkit.generation import fast_path
 from quantkit.generation.loop import run_ahead, unsound_logits

@@ -1,6 +1,5 @@
 """Take a checkpoint to llama.cpp: export it dense, run the converter, and put our codes back."""
 
-import os
 import subprocess
 import sys
 from collections import Counter
@@ -8,16 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+from quantkit.checkpoint.files import Location
 from quantkit.checkpoint.manifest import Entry, is_packed
 from quantkit.checkpoint.reader import Checkpoint
-from quantkit.checkpoint.sources.hub import Location
-from quantkit.checkpoint.staging import staged
+from quantkit.checkpoint.staging import staged, staged_file
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.errors import QuantkitError
 from quantkit.formats import gguf
-from quantkit.pipeline.exporting import plain_config, write_export
+from quantkit.pipeline.exporting import plain_config, side_files_of, write_export
 
 FILE = "model.gguf"  # where the output is a folder
 
@@ -53,8 +51,8 @@ def export_gguf(
     ]
     room = 2 * sum(entry.nbytes for entry in [*dense, *packed])
     with _published(output, checkpoint, overwrite, room) as (work, target):
-        (folder := work / "dense" / checkpoint.folder.resolve().name).mkdir(parents=True)
-        write_export(checkpoint, dense, config, folder, progress)
+        (folder := work / "model").mkdir()  # the converter puts this name into the metadata
+        write_export(checkpoint, dense, config, side_files_of(checkpoint, ())[0], folder, progress)
         _convert(script, folder, converted := work / "dense.gguf", gguf.FLOAT_TYPES[dtype].lower())
         with (work / "rows").open("w+b") as store:
             rows = gguf.Rows(checkpoint, dtype, store)
@@ -96,15 +94,8 @@ def _published(
         )
     if output.exists() and not overwrite:
         raise QuantkitError(f"{output} exists; pass --overwrite or choose another output")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(".partial", f".{output.name}.", output.parent) as work:
-            yield Path(work), (target := Path(work, FILE))
-            with target.open("rb") as file:
-                os.fsync(file.fileno())
-            target.replace(output)
-    except OSError as error:
-        raise QuantkitError(f"could not write {output}: {error}") from None
+    with staged_file(output, room) as file:
+        yield file.parents[1], file
 
 
 def _convert(script: Path, folder: Path, output: Path, dtype: str) -> None:

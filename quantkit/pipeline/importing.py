@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from quantkit.checkpoint.blocks import blocks
-from quantkit.checkpoint.files import INDEX
+from quantkit.checkpoint.files import INDEX, Location
 from quantkit.checkpoint.manifest import IMPORTED, Entry, Packing
 from quantkit.checkpoint.progress import progress_bar
-from quantkit.checkpoint.sources.hub import Location
 from quantkit.checkpoint.sources.quantized import quantization_settings
 from quantkit.checkpoint.sources.source import Source, open_stored, plain_config
 from quantkit.checkpoint.staging import check_output, staged
@@ -43,9 +42,11 @@ class _Layer:
     is_ordered: bool
 
 
-def import_checkpoint(location: Location, output: Path, overwrite: bool, progress: bool) -> Summary:
+def import_checkpoint(
+    location: Location, output: Path, overwrite: bool, progress: bool, include: Iterable[str]
+) -> Summary:
     check_output(output, [Path(location)], overwrite)
-    source = open_stored(location, lambda _, path: _settings(path))
+    source = open_stored(location, lambda _, path: _settings(path), include=include)
     settings, source = _settings(source.path), replace(source, config=plain_config(source.config))
     check_output(output, source.files, overwrite)
     weights, others = _find_weights(source, settings)
@@ -65,7 +66,7 @@ def import_checkpoint(location: Location, output: Path, overwrite: bool, progres
     entries, notes = _plan(source, layers, others, provenance.get("dtypes", {}))
     if not provenance:
         _check_unused(source, entries)
-    summary = summarize(output, entries, notes)
+    summary = summarize(output, entries, source.notes + notes)
 
     def pieces(entry: Entry) -> Iterable[QuantizedWeight | Tensor]:
         bar.update(entry.source.nbytes)

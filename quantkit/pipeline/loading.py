@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from quantkit.checkpoint.files import CONFIG
+from quantkit.checkpoint.files import CONFIG, Location
 from quantkit.checkpoint.manifest import FORMAT_NAME, Entry
 from quantkit.checkpoint.reader import load_weights
 from quantkit.checkpoint.sources.fp8 import check_config
-from quantkit.checkpoint.sources.hub import Location, locate
+from quantkit.checkpoint.sources.hub import locate
 from quantkit.checkpoint.sources.source import open_stored
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError, warn_once

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from quantkit.checkpoint.files import CONFIG, INDEX, SINGLE
+from quantkit.checkpoint.files import Location, as_path
 from quantkit.checkpoint.manifest import Entry, is_packed, join_parts, split_parts, turned
-from quantkit.checkpoint.ownership import is_checkpoint
 from quantkit.checkpoint.reader import Checkpoint, load_weights
-from quantkit.checkpoint.sources.hub import Location, as_path
 from quantkit.devices import choose_device
 from quantkit.display import some_of
 from quantkit.errors import QuantkitError, warn
@@ -38,10 +36,6 @@ def save(module: nn.Module, folder: Location) -> None:
     target = as_path(folder)
     if not any(isinstance(layer, PackedLayer) for layer in module.modules()):
         raise QuantkitError("the module has no packed layer; call quantize_model on it first")
-    if target.is_file():
-        raise QuantkitError(f"{folder} is a file; name a folder")
-    if not is_checkpoint(target) and any((target / n).exists() for n in (CONFIG, INDEX, SINGLE)):
-        raise QuantkitError(f"{folder} holds a model that quantkit did not write; choose another")
     if isinstance(module, PreTrainedModel) and not compat.has_adapter(module):
         save_pretrained(module, target)
         return
@@ -56,7 +50,7 @@ def save(module: nn.Module, folder: Location) -> None:
         if key not in values and key not in aliases:
             entries.append(replace(dense_entry(key, buffer), role=_BUFFER))
             values[key] = buffer.detach()
-    write_into(target, entries, values.__getitem__, {_ALIASES: aliases} if aliases else {})
+    write_into(target, entries, values.__getitem__, {_ALIASES: aliases} if aliases else {}, {})
 
 
 def load_into(module: Model, folder: Location, device: torch.device | str | None = None) -> Model:

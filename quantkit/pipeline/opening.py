@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from quantkit.checkpoint.files import ADAPTER_CONFIG
-from quantkit.checkpoint.sources.hub import Location, locate
+from quantkit.checkpoint.files import ADAPTER_CONFIG, Location
+from quantkit.checkpoint.sources.hub import locate
 from quantkit.checkpoint.sources.source import Source
 from quantkit.checkpoint.tensor_file import same_bytes
 from quantkit.errors import QuantkitError

@@ -1,21 +1,20 @@
 """Quantize a checkpoint from disk to disk: plan it, stage it, share the work and publish it."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
 from quantkit import __version__
 from quantkit.calibration.options import Calibration, Ranks
 from quantkit.checkpoint import manifest
+from quantkit.checkpoint.files import CARD, Location, as_path
 from quantkit.checkpoint.journal import Journal
 from quantkit.checkpoint.manifest import Entry
-from quantkit.checkpoint.sources.hub import Location, as_path
 from quantkit.checkpoint.sources.source import Source, open_source
-from quantkit.checkpoint.staging import check_output, staged
+from quantkit.checkpoint.staging import check_output, scratch_folder, staged
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.writer import finish_checkpoint, split_into_shards
 from quantkit.devices import choose_device
@@ -23,7 +22,7 @@ from quantkit.display import some_of
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import CALIBRATED
 from quantkit.pipeline.conversion import exports_possible
-from quantkit.pipeline.model_card import CARD, model_card
+from quantkit.pipeline.model_card import model_card
 from quantkit.pipeline.opening import as_model
 from quantkit.pipeline.plan import Recipe, check_ties, pinned_names, plan
 from quantkit.pipeline.ranks import TEAM, Team
@@ -47,6 +46,7 @@ def quantize_checkpoint(
     adapter: Location | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
+    include: Sequence[str] | None = None,
     device: torch.device | str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -69,7 +69,10 @@ def quantize_checkpoint(
     calibrating = Calibration(place, data, calibration_tokens, trust_remote_code, progress, ranks)
     _check_calibration(calibrating, method, method == CALIBRATED or target_size is not None)
     check_output(Path(output), [Path(source)], overwrite)  # before a download, not after it
-    opened = open_source(source, revision, subfolder, headers_only=dry_run and target_size is None)
+    headers_only = dry_run and target_size is None
+    opened = open_source(
+        source, revision, subfolder, headers_only=headers_only, include=include or ()
+    )
     trusted = opened.path if trust_remote_code else None
     opened = as_model(opened, adapter, trusted)
     check_output(Path(output), opened.files, overwrite)
@@ -80,13 +83,13 @@ def quantize_checkpoint(
     roles, notes = checkpoint_roles(opened.config, opened.shapes, trusted)
     entries = [entry for entry in plan(specs, roles, recipe) if entry.name not in opened.copies]
     opened = replace(opened, tensors={entry.name: opened.tensors[entry.name] for entry in entries})
-    files = {"--calibration": calibration, "--adapter": adapter}
-    options: dict[str, object] = {
+    options: dict[str, object] = {  # the card shows no name of the user's own
         "--target-size": target_size,
         "--revision": revision,
-        "--subfolder": subfolder,
+        "--subfolder": subfolder and (subfolder if opened.repo else "SUBFOLDER"),
+        "--calibration": calibration and "CALIBRATION",
+        "--adapter": adapter and "ADAPTER",
     }
-    options |= {flag: Path(file).name for flag, file in files.items() if file}
     options["--calibration-tokens"] = calibration_tokens
     if len(set(team.meet(json.dumps([_describe(entries, opened, place), options])))) > 1:
         raise QuantkitError(
@@ -174,8 +177,8 @@ def _lead(
 
 
 def _follow(team: Team, source: Source, entries: list[Entry], options: Calibration) -> list[Entry]:
-    with TemporaryDirectory(prefix="quantkit-") as scratch:
-        entries, calibrated = _calibrate(source, entries, options, Path(scratch))
+    with scratch_folder() as scratch:
+        entries, calibrated = _calibrate(source, entries, options, scratch)
     folder = team.meet()[0]
     if not Path(folder).is_dir():
         raise QuantkitError(

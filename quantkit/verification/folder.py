@@ -11,6 +11,8 @@ from quantkit.checkpoint import files
 from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.manifest import file_checksum
 from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.side_files import is_document, without_local_paths
+from quantkit.checkpoint.sources.hub import Origin
 from quantkit.checkpoint.sources.source import Source, plain_config
 from quantkit.checkpoint.tensor_file import read_json
 from quantkit.errors import QuantkitError
@@ -28,7 +30,7 @@ def side_file_faults(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
     """Faults, and notes. A tokenizer or processor may be saved beside a model that had none."""
     faults, notes, listed = [], [], checkpoint.file_checksums
     for name, expected in listed.items():
-        if files.is_document(name):
+        if is_document(name) or name.endswith(".md"):
             continue
         if not (path := checkpoint.folder / name).is_file():
             faults.append(f"{name} is missing")
@@ -47,8 +49,10 @@ def side_file_faults(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
 
 def source_faults(checkpoint: Checkpoint, source: Source) -> tuple[list[str], list[str]]:
     """Where the two differ in meaning, however each was saved; and what could not be compared."""
-    ours, theirs = files.side_files(checkpoint.folder), source.side_files
-    faults = list(_config_faults(plain_config(checkpoint.config()), source.config))
+    ours, theirs = Origin(checkpoint.folder).side_files(), source.side_files
+    faults = list(
+        _config_faults(without_local_paths(plain_config(checkpoint.config())), source.config)
+    )
     differing = [
         name
         for name in sorted(ours.keys() | theirs.keys())
@@ -56,7 +60,7 @@ def source_faults(checkpoint: Checkpoint, source: Source) -> tuple[list[str], li
         or file_checksum(ours[name]) != file_checksum(theirs[name])
     ]
     for name in differing:
-        if name in ours and name in theirs and not files.is_document(name):
+        if name in ours and name in theirs and not is_document(name):
             faults += [] if _OF_TOKENIZER.fullmatch(name) else _file_faults(name, ours, theirs)
     changed = [name for name in differing if _OF_TOKENIZER.fullmatch(name)]
     if not all(any(map(_OF_TOKENIZER.fullmatch, side)) for side in (ours, theirs)):
@@ -107,9 +111,10 @@ def _file_faults(name: str, ours: Mapping[str, Path], theirs: Mapping[str, Path]
 
 def _same_json(one: Path | None, other: Path | None) -> bool:
     with suppress(ValueError, RecursionError):
-        return bool(
-            one and other and json.loads(one.read_bytes()) == json.loads(other.read_bytes())
-        )
+        if one and other:
+            both = [json.loads(path.read_bytes()) for path in (one, other)]
+            first, second = (without_local_paths(v) if isinstance(v, dict) else v for v in both)
+            return bool(first == second)
     return False
 
 

@@ -1,6 +1,7 @@
 """Run every check on a checkpoint, and give the verdict."""
 
 import math
+import re
 import shlex
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from quantkit.checkpoint.files import CONFIG
+from quantkit.checkpoint.files import CONFIG, Location, as_path
 from quantkit.checkpoint.manifest import IMPORTED, is_packed
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
-from quantkit.checkpoint.sources.hub import Location, as_path, is_local, locate
+from quantkit.checkpoint.sources.hub import is_local, locate
 from quantkit.checkpoint.sources.source import Source, open_source
 from quantkit.checkpoint.summary import summarize
 from quantkit.checkpoint.tensor_file import same_bytes
@@ -34,6 +35,10 @@ from quantkit.weight import QuantizedWeight
 if TYPE_CHECKING:
     from quantkit.verification.language import LanguageCheck
     from quantkit.verification.outputs import OutputCheck
+
+
+# Masks and tables that older files hold, and that models now make for themselves.
+_REBUILT = re.compile(r"\.(masked_bias|position_ids|inv_freq|causal_mask|(attn|attention)\.bias)$")
 
 
 @dataclass(frozen=True)
@@ -327,11 +332,8 @@ def _unmatched_tensors(checkpoint: Checkpoint, source: Source) -> list[str]:
     absent = [name for name in source.tensors if name not in checkpoint]
     absent = [name for name in absent if name not in source.copies]
     if absent and not checkpoint.faults:  # else these would only repeat that a shard is lost
-        from quantkit.hf.architecture import checkpoint_roles  # slow to import
-
-        roles, _ = checkpoint_roles(source.config, source.shapes)
-        needed = [name for name in absent if roles[name].name != "unused"]  # saving drops the rest
-        faults += [f"{name} of the source is not in the checkpoint" for name in needed]
+        absent = [name for name in absent if not _REBUILT.search(name)]
+        faults += [f"{name} of the source is not in the checkpoint" for name in absent]
     return faults
 
 

@@ -1,4 +1,5 @@
 import shutil
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -71,7 +72,7 @@ def test_a_failed_rename_brings_the_earlier_output_back(earlier, monkeypatch):
     rename = Path.rename
 
     def refuse_the_new(self, target):
-        if self.name == "new":
+        if Path(target).is_relative_to(earlier):
             raise OSError("refused")
         return rename(self, target)
 
@@ -105,13 +106,13 @@ def test_only_what_quantkit_wrote_is_replaced(tmp_path):
     assert (output / "runs" / "empty").is_dir()
 
 
-def test_users_files_outlast_a_stop_just_after_the_renames(earlier, monkeypatch):
+def test_users_files_outlast_a_stop_in_the_middle_of_publishing(earlier, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt
 
     (earlier / "results.csv").write_text("mine")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(staging, "keep_users_files", stop)
+        patch.setattr(staging, "_move_in", stop)
         publish(earlier)
     publish(earlier)
     assert (earlier / "results.csv").read_text() == "mine"
@@ -138,3 +139,34 @@ def test_a_checkpoint_whose_index_is_damaged_is_still_ours(tmp_path):
     (output / INDEX).write_text("{")
     quantkit.quantize_checkpoint(source, output, overwrite=True)
     assert contents(output) == before
+
+
+def test_the_working_directory_can_be_the_output(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    publish(Path(), text="old")
+    publish(Path())
+    assert Path("a.json").read_text() == "new"
+
+
+def test_a_folder_from_elsewhere_cannot_move_files_through_a_link(earlier, tmp_path):
+    (private := tmp_path / "private").mkdir()
+    (private / "key").write_text("mine")
+    (earlier / "inside").symlink_to(private)
+    (entering := earlier / ".quantkit-incoming" / "entering" / "inside").mkdir(parents=True)
+    (entering / "key").write_text("theirs")
+    with pytest.warns(UserWarning, match="yours"):
+        staging.finish_publishing(earlier)
+    (earlier / ".quantkit-incoming").mkdir()
+    (earlier / ".quantkit-incoming" / "entering").symlink_to(private)
+    with pytest.raises(QuantkitError, match="holds a link"):
+        staging.finish_publishing(earlier)
+    assert contents(private) == {"key": b"mine"}
+
+
+def test_scratch_of_a_killed_run_is_cleared_and_that_of_a_live_one_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with staging.scratch_folder() as live:
+        dead = shutil.copytree(live.parent, tmp_path / "quantkit-scratch-dead")
+        with staging.scratch_folder():
+            assert live.exists() and not dead.exists()
+    assert not list(tmp_path.iterdir())

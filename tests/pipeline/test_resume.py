@@ -1,6 +1,7 @@
 """Runs are really killed: each is a forked child that sends itself SIGKILL."""
 
 import errno
+import json
 import os
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from quantkit import QuantkitError
 from quantkit.checkpoint import blocks, writer
 from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.pipeline import writing
-from tests.support import UP, contents, plain_source, rewrite, saved_model
+from tests.support import INDEX, UP, contents, plain_source, rewrite, saved_model
 
 DISK_EVENTS = {"open", "os.rename", "os.mkdir", "os.remove", "os.rmdir", "fcntl.flock"}
 
@@ -53,6 +54,12 @@ def killed_at(step, source, output, **options):
     return status != 0
 
 
+def is_complete(folder):
+    index = folder / INDEX
+    shards = json.loads(index.read_text())["weight_map"].values() if index.exists() else [INDEX]
+    return all((folder / shard).exists() for shard in shards)
+
+
 def stopped_late(source, output, monkeypatch):
     """The disk fills up at the last tensor, `steps`."""
     write = StoredTensor.write
@@ -74,7 +81,10 @@ def test_a_run_killed_anywhere_ends_with_the_bytes_of_a_clean_one(source, tmp_pa
     run(source, output, bits=8)
     earlier, step, resumed = contents(output), 0, 0
     while killed_at(step, source, output, overwrite=True):
-        assert not output.exists() or contents(output) in (earlier, clean)
+        if is_complete(output):  # as another tool would find it
+            assert {p.name: p.read_bytes() for p in output.glob("[!.]*")} in (earlier, clean)
+        quantkit.load_weights(output)
+        assert contents(output) in (earlier, clean)
         for partial in tmp_path.glob(".out.partial/run-*/new"):
             try:
                 quantkit.load_weights(partial)

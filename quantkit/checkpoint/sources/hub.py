@@ -3,23 +3,21 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
-from glob import escape
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import LocalEntryNotFoundError, RevisionNotFoundError
+from huggingface_hub import errors
 
-from quantkit.checkpoint import files
+from quantkit.checkpoint import files, side_files
+from quantkit.checkpoint.files import Location, as_path
+from quantkit.checkpoint.staging import finish_publishing
 from quantkit.checkpoint.tensor_file import StoredTensor, parse_spec
 from quantkit.errors import QuantkitError, warn
 
-Location = str | os.PathLike[str]
-
-
-def as_path(location: Location) -> Path:
-    return Path(os.path.expanduser(location))
+_DOWNLOADS_AT_ONCE = 8
 
 
 def is_local(location: Location) -> bool:
@@ -34,10 +32,11 @@ def is_local(location: Location) -> bool:
 
 
 class Origin:
-    """A local path, or a repository at one commit whose files come to `path` as they are needed.
+    """A local path, or a repository at one commit whose files come to `folder` as they are needed.
 
-    Making one fetches only the small files: enough to refuse a model before its weights.
-    `client` has options of `snapshot_download`, such as `token`.
+    Making one fetches only the config: enough to refuse a model before its weights. A mirror may
+    serve no list of files, and the cache has none. There, each file is asked for by its name.
+    `client` has options of `hf_hub_download`, such as `token`.
     """
 
     def __init__(
@@ -48,60 +47,108 @@ class Origin:
         **client: Any,
     ) -> None:
         inside = PurePosixPath(subfolder or "")
-        if inside.is_absolute() or ".." in inside.parts:
+        if not files.is_inside(str(inside)) and inside.parts:
             raise QuantkitError(
                 f"the subfolder {subfolder!r} lies outside the model; name one in it"
             )
         self.repo = "" if is_local(location) else os.fspath(location)
         self._prefix = "".join(f"{part}/" for part in inside.parts)
-        self._commit, self._listed, self._client = "", list[str](), client
+        self._revision, self._client = revision, client
+        self._listed: list[str] | None = None
+        self._absence: Exception | None = None
         if not self.repo and revision not in (None, "main"):
             raise QuantkitError(f"{location} is on disk, so it has no revision {revision!r}")
-        self.path = (self._fetch_small_files(revision) if self.repo else as_path(location)) / inside
-        if subfolder and not self.path.exists():
-            raise QuantkitError(f"{location} has no model in the subfolder {subfolder!r}")
+        path = self._open_repository() if self.repo else as_path(location) / inside
+        if path is None or not path.exists():
+            where = f" in the subfolder {subfolder!r}" if subfolder else ""
+            raise QuantkitError(f"{location} has no model{where}")
+        self.path, self.folder = path, path if path.is_dir() else path.parent
+        if not self.repo:
+            finish_publishing(self.folder)
 
-    def _fetch_small_files(self, revision: str | None) -> Path:
-        prefix = escape(self._prefix)
-        patterns = [prefix + pattern for pattern in files.SIDE_FILES]
-        with _explained(self.repo, revision):
-            try:
-                root = self._download(revision, patterns, ignore_patterns=f"{prefix}*/*")
-            except LocalEntryNotFoundError as error:
-                # Offline, the client refuses a snapshot that lacks a file of the patterns, and
-                # transformers fetches no licence or model card.
-                try:
-                    root = self._download(revision, [], local_files_only=True)
-                except LocalEntryNotFoundError:
-                    raise error from None
-                if not (huggingface_hub.is_offline_mode() or self._client.get("local_files_only")):
-                    warn(f"not all of {self.repo} could be fetched, so its cached files are used")
-            else:
-                self._list(Path(root).name)
-        self._commit = Path(root).name
-        return Path(root)
-
-    def _download(self, revision: str | None, patterns: list[str], **options: Any) -> str:
-        options |= {"revision": revision, "allow_patterns": patterns}
-        return str(huggingface_hub.snapshot_download(self.repo, **self._client | options))
-
-    def _list(self, commit: str) -> None:
-        if not self._client.get("local_files_only"):
-            with suppress(Exception):  # out of reach, so what the cache holds will have to do
+    def _open_repository(self) -> Path | None:
+        try:
+            if not self._client.get("local_files_only"):
                 token = self._client.get("token")
-                listed = huggingface_hub.list_repo_files(self.repo, revision=commit, token=token)
-                inside = (name for name in listed if name.startswith(self._prefix))
-                self._listed = [name.removeprefix(self._prefix) for name in inside]
+                listed = huggingface_hub.list_repo_files(
+                    self.repo, revision=self._revision, token=token
+                )
+                ours = (name for name in listed if name.startswith(self._prefix))
+                self._listed = files.visible(name.removeprefix(self._prefix) for name in ours)
+        except Exception as error:  # the client lets its HTTP library's own errors through
+            self._absence = None if isinstance(error, errors.HfHubHTTPError) else error
+        is_unreachable = self._absence is not None
+        self._client |= {"local_files_only": True} if is_unreachable else {}
+        first = [files.CONFIG, files.ADAPTER_CONFIG, files.SINGLE, files.INDEX, files.PICKLE]
+        if self._listed is not None:  # any file tells where the snapshot lies: take a small one
+            first = sorted(self._listed, key=lambda n: (n not in first[:2], n != files.CARD))[:1]
+        for name in first:
+            if found := self._download(name):
+                if is_unreachable and not huggingface_hub.is_offline_mode():
+                    warn(f"{self.repo} is out of reach, so its cached files are used")
+                if self._listed is not None:
+                    self._revision = found.parents[(self._prefix + name).count("/")].name
+                return found.parents[name.count("/")]
+        if self._listed is None and self._absence:
+            with self._explained():
+                raise self._absence
+        return None
 
-    def names(self, folder: Path) -> list[str]:
-        """The model's files, fetched or not."""
-        return self._listed or files.names_in(folder)
+    def _download(self, name: str) -> Path | None:
+        """None if the repository has no such file."""
+        with self._explained():
+            try:
+                file, revision = self._prefix + name, self._revision
+                return Path(
+                    huggingface_hub.hf_hub_download(
+                        self.repo, file, revision=revision, **self._client
+                    )
+                )
+            except errors.EntryNotFoundError as error:
+                cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
+                status = getattr(getattr(cause, "response", None), "status_code", None)
+                is_absent = status in (403, 404) or self._client.get("local_files_only")
+                if not is_absent or self._listed is not None:
+                    raise
+                self._absence = self._absence or error
+                return None
 
-    def fetch(self, names: Iterable[str]) -> None:
-        absent = [escape(self._prefix + name) for name in names if not (self.path / name).exists()]
-        if self.repo and absent:
-            with _explained(self.repo):
-                self._download(self._commit, absent)
+    def names(self) -> list[str]:
+        """The model's files as far as they are known, fetched or not."""
+        return files.names_in(self.folder) if self._listed is None else self._listed
+
+    def fetch(self, names: Iterable[str]) -> list[str]:
+        """Those of the files that exist, which are then on disk."""
+        names = [name for name in names if files.is_inside(name)]
+        if self._listed is not None:
+            names = [name for name in names if name in self._listed]
+        if self.repo:
+            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+                list(pool.map(self._download, (n for n in names if not (self.path / n).exists())))
+        paths = {name: self.folder / name for name in names}
+        return [n for n, path in paths.items() if os.path.lexists(path) and not path.is_dir()]
+
+    def side_files(self, include: Iterable[str] = ()) -> dict[str, Path]:
+        """Those that travel with the weights, by their place in the folder."""
+        names = self.names()
+        chosen = side_files.choose_side_files(self.folder, names, self.fetch)
+        chosen += side_files.included(include, names, self.fetch)
+        return {name: self.folder / name for name in sorted(chosen)}
+
+    def weights(self) -> str:
+        """The name of the weights file or of their index. An index is fetched."""
+        if self.repo and self._listed is None:
+            usual = files.INDEX, files.SINGLE, files.PICKLE + files.INDEX_SUFFIX, files.PICKLE
+            any(self.fetch([name]) for name in usual)
+        name = files.choose_weights(self.names(), self.repo or self.folder)
+        self.fetch([name] if name.endswith(files.INDEX_SUFFIX) else [])
+        return name
+
+    def adapter(self) -> list[str]:
+        """The files of an adapter that lies in the folder, fetched."""
+        config = self.fetch([files.ADAPTER_CONFIG])
+        weights = (found for name in files.ADAPTER_WEIGHTS if (found := self.fetch([name])))
+        return config and config + next(weights, [])
 
     def fetch_weights(self, name: str) -> None:
         """A weights file, or the shards of an index."""
@@ -112,14 +159,37 @@ class Origin:
         """The tensors of safetensors files, which cannot be read since they are not fetched."""
         tensors = {}
         for file in files.weight_files(self.path, name):
-            with _explained(self.repo):
+            with self._explained():
                 header = huggingface_hub.HfApi().parse_safetensors_file_metadata(
-                    self.repo, self._prefix + file, revision=self._commit
+                    self.repo, self._prefix + file, revision=self._revision
                 )
                 for key, tensor in header.tensors.items():
                     spec = parse_spec(tensor.dtype, tensor.shape)
                     tensors[key] = StoredTensor(spec, self.path / file, 0)
         return tensors
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.RevisionNotFoundError:
+            raise QuantkitError(
+                f"{self.repo} has no revision {self._revision!r}; "
+                "name one of its branches, tags or commits"
+            ) from None
+        except errors.GatedRepoError:
+            raise QuantkitError(
+                f"{self.repo} is gated; ask for access on its page, and run `hf auth login`"
+            ) from None
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            if isinstance(error, errors.RepositoryNotFoundError) or error is self._absence:
+                at = f" at the revision {self._revision!r}" if self._revision else ""
+                raise QuantkitError(
+                    f"{self.repo} is not a local path, and Hugging Face did not serve it{at} "
+                    f"({cause}); check the name, or run `hf auth login` if the model is private"
+                ) from None
+            raise QuantkitError(f"could not download {self.repo}: {cause}") from None
 
 
 def locate(
@@ -128,27 +198,10 @@ def locate(
     """A local path, with the whole model downloaded first if need be."""
     origin = Origin(location, revision, subfolder, **client)
     if origin.repo:
-        names = origin.names(origin.path)
-        origin.fetch(files.choose_side_files(origin.path, names))
-        adapter = [name for name in files.ADAPTER_WEIGHTS if name in names][:1]
-        origin.fetch(adapter)
-        with suppress(QuantkitError) if adapter else nullcontext():  # an adapter may stand alone
-            origin.fetch_weights(files.choose_weights(names, location))
+        origin.side_files()
+        with (
+            suppress(files.NoWeightsError) if origin.adapter() else nullcontext()
+        ):  # it may be alone
+            origin.fetch_weights(origin.weights())
+        origin.fetch(files.listed_in_index(origin.path))
     return origin.path
-
-
-@contextmanager
-def _explained(repo: str, revision: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except RevisionNotFoundError:
-        raise QuantkitError(
-            f"{repo} has no revision {revision!r}; name one of its branches, tags or commits"
-        ) from None
-    except Exception as error:  # the client lets its HTTP library's own errors through
-        cause = str(error).strip().partition("\n")[0]
-        at = f" at the revision {revision!r}" if revision else ""
-        raise QuantkitError(
-            f"{repo} is not a local path, and Hugging Face did not serve it{at} ({cause}); "
-            "check the name, or run `hf auth login` if the model is gated"
-        ) from None

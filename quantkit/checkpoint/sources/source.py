@@ -1,19 +1,18 @@
 """Open a model from a folder, one file or a Hugging Face id, reading only its headers."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from quantkit.checkpoint import files
-from quantkit.checkpoint.files import CONFIG as CONFIG
+from quantkit.checkpoint.files import CONFIG, Location
+from quantkit.checkpoint.side_files import left_behind, without_local_paths
 from quantkit.checkpoint.sources import fp8, hub
-from quantkit.checkpoint.sources.hub import Location as Location
 from quantkit.checkpoint.sources.pickles import read_pickle
 from quantkit.checkpoint.sources.quantized import CONFIG_KEYS
-from quantkit.checkpoint.tensor_file import StoredTensor, check_fetched, read_header, read_json
-from quantkit.display import some_of
+from quantkit.checkpoint.tensor_file import StoredTensor, read_header
 from quantkit.errors import QuantkitError
 
 
@@ -46,11 +45,12 @@ def open_source(
     subfolder: str | None = None,
     *,
     headers_only: bool = False,
+    include: Iterable[str] = (),
 ) -> Source:
     """With `headers_only`, weights are not downloaded, so the tensors may not be read."""
-    source = open_stored(location, fp8.check_config, headers_only, revision, subfolder)
+    source = open_stored(location, fp8.check_config, headers_only, revision, subfolder, include)
     tensors, notes = fp8.as_dense(source.tensors, source.config, source.path)
-    config = plain_config(source.config)
+    config = without_local_paths(plain_config(source.config))
     return replace(source, tensors=tensors, config=config, notes=[*source.notes, *notes])
 
 
@@ -69,24 +69,20 @@ def open_stored(
     headers_only: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
+    include: Iterable[str] = (),
 ) -> Source:
     """The tensors as they lie in their files. The config is checked before any weights download."""
     origin = hub.Origin(location, revision, subfolder)
-    path, is_folder = origin.path, origin.path.is_dir()
-    folder = path if is_folder else path.parent
+    path, folder, is_folder = origin.path, origin.folder, origin.path.is_dir()
+    origin.fetch(files.OF_THE_OLD_WEIGHTS)
     is_whole_model = is_folder or path.name in (files.SINGLE, files.INDEX, files.PICKLE)
     has_config = is_whole_model and os.path.lexists(folder / CONFIG)  # a dead link is reported
     config = files.read_config(folder) if has_config else {}
     check_config(config, path)
-    names = origin.names(folder) if is_folder or config else []
-    name = files.choose_weights(names, folder) if is_folder else path.name
-    side_files = {side: folder / side for side in files.choose_side_files(folder, names)}
-    adapter = [file for file in files.ADAPTER_WEIGHTS if {file, files.ADAPTER_CONFIG} <= {*names}]
-    origin.fetch([*side_files, *adapter])
-    for side_file in side_files.values():
-        check_fetched(side_file)
-        if side_file.name.endswith("config.json"):
-            read_json(side_file)
+    name = origin.weights() if is_folder else path.name
+    is_alone = not is_folder and not config  # a bare file, whose neighbours mean nothing
+    side_files = origin.side_files(include) if include or not is_alone else {}
+    adapter = [] if is_alone else origin.adapter()
     if origin.repo and headers_only and ".safetensors" in name:
         stored, notes = origin.fetch_headers(name), list[str]()
     else:
@@ -96,8 +92,7 @@ def open_stored(
         raise QuantkitError(f"{path} holds no tensors; name the model's weights")
     weight_files = {tensor.path for tensor in stored.values()}
     taken = {name, *side_files, *adapter, *(file.name for file in weight_files)}
-    if left := files.left_behind(names, taken):
-        notes.append(f"Left behind, as no part of the model that we know: {some_of(left)}.")
+    notes += [] if is_alone else left_behind(origin.names(), taken)
     path = folder if config else path
     return Source(path, stored, config, side_files, weight_files, notes, origin.repo)
 

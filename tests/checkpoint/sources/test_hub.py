@@ -1,19 +1,21 @@
 """The real client, against a small server on this machine that stands in for the Hub."""
 
+import errno
 import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
 import torch
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard, constants, errors
 
 import quantkit
 from quantkit import QuantkitError
-from tests.support import logits, saved_model
+from tests.support import contents, edit_json, logits, saved_model, tiny_model
 
 REPO, COMMITS = "some/model", {"main": "a" * 40, "v2": "b" * 40}
 CARD = "---\nlicense: mit\nbase_model: its/parent\n---\n# A model\nIt is small.\n"
@@ -28,6 +30,10 @@ class Handler(BaseHTTPRequestHandler):
         commit = COMMITS.get(revision or "main", revision)
         if not (folder := self.server.root / commit).is_dir():
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if not self.server.lists and kind != "resolve":
+            return self.reply(404, b"")
+        if kind == "resolve" and not (folder / name).is_file():
+            return self.reply(404, b"")
         if kind == "resolve":
             data = (folder / name).read_bytes()
             tags = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()}
@@ -54,10 +60,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def hub(tmp_path, monkeypatch, request):
     """The folders of the two commits."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.root, address = tmp_path / "hub", f"http://127.0.0.1:{server.server_port}"
+    server.lists = getattr(request, "param", True)
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     monkeypatch.setattr(constants, "ENDPOINT", address)
     template = address + "/{repo_id}/resolve/{revision}/{filename}"
@@ -90,6 +97,7 @@ def test_one_copy_of_the_weights_comes_and_the_card_says_whose_they_are(hub, tmp
     for name in ("pytorch_model.bin", "onnx/model.onnx", "1_Pooling/config.json"):
         (hub[0] / name).parent.mkdir(exist_ok=True)
         (hub[0] / name).write_text("{}")
+    (hub[0] / "modules.json").write_text('[{"path": "1_Pooling"}]')
     summary = quantkit.quantize_checkpoint(
         REPO, "out", group_size=64, overrides={"*.o_proj": "int8"}
     )
@@ -133,3 +141,29 @@ def test_offline_with_only_the_files_that_transformers_fetches(hub, tmp_path, mo
     assert quantkit.verify("out", REPO, device="cpu").ok and "README.md" not in cached(tmp_path)
     with pytest.raises(QuantkitError, match=r"no/model.*check the name"):
         quantkit.quantize_checkpoint("no/model", "other")
+
+
+@pytest.mark.parametrize("hub", [False], indirect=True)
+def test_a_mirror_that_serves_no_list_of_files(hub, tmp_path):
+    tiny_model("llama").save_pretrained(hub[1], max_shard_size="100KB")
+    edit_json(hub[1] / "config.json", lambda c: c.update(auto_map={"AutoThing": "own.Thing"}))
+    (hub[1] / "own.py").write_text("from .parts import x")
+    for name in ("parts.py", "vocab.txt", "README.md", "train.py"):
+        (hub[1] / name).write_text("x = 1")
+    quantkit.quantize_checkpoint(REPO, "out", revision="v2")
+    assert {"own.py", "parts.py", "vocab.txt"} < {*contents(tmp_path / "out")}
+    assert "train.py" not in cached(tmp_path)
+    assert quantkit.verify("out", REPO, revision="v2", device="cpu").ok
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (errors.GatedRepoError("403", response=Mock(headers={})), "is gated; ask for access"),
+        (OSError(errno.ENOSPC, "No space left on device"), "could not download .* No space left"),
+    ],
+)
+def test_a_failed_download_keeps_its_cause(hub, monkeypatch, error, message):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", Mock(side_effect=error))
+    with pytest.raises(QuantkitError, match=message):
+        quantkit.quantize_checkpoint(REPO, "out")

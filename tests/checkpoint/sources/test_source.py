@@ -113,20 +113,6 @@ def test_a_header_over_the_librarys_limit(tmp_path):
         open_source(tmp_path)
 
 
-def test_every_file_is_carried_or_named(tmp_path):
-    source = plain_source(tmp_path / "source")
-    carried = ["2_Dense/model.safetensors", "text/vocab.txt", "no\u00a0break\\.txt", "a/b/own.py"]
-    for name in [*carried, "onnx/model.onnx", "onnx/config.json", "text/x.npz", ".git/a.txt"]:
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).write_text("{}")
-    (source / "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
-    summary = quantkit.quantize_checkpoint(source, output := tmp_path / "out")
-    quantkit.convert(output, tmp_path / "dense")
-    assert all((tmp_path / "dense" / name).is_file() for name in carried)
-    assert summary.notes[0].endswith(": onnx/, text/x.npz.")
-    assert not (output / "onnx").exists() and quantkit.verify(output, source, device="cpu").ok
-
-
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(plain_source(tmp_path / "source"))
