@@ -18,7 +18,7 @@ from transformers import StoppingCriteria
 import quantkit
 from benchmarks.shapes import SHAPES, random_model
 from benchmarks.timing import describe_machine
-from quantkit.generation import fast_path
+from quantkit.decoding import fast_path
 from quantkit.nn.experts import PackedExperts
 from quantkit.nn.layers import PackedLayer
 

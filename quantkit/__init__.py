@@ -13,17 +13,17 @@ if TYPE_CHECKING:
     from quantkit.checkpoint.summary import TensorSummary as TensorSummary
     from quantkit.checkpoint.summary import inspect as inspect
     from quantkit.errors import QuantkitError as QuantkitError
+    from quantkit.formats.conversion import convert as convert
+    from quantkit.generation.generate import Generation as Generation
+    from quantkit.generation.generate import generate as generate
+    from quantkit.hf.in_memory import quantize_model as quantize_model
+    from quantkit.hf.loading import load as load
+    from quantkit.hf.modules import load_into as load_into
+    from quantkit.hf.modules import save as save
+    from quantkit.hf.plugin import QuantkitConfig as QuantkitConfig
+    from quantkit.hf.plugin import register_with_transformers as register_with_transformers
     from quantkit.methods.quantize import quantize as quantize
-    from quantkit.pipeline.conversion import convert as convert
-    from quantkit.pipeline.generation import Generation as Generation
-    from quantkit.pipeline.generation import generate as generate
-    from quantkit.pipeline.in_memory import quantize_model as quantize_model
-    from quantkit.pipeline.loading import load as load
-    from quantkit.pipeline.modules import load_into as load_into
-    from quantkit.pipeline.modules import save as save
-    from quantkit.pipeline.plugin import QuantkitConfig as QuantkitConfig
-    from quantkit.pipeline.plugin import register_with_transformers as register_with_transformers
-    from quantkit.pipeline.streaming import quantize_checkpoint as quantize_checkpoint
+    from quantkit.quantization.streaming import quantize_checkpoint as quantize_checkpoint
     from quantkit.verification.comparison import TensorError as TensorError
     from quantkit.verification.quality import Quality as Quality
     from quantkit.verification.report import Report as Report
@@ -36,14 +36,14 @@ _NAMES = {
     "checkpoint.reader": ["load_weights"],
     "checkpoint.summary": ["Summary", "TensorSummary", "inspect"],
     "errors": ["QuantkitError"],
-    "pipeline.generation": ["Generation", "generate"],
+    "generation.generate": ["Generation", "generate"],
     "methods.quantize": ["quantize"],
-    "pipeline.conversion": ["convert"],
-    "pipeline.in_memory": ["quantize_model"],
-    "pipeline.loading": ["load"],
-    "pipeline.modules": ["load_into", "save"],
-    "pipeline.plugin": ["QuantkitConfig", "register_with_transformers"],
-    "pipeline.streaming": ["quantize_checkpoint"],
+    "formats.conversion": ["convert"],
+    "hf.in_memory": ["quantize_model"],
+    "hf.loading": ["load"],
+    "hf.modules": ["load_into", "save"],
+    "hf.plugin": ["QuantkitConfig", "register_with_transformers"],
+    "quantization.streaming": ["quantize_checkpoint"],
     "verification.comparison": ["TensorError"],
     "verification.quality": ["Quality"],
     "verification.report": ["Report", "verify"],

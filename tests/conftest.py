@@ -1,6 +1,13 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
+
+# Workers share the cores, and threads that wait for each other on a busy core are very slow.
+if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    os.environ["OMP_NUM_THREADS"] = str(threads := max(torch.get_num_threads() // workers, 1))
+    torch.set_num_threads(threads)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -28,8 +35,8 @@ def seed():
 @pytest.fixture
 def fast(device, monkeypatch):
     """A device with the fast path on. On a CPU, each of its kernels runs as its reference."""
+    from quantkit.decoding import fast_path
     from quantkit.errors import warn_once
-    from quantkit.generation import fast_path
     from quantkit.ops.linear import cpu
 
     warn_once.cache_clear()

@@ -9,8 +9,9 @@ import quantkit
 
 PACKAGE = Path(quantkit.__file__).parent
 TOP_DOWN = [
-    *("verification", "pipeline", "calibration", "generation", "fusion", "hf", "vllm", "nn"),
-    *("formats", "checkpoint", "methods", "ops", "runtime"),
+    *("cli", "verification", "generation", "hf", "vllm", "quantization", "formats", "calibration"),
+    *("running", "decoding", "fusion", "models", "nn", "checkpoint", "methods", "ops", "runtime"),
+    *("csrc", "schemes"),
 ]
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 import typer
-from quantkit.cli import app
 from safetensors.torch import load_file
 
 import quantkit
+from quantkit.cli import app
 from tests.support import read_all
 
 DATA = Path(__file__).parent / "data"
@@ -85,7 +85,7 @@ RESULTS = {
     " within_bound loss_share",
     "verification.quality:Quality": "tokens perplexity original_perplexity kl kl_standard_error"
     " top1 cosine neighbours word_error measured_on",
-    "pipeline.generation:Generation": "text token_ids prompt_tokens stopped_by tokens_per_second"
+    "generation.generate:Generation": "text token_ids prompt_tokens stopped_by tokens_per_second"
     " seconds cuda_graph",
 }
 

@@ -1,1 +1,1 @@
-"""Run a model block by block on text, for gptq and the size budget."""
+"""What data tells of a model: Hessians, gradients, and where bytes help most."""

@@ -12,20 +12,20 @@ from pathlib import Path
 import torch
 
 from quantkit.calibration import gradients
-from quantkit.calibration.blockwise import BlockModel
 from quantkit.calibration.data import GRADIENT_WINDOWS, Data, prepare
 from quantkit.calibration.options import Calibration
-from quantkit.calibration.recording import RecordedModel
 from quantkit.checkpoint.manifest import Entry, Packing, is_packed
 from quantkit.checkpoint.side_files import write_side_files
 from quantkit.checkpoint.sources.source import Source
 from quantkit.checkpoint.staging import scratch_folder
 from quantkit.checkpoint.writer import ShardWriter, split_into_shards, write_index
 from quantkit.errors import QuantkitError
-from quantkit.joined import joined_name
 from quantkit.layout import ceil_div
 from quantkit.methods.gptq import round_plainly
 from quantkit.methods.rounding import CALIBRATED
+from quantkit.models.joined import joined_name
+from quantkit.running.blockwise import BlockModel
+from quantkit.running.recording import RecordedModel
 from quantkit.scheme import GROUP_SIZES, Scheme
 from quantkit.weight import rows_per_piece
 

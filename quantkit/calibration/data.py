@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from quantkit.calibration import forward, sampling, text
-from quantkit.calibration.blockwise import BlockModel, UnfitError, is_causal, known_class
-from quantkit.calibration.forward import Inputs
+from quantkit.calibration import sampling, text
 from quantkit.calibration.inputs import read_inputs
 from quantkit.calibration.options import Calibration
-from quantkit.calibration.recording import RecordedModel
 from quantkit.checkpoint.sources.source import Source
 from quantkit.errors import QuantkitError
 from quantkit.layout import ceil_div
+from quantkit.running import forward
+from quantkit.running.blockwise import BlockModel, UnfitError, is_causal, known_class
+from quantkit.running.forward import Inputs
+from quantkit.running.recording import RecordedModel
 
 T = TypeVar("T")
 Remember = Callable[[Callable[[], Tensor]], Tensor]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from quantkit.calibration.blockwise import Batch, BlockModel
-from quantkit.calibration.patching import entered, first_tensor
+from quantkit.running.blockwise import Batch, BlockModel
+from quantkit.running.patching import entered, first_tensor
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm")
 

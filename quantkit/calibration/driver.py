@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from quantkit.calibration import gradients, scratch, text
 from quantkit.calibration.block import BlockCalibration
-from quantkit.calibration.blockwise import BlockModel
 from quantkit.calibration.data import Data, prepare
 from quantkit.calibration.dataflow import Dataflow, trace_blocks
 from quantkit.calibration.gradients import Sensitivity
@@ -23,6 +22,7 @@ from quantkit.checkpoint.sources.source import Source
 from quantkit.errors import QuantkitError
 from quantkit.methods.gptq import Rounded
 from quantkit.methods.rounding import CALIBRATED
+from quantkit.running.blockwise import BlockModel
 from quantkit.weight import QuantizedWeight, rows_per_piece
 
 Result = tuple[QuantizedWeight, dict[str, float]]

@@ -16,12 +16,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 from quantkit.calibration import scratch
-from quantkit.calibration.blockwise import BlockModel, autocast, fast_dtype, reaching
 from quantkit.calibration.dataflow import owner_of
-from quantkit.calibration.forward import Inputs
 from quantkit.calibration.options import Calibration
-from quantkit.calibration.patching import entered
 from quantkit.layout import ceil_div
+from quantkit.running.blockwise import BlockModel, autocast, fast_dtype, reaching
+from quantkit.running.forward import Inputs
+from quantkit.running.patching import entered
 
 FIRST_POSITIONS = 8  # where attention sinks and class tokens lie
 _BAND = 1024  # channels whose gradients are correlated with each other; memory grows with it

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from transformers import AutoFeatureExtractor, AutoProcessor
 
-from quantkit.calibration.forward import Inputs
 from quantkit.calibration.text import WINDOW, documents
 from quantkit.display import some_of
 from quantkit.errors import QuantkitError, warn
+from quantkit.running.forward import Inputs
 
 _SOUNDS = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aiff")
 _IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")

@@ -9,9 +9,9 @@ from tqdm import tqdm
 from transformers import GenerationConfig
 
 from quantkit.calibration import text
-from quantkit.calibration.blockwise import BlockModel, fast_dtype
 from quantkit.calibration.options import Calibration, Ranks
 from quantkit.errors import QuantkitError
+from quantkit.running.blockwise import BlockModel, fast_dtype
 
 _SAMPLED_AT_ONCE = 64
 _PLAIN = dict(temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0)

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from quantkit.calibration.blockwise import BlockModel, is_causal
 from quantkit.checkpoint.files import CONFIG, Location
 from quantkit.checkpoint.side_files import write_side_files
 from quantkit.checkpoint.sources.hub import Origin
 from quantkit.checkpoint.staging import scratch_folder
 from quantkit.checkpoint.tensor_file import read_json
 from quantkit.errors import QuantkitError, warn_once
+from quantkit.running.blockwise import BlockModel, is_causal
 
 WINDOW = 512
 _FEWEST_TO_CALIBRATE = 512

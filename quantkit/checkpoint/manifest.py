@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,7 +70,7 @@ class Entry:
     @property
     def shape(self) -> tuple[int, ...]:
         """The logical shape: [..., N, K] if packed."""
-        return turned(self.source.shape, bool(self.packing and self.packing.transposed))
+        return transposed_shape(self.source.shape, bool(self.packing and self.packing.transposed))
 
     @property
     def parts(self) -> dict[str, TensorSpec]:
@@ -99,7 +100,7 @@ class PackedEntry(Entry):
     packing: Packing
 
 
-def turned(shape: Sequence[int], transposed: bool) -> tuple[int, ...]:
+def transposed_shape(shape: Sequence[int], transposed: bool) -> tuple[int, ...]:
     """From a stored shape to the logical one, or back."""
     return (*shape[:-2], shape[-1], shape[-2]) if transposed else tuple(shape)
 
@@ -211,7 +212,7 @@ def _decode_entry(name: str, fields: dict[str, Any], path: Path) -> Entry:
         )
         if not can_pack(spec) or packing.scale_dtype not in FLOAT_DTYPES:
             raise QuantkitError(f"{spec} with {fields['scale_dtype']} scales cannot be packed")
-        spec = TensorSpec(spec.dtype, turned(spec.shape, packing.transposed))
+        spec = TensorSpec(spec.dtype, transposed_shape(spec.shape, packing.transposed))
         entry = Entry(name, spec, role, packing, "", checksums, _typed(fields, "record", dict))
     # A part may change what the codes mean, as the order does: never read past one.
     if unknown := checksums.keys() - entry.parts.keys():
@@ -219,3 +220,8 @@ def _decode_entry(name: str, fields: dict[str, Any], path: Path) -> Entry:
     if checksums.keys() != entry.parts.keys():
         raise QuantkitError("it lacks a checksum")
     return entry
+
+
+def natural_order(name: str) -> str:
+    """Layer 2 before layer 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name) + "\0" + name

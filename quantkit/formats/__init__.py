@@ -1,1 +1,1 @@
-"""Other tools' formats, each with its reader and its writer."""
+"""Other tools' formats, each with its import and export."""

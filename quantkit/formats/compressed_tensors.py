@@ -27,8 +27,8 @@ from quantkit.formats.foreign import (
     part,
     unpack_words,
 )
-from quantkit.joined import joined_name, joined_sets
 from quantkit.layout import ceil_div
+from quantkit.models.joined import joined_name, joined_sets
 from quantkit.scheme import GROUP_SIZES, PER_CHANNEL, Scheme
 
 METHOD, FORMAT = "compressed-tensors", "pack-quantized"

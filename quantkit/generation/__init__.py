@@ -1,1 +1,1 @@
-"""The decode loop, its cache and its CUDA graph."""
+"""Write text with a model: `generate`, its loop, and chat."""

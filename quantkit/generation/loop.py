@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
+from quantkit.decoding import fast_path
 from quantkit.errors import QuantkitError
-from quantkit.generation import fast_path
-from quantkit.hf import compat
+from quantkit.models import compat
 from quantkit.ops.pick_token import pick_token
 
 

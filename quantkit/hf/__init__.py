@@ -1,1 +1,1 @@
-"""transformers and PEFT: model classes, tensor roles, key mapping, the plug-in and saving."""
+"""Packed models in memory: loading, saving, and the plug-ins for transformers and PEFT."""

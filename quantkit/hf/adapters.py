@@ -8,14 +8,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from quantkit.errors import QuantkitError
-from quantkit.hf import compat
+from quantkit.models import compat
+from quantkit.models.merging import INITS_THAT_KEEP_THE_BASE
 from quantkit.nn.experts import PackedExperts
 from quantkit.nn.layers import PackedLayer
 from quantkit.weak import WeakMethod
 
 _IN_PACKED_MODEL = "quantkit_in_packed_model"
 _REMEDY = "save the adapter, and run `quantkit quantize ORIGINAL OUTPUT --adapter ADAPTER`"
-INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 def guard_adapters(model: nn.Module) -> None:

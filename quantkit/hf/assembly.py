@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quantkit import layout
 from quantkit.checkpoint.manifest import CODES, PackedEntry
-from quantkit.hf.compat import Concatenate, WeightConverter
+from quantkit.models.compat import Concatenate, WeightConverter
 
 Build = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from quantkit import compat as torch_compat
 from quantkit import ops
 from quantkit.checkpoint.manifest import FORMAT_NAME
-from quantkit.hf import compat
+from quantkit.models import compat
 from quantkit.nn.experts import PackedExperts
 from quantkit.ops.activation import ACTIVATIONS
 from quantkit.ops.moe.gate import Gate

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from quantkit.checkpoint.manifest import SCALE, ZERO, PackedEntry
-from quantkit.hf import compat
 from quantkit.hf.adapters import guard_adapters
 from quantkit.hf.experts import pack_experts
-from quantkit.hf.roles import Role
 from quantkit.hf.saving import save_pretrained
+from quantkit.models import compat
+from quantkit.models.roles import Role
 from quantkit.nn.experts import PackedExperts
 from quantkit.nn.layers import PackedLayer, PackedLinear, pack_layer
 from quantkit.weak import WeakMethod

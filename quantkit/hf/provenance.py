@@ -17,8 +17,8 @@ from quantkit.checkpoint.sources.hub import Origin
 from quantkit.checkpoint.sources.source import open_source
 from quantkit.display import some_of
 from quantkit.errors import QuantkitError, warn
-from quantkit.hf.key_mapping import match_keys
 from quantkit.hf.unmapping import Value
+from quantkit.models.key_mapping import match_keys
 
 LOADED_FROM = "quantkit_loaded_from"  # the attribute in which a model keeps its `Provenance`
 

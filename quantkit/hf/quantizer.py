@@ -17,8 +17,6 @@ from quantkit.checkpoint.reader import load_weights
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.errors import QuantkitError
 from quantkit.hf.assembly import Assembler, Build, assemble
-from quantkit.hf.key_mapping import find_routes, match_keys, renamed_keys
-from quantkit.hf.loadable import packed_sources
 from quantkit.hf.packing import (
     adapt_to_packed_layers,
     pack_parameter,
@@ -26,7 +24,9 @@ from quantkit.hf.packing import (
     runs_in_float32,
 )
 from quantkit.hf.provenance import LOADED_FROM, Provenance
-from quantkit.hf.roles import Role, roles_in
+from quantkit.models.key_mapping import find_routes, match_keys, renamed_keys
+from quantkit.models.loadable import packed_sources
+from quantkit.models.roles import Role, roles_in
 from quantkit.nn.layers import ExposedLinear, PackedEmbedding, PackedLayer, as_parameters
 from quantkit.weight import QuantizedWeight
 

@@ -19,7 +19,7 @@ from quantkit.checkpoint.files import (
     listed_in_index,
     names_in,
 )
-from quantkit.checkpoint.manifest import Entry, Packing, turned
+from quantkit.checkpoint.manifest import Entry, Packing, transposed_shape
 from quantkit.checkpoint.side_files import (
     SideFiles,
 )
@@ -28,12 +28,12 @@ from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorSpec
 from quantkit.checkpoint.writer import write_checkpoint
 from quantkit.devices import dtype_name
 from quantkit.errors import QuantkitError
-from quantkit.hf import compat
-from quantkit.hf.architecture import build_on_meta
-from quantkit.hf.key_mapping import Route, Shapes, find_routes
 from quantkit.hf.provenance import LOADED_FROM, Provenance
-from quantkit.hf.roles import Role, guess_role, roles_in
 from quantkit.hf.unmapping import Value, sources_of
+from quantkit.models import compat
+from quantkit.models.architecture import build_on_meta
+from quantkit.models.key_mapping import Route, Shapes, find_routes
+from quantkit.models.roles import Role, guess_role, roles_in
 from quantkit.nn.experts import PackedExperts
 from quantkit.nn.layers import PackedEmbedding, PackedLayer
 
@@ -108,7 +108,7 @@ def dense_state(module: nn.Module) -> Iterator[tuple[Entry, Value, int]]:
             role = "embedding" if isinstance(layer, PackedEmbedding) else "linear"
             is_ordered = weight.order is not None
             packing = Packing(weight.scheme, method, weight.dtype, layer.transposed, is_ordered)
-            spec = TensorSpec(dtype, turned(weight.shape, layer.transposed))
+            spec = TensorSpec(dtype, transposed_shape(weight.shape, layer.transposed))
             entry = Entry(key, spec, "experts" if is_stack else role, packing, record=record)
             yield entry, weight, id(weight.storage)
     for key, tensor in state.items():

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from quantkit.checkpoint.manifest import CODES, join_parts, split_parts, turned
+from quantkit.checkpoint.manifest import CODES, join_parts, split_parts, transposed_shape
 from quantkit.errors import QuantkitError
 from quantkit.hf.assembly import gather_codes, gather_groups
-from quantkit.hf.key_mapping import Route, Shapes
+from quantkit.models.key_mapping import Route, Shapes
 from quantkit.weight import QuantizedWeight
 
 Value = QuantizedWeight | Tensor
@@ -42,7 +42,7 @@ def _packed_sources(
     weights = [value for key in moved if isinstance(value := values[key], QuantizedWeight)]
     if len(weights) < len(moved) or not all(weight.joins(weights[0]) for weight in weights):
         raise _no_way_back(route)
-    logical = {key: turned(shapes[key], route.transposed) for key in route.sources}
+    logical = {key: transposed_shape(shapes[key], route.transposed) for key in route.sources}
     sizes = [math.prod(shape[:-1]) for shape in logical.values()]
     places = torch.split(_inverse(route, moved, sum(sizes)), sizes)
     parts, scheme, found = [split_parts(weight) for weight in weights], weights[0].scheme, {}

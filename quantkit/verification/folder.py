@@ -73,7 +73,7 @@ def source_faults(checkpoint: Checkpoint, source: Source) -> tuple[list[str], li
 def _config_faults(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
     if not theirs or not any(_differences(ours, theirs)):
         return
-    from quantkit.hf.architecture import build_on_meta, model_class  # slow to import
+    from quantkit.models.architecture import build_on_meta, model_class  # slow to import
 
     if cls := model_class(ours):  # saving fills in defaults, and renames older fields
         unnamed = {} if theirs.get("dtype") or theirs.get("torch_dtype") else {"dtype": None}

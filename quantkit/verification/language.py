@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from quantkit.calibration.blockwise import BlockModel
 from quantkit.calibration.sampling import sample_windows
 from quantkit.calibration.text import read_windows, window_length
 from quantkit.errors import QuantkitError, warn_once
+from quantkit.running.blockwise import BlockModel
 from quantkit.verification.quality import Quality, divergence, loss_share
 from quantkit.verification.running import decoding_faults
 from quantkit.verification.weights import Weights

@@ -14,13 +14,13 @@ from tqdm import tqdm
 from transformers import GenerationConfig
 from transformers.utils import logging
 
-from quantkit.calibration.forward import SOUND, Inputs, continued, on_device, run_model, write
 from quantkit.calibration.inputs import read_inputs, read_passages, tokenize
 from quantkit.calibration.text import load_tokenizer
 from quantkit.errors import QuantkitError
-from quantkit.hf.architecture import build_on_meta, no_progress_bars
-from quantkit.hf.key_mapping import find_routes
-from quantkit.hf.roles import roles_in
+from quantkit.models.architecture import build_on_meta, no_progress_bars
+from quantkit.models.key_mapping import find_routes
+from quantkit.models.roles import roles_in
+from quantkit.running.forward import SOUND, Inputs, continued, on_device, run_model, write
 from quantkit.verification.quality import Quality, divergence, loss_share
 from quantkit.verification.running import allowance, fits, mismatch
 from quantkit.verification.sentences import SENTENCES

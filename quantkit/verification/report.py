@@ -21,8 +21,8 @@ from quantkit.checkpoint.tensor_file import same_bytes
 from quantkit.checkpoint.writer import describe
 from quantkit.devices import choose_device
 from quantkit.errors import QuantkitError
+from quantkit.models.opening import as_model
 from quantkit.ops.linear.fp8 import check_compute
-from quantkit.pipeline.opening import as_model
 from quantkit.verification.comparison import TensorError, compare_packed
 from quantkit.verification.folder import side_file_faults, source_faults
 from quantkit.verification.kernels import kernel_faults
@@ -164,8 +164,11 @@ class _Verification:
         try:
             self._config = config = self.checkpoint.config()
             if config.get("architectures"):
-                from quantkit.hf.architecture import build_on_meta, model_class  # slow to import
-                from quantkit.hf.loadable import check_loadable
+                from quantkit.models.architecture import (  # slow to import
+                    build_on_meta,
+                    model_class,
+                )
+                from quantkit.models.loadable import check_loadable
 
                 if cls := model_class(config):
                     self._cls = cls
@@ -204,7 +207,7 @@ class _Verification:
     def prepare_scoring(
         self, text: Path | None, inputs: Path | None
     ) -> "LanguageCheck | OutputCheck":
-        from quantkit.hf.architecture import build_on_meta  # slow to import
+        from quantkit.models.architecture import build_on_meta  # slow to import
         from quantkit.verification.language import LanguageCheck
         from quantkit.verification.outputs import OutputCheck
 
@@ -260,7 +263,7 @@ class _Verification:
         return sorted(errors, key=_worst_first)
 
     def measure(self, scoring: "LanguageCheck | OutputCheck") -> Quality | None:
-        from quantkit.pipeline.loading import load
+        from quantkit.hf.loading import load
         from quantkit.verification.running import fits
 
         try:

@@ -16,7 +16,7 @@ from quantkit.checkpoint.sources.source import Source, plain_config
 from quantkit.ops.linear import fp8
 
 if TYPE_CHECKING:
-    from quantkit.hf.key_mapping import Route
+    from quantkit.models.key_mapping import Route
 
 
 @dataclass(frozen=True)

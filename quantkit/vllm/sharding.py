@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from quantkit.checkpoint.manifest import ORDER, Entry, PackedEntry, is_packed
 from quantkit.errors import QuantkitError
-from quantkit.joined import JOINED
 from quantkit.layout import LINE_INPUTS, channels_per_line
+from quantkit.models.joined import JOINED
 from quantkit.scheme import PER_CHANNEL
 
 Entries = Mapping[str, Entry]

@@ -10,9 +10,9 @@ import quantkit
 from quantkit import QuantkitError
 from quantkit.calibration import block
 from quantkit.calibration.block import BlockCalibration
-from quantkit.calibration.blockwise import BlockModel
 from quantkit.errors import warn_once
 from quantkit.methods import gptq as method
+from quantkit.running.blockwise import BlockModel
 from tests.language import KINDS, LENGTH, WORDS, kl, language_model, write_text
 from tests.support import contents, edit_json
 

@@ -5,10 +5,10 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from quantkit import QuantkitError
-from quantkit.calibration.blockwise import BlockModel
 from quantkit.calibration.sampling import sample_windows
 from quantkit.calibration.text import calibration_windows, read_windows
 from quantkit.checkpoint.sources.source import open_source
+from quantkit.running.blockwise import BlockModel
 from tests.language import LENGTH, language_model
 
 CHAT = [{"role": "user", "content": "w1 café"}, {"role": "assistant", "content": "w2"}]

@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import load_file
 
 import quantkit
-from quantkit.pipeline.conversion import exports_possible
-from quantkit.pipeline.exporting import plain_config
+from quantkit.formats.conversion import exports_possible
+from quantkit.formats.exporting import plain_config
 from tests import zoo
 from tests.support import edit_json, read_all
 

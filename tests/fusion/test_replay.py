@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import quantkit
+from quantkit.decoding import fast_path
 from quantkit.errors import warn_once
-from quantkit.generation import fast_path
 from quantkit.ops.linear import cpu
 from tests import causal
 from tests.causal import decode, distance, packed_and_dense, replayed

@@ -7,8 +7,8 @@ import quantkit
 from quantkit import compat
 from quantkit.calibration import sampling
 from quantkit.checkpoint.sources.source import open_source
+from quantkit.decoding import fast_path
 from quantkit.fusion import lowering
-from quantkit.generation import fast_path
 from quantkit.ops.linear import cpu
 from quantkit.verification import language
 from quantkit.verification.quality import divergence

@@ -4,7 +4,7 @@ import torch
 import quantkit
 from quantkit import ops
 from quantkit.checkpoint import writer
-from quantkit.pipeline import writing
+from quantkit.quantization import writing
 from quantkit.verification.kernels import kernel_faults
 from tests.support import INDEX, SHARD, UP, flip_bit, plain_source, read_all, rewrite
 

@@ -1,0 +1,100 @@
+"""Give a prompt's attention to the fastest of torch's kernels that computes the same."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from quantkit import compat as torch_compat
+from quantkit.decoding.attention_hook import POSITIONS, attention_through, sdpa_arguments
+from quantkit.models import compat
+from quantkit.runtime.gpu import describe
+
+_FEWEST_FOR_FLASH = 256  # queries that repay looking at the mask
+_FEWEST_FOR_CUDNN = 2048  # queries that repay its plan within some twenty prompts
+
+
+class PromptAttention:
+    """A handler for one call of a model."""
+
+    def __init__(self) -> None:
+        self._windows: dict[int, tuple[Tensor, int | None]] = {}
+
+    def __call__(self, function: Any, *args: Any, **options: Any) -> Any:
+        if function is not compat.sdpa_attention_forward or len(args) != 5:
+            return function(*args, **options)
+        _, q, k, v, mask = args
+        fits = q.itemsize == 2 and q.shape[-1] == v.shape[-1] <= 256 and q.shape[-1] % 8 == 0
+        if not (fits and q.is_cuda and q.shape[2] >= _FEWEST_FOR_FLASH):
+            return function(*args, **options)
+        if mask is None and _suits_cudnn(q):
+            with _CausalInCudnn():
+                return function(*args, **options)
+        tensors = {name for name, value in options.items() if isinstance(value, Tensor)}
+        if (
+            tensors - {*POSITIONS}
+            or options.get("dropout")
+            or options.get("softcap")
+            or mask is None
+            or mask.shape[-2:] != (q.shape[2], k.shape[2])
+            or not (window := self._window(mask))
+        ):
+            return function(*args, **options)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # flash takes a window, but no mask
+        return torch_compat.flash_attention(q, k, v, options.get("scaling"), window), None
+
+    def _window(self, mask: Tensor) -> int | None:
+        if id(mask) not in self._windows:
+            self._windows[id(mask)] = mask, band_width(mask)
+        return self._windows[id(mask)][1]
+
+
+def band_width(mask: Tensor) -> int | None:
+    """W, if each query sees itself and the W - 1 tokens before it, and the last query is last."""
+    if mask.dtype != torch.bool:
+        return None
+    queries, tokens = mask.shape[-2:]
+    width = int(mask[..., -1, :].sum(-1).max())
+    columns = torch.arange(tokens, device=mask.device)
+    wrong = mask.new_zeros(())
+    for part, own in zip(
+        torch.split(mask, 1024, -2), torch.split(columns[tokens - queries :], 1024), strict=True
+    ):
+        wrong |= (part != ((columns <= own[:, None]) & (columns > own[:, None] - width))).any()
+    return None if wrong else width
+
+
+def _suits_cudnn(q: Tensor) -> bool:
+    """On Hopper it is twice as fast as flash attention."""
+    is_on = attention_through.cudnn_was_on and torch.backends.cudnn.is_available()  # type: ignore[no-untyped-call]
+    fits = q.shape[2] >= _FEWEST_FOR_CUDNN and q.shape[3] <= 128
+    return is_on and fits and describe(q.get_device()).capability == 90
+
+
+class _CausalInCudnn(TorchFunctionMode):
+    """cuDNN plans 60 ms for each new length, so it sees few: no causal query looks at padding."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention:
+            q, k, v, mask, dropout, is_causal, scale = sdpa_arguments(args, kwargs)
+            if is_causal and mask is None and not dropout and (length := q.shape[2]) == k.shape[2]:
+                q, k, v = (_padded(x, padded_length(length)) for x in (q, k, v))
+                return torch_compat.cudnn_causal_attention(q, k, v, scale)[:, :, :length]
+        return func(*args, **kwargs or {})
+
+
+def padded_length(length: int) -> int:
+    """One of four for each doubling."""
+    return length + -length % (1 << length.bit_length() - 3)
+
+
+def _padded(x: Tensor, length: int) -> Tensor:
+    """[B, heads, length, D], in the aligned rows that cuDNN needs."""
+    is_aligned = x.stride(3) == 1 and not any(n % 8 for n in (x.storage_offset(), *x.stride()[:3]))
+    if is_aligned and x.shape[2] == length:
+        return x
+    padded = x.new_empty(len(x), length, x.shape[1], x.shape[3]).transpose(1, 2)
+    padded[:, :, : x.shape[2]], padded[:, :, x.shape[2] :] = x, 0
+    return padded

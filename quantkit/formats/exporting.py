@@ -1,0 +1,149 @@
+"""Write a checkpoint of ours as other tools' safetensors, with every value kept."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from quantkit.checkpoint.blocks import write_block
+from quantkit.checkpoint.files import CARD, INDEX
+from quantkit.checkpoint.manifest import SCALE, Entry, PackedEntry, is_packed
+from quantkit.checkpoint.progress import progress_bar
+from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.side_files import SideFiles, left_behind, write_side_files
+from quantkit.checkpoint.sources.hub import Origin
+from quantkit.checkpoint.staging import staged
+from quantkit.checkpoint.summary import Summary, summarize
+from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorFileWriter, TensorSpec
+from quantkit.checkpoint.writer import Shard, split_into_shards, write_index
+from quantkit.errors import QuantkitError
+from quantkit.formats import compressed_tensors
+from quantkit.formats.foreign import Tensors, our_blocks
+
+_HOW_TO_LOAD = re.compile(r"With quantkit installed.*?```python.*?```\n", re.DOTALL)
+PROVENANCE = "exported_from_quantkit"  # in the index: what an import needs to undo the export
+
+
+def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {
+        key: value for key, value in checkpoint.config().items() if key != "quantization_config"
+    }
+
+
+def side_files_of(checkpoint: Checkpoint, include: Iterable[str]) -> tuple[SideFiles, list[str]]:
+    """Those that an export takes along, and a note on the rest."""
+    origin = Origin(checkpoint.folder)
+    sides: dict[str, Path | str] = {**origin.side_files(include)}
+    if isinstance(card := sides.get(CARD), Path):  # an export loads without quantkit
+        sides[CARD] = _HOW_TO_LOAD.sub("", card.read_text("utf-8", "replace"), 1)
+    weights = {INDEX, *(path.name for path in checkpoint.files)}
+    return sides, left_behind(origin.names(), {*sides, *weights})
+
+
+def export_dense(
+    checkpoint: Checkpoint, output: Path, overwrite: bool, progress: bool, include: Iterable[str]
+) -> Summary:
+    sides, notes = side_files_of(checkpoint, include)
+    entries = [Entry(e.name, e.source, e.role) for e in checkpoint.entries.values()]
+    summary, config = summarize(output, entries, notes), plain_config(checkpoint)
+    with staged(output, checkpoint.files, overwrite, summary.stored_bytes) as folder:
+        write_export(checkpoint, entries, config, sides, folder, progress)
+    return summary
+
+
+def export_compressed(
+    checkpoint: Checkpoint, output: Path, overwrite: bool, progress: bool, include: Iterable[str]
+) -> Summary:
+    from quantkit.formats.modules import modules_of  # slow to import
+
+    def has_negative_scales(entry: PackedEntry) -> bool:
+        scales = checkpoint.stored[copies.get(entry.name, entry.name) + SCALE]
+        return any((piece < 0).any() for piece in scales.pieces())
+
+    config, ours = plain_config(checkpoint), dict(checkpoint.entries)
+    ties = ties_to_undo(list(ours.values()), config)
+    copies = {head: table for head, table in ties.items() if head not in ours}
+    ours |= {head: replace(ours[table], name=head, role="head") for head, table in copies.items()}
+    entries, notes = compressed_tensors.plan_export(list(ours.values()), has_negative_scales)
+    if ties:
+        config = with_tying(config, False)
+        notes.append("The head has its own copy of the embedding, as no reader ties packed ones.")
+    modules = modules_of(config, ours)
+    config["quantization_config"] = compressed_tensors.quantization_config(entries, modules)
+    dtypes = {
+        e.name: DTYPE_NAMES[e.source.dtype]
+        for e in filter(is_packed, entries)
+        if e.source.dtype != e.packing.scale_dtype
+    }
+    provenance = {"copies": copies, "dtypes": dtypes}
+    sides, left = side_files_of(checkpoint, include)
+    summary = summarize(output, entries, notes + left)
+    with staged(output, checkpoint.files, overwrite, summary.stored_bytes) as folder:
+        write_export(checkpoint, entries, config, sides, folder, progress, provenance)
+    return summary
+
+
+def ties_to_undo(entries: Sequence[Entry], config: Mapping[str, Any]) -> dict[str, str]:
+    """A head that is tied to a packed embedding, and that embedding."""
+    tables = {e.name for e in entries if e.packing and e.role in ("embedding", "head")}
+    if not tables:
+        return {}
+    from quantkit.formats.modules import tied_weights  # slow to import
+
+    ties = tied_weights(config, [entry.name for entry in entries])
+    if tables.isdisjoint(ties.values()):
+        return {}
+    if len(ties) > 1 or config.get("is_encoder_decoder"):  # T5 scales its output only when tied
+        raise QuantkitError(
+            f"compressed-tensors cannot tie the packed {min(tables)} to other layers; "
+            "quantize the original without --embeddings"
+        )
+    return ties
+
+
+def with_tying(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:
+    setting = {"tie_word_embeddings": tied}
+    inner = {"text_config": config["text_config"] | setting} if config.get("text_config") else {}
+    return {**config, **setting, **inner}
+
+
+def write_export(
+    checkpoint: Checkpoint,
+    entries: Sequence[Entry],
+    config: Mapping[str, Any],
+    sides: SideFiles,
+    folder: Path,
+    progress: bool,
+    provenance: Mapping[str, Any] | None = None,
+) -> None:
+    """`entries` are as exported: those that are still packed go into compressed-tensors' words."""
+    files, copies = [], provenance["copies"] if provenance else {}
+    with progress_bar("Converting", entries, progress) as bar:
+        for shard in split_into_shards(entries):
+            specs = [item for e in shard.entries for item in _specs(e).items()]
+            file = TensorFileWriter(folder / shard.file, specs, {})
+            for entry in shard.entries:
+                _write(checkpoint, copies.get(entry.name, entry.name), entry, file.tensors)
+                bar.update(entry.source.nbytes)
+            file.finish({})
+            files.append(Shard(shard.file, [Entry(name, spec, "") for name, spec in specs]))
+    write_side_files(folder, config, sides)
+    write_index(folder, files, {PROVENANCE: provenance} if provenance else {})
+
+
+def _specs(entry: Entry) -> dict[str, TensorSpec]:
+    return compressed_tensors.layer_specs(entry) if is_packed(entry) else {entry.name: entry.source}
+
+
+def _write(checkpoint: Checkpoint, name: str, exported: Entry, file: Tensors) -> None:
+    entry = checkpoint.entries[name]
+    checkpoint.refuse(checkpoint.checksum_faults(entry))
+    if is_packed(exported):
+        compressed_tensors.write_layer(checkpoint, name, exported, file)
+    elif entry.packing is None:
+        checkpoint.copy_dense(entry, file[entry.name])
+    else:
+        for block, weight in our_blocks(checkpoint, entry.name):
+            values = weight.dequantize(exported.source.dtype)
+            write_block(file[entry.name], entry.packing.transposed, block, values)

@@ -1,0 +1,111 @@
+"""Take a checkpoint to llama.cpp: export it dense, run the converter, and put our codes back."""
+
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from quantkit.checkpoint.files import Location
+from quantkit.checkpoint.manifest import Entry, is_packed
+from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.staging import staged, staged_file
+from quantkit.checkpoint.summary import Summary, summarize
+from quantkit.errors import QuantkitError
+from quantkit.formats import gguf
+from quantkit.formats.exporting import plain_config, side_files_of, write_export
+
+FILE = "model.gguf"  # where the output is a folder
+
+
+def find_converter(converter: Location | None) -> Path:
+    """The script, which may be named by the folder that holds it."""
+    script = Path(converter or "").expanduser()
+    script = script / "convert_hf_to_gguf.py" if script.is_dir() else script
+    if converter is None or not script.is_file():
+        raise QuantkitError(
+            ("gguf needs --converter" if converter is None else f"there is no file {script}")
+            + "; name convert_hf_to_gguf.py in a copy of llama.cpp's source"
+        )
+    gguf.library()
+    return script
+
+
+def export_gguf(
+    checkpoint: Checkpoint, script: Path, output: Path, overwrite: bool, progress: bool
+) -> Summary:
+    entries, config = list(checkpoint.entries.values()), plain_config(checkpoint)
+    packed = list(filter(is_packed, entries))
+    if all(map(gguf.obstacle, packed)):
+        raise QuantkitError(
+            f"GGUF can hold none of the packed tensors, such as {packed[0].name}: "
+            f"{gguf.obstacle(packed[0])}; quantize the original otherwise, or convert --to dense"
+        )
+    # One dtype for all, so that the converter rounds none of the rows that are looked up.
+    ((dtype, _),) = Counter(entry.source.dtype for entry in packed).most_common(1)
+    dense = [
+        Entry(e.name, replace(e.source, dtype=dtype) if e.packing else e.source, e.role)
+        for e in entries
+    ]
+    room = 2 * sum(entry.nbytes for entry in [*dense, *packed])
+    with _published(output, checkpoint, overwrite, room) as (work, target):
+        (folder := work / "model").mkdir()  # the converter puts this name into the metadata
+        write_export(checkpoint, dense, config, side_files_of(checkpoint, ())[0], folder, progress)
+        _convert(script, folder, converted := work / "dense.gguf", gguf.FLOAT_TYPES[dtype].lower())
+        with (work / "rows").open("w+b") as store:
+            rows = gguf.Rows(checkpoint, dtype, store)
+            gguf.write(converted, rows, dtype, target)
+        size = target.stat().st_size
+    notes = []
+    for why in dict.fromkeys(rows.unplaced.values()):
+        names = [name for name, reason in rows.unplaced.items() if reason == why]
+        notes.append(f"These stay dense, as {why}: {', '.join(names)}.")
+    if rounded := [name for name in rows.rounded if name not in rows.unplaced]:
+        notes.append(
+            f"GGUF's scales are float16, which rounded some in {len(rounded)} tensors, such as "
+            f"{rounded[0]}; quantize with --dtype float16 to keep every value."
+        )
+    written = [
+        replace(e, packing=None, why_dense=rows.unplaced[e.name]) if e.name in rows.unplaced else e
+        for e in entries
+    ]
+    path = output if _is_file(output) else output / FILE
+    return replace(summarize(path, written, notes), stored_bytes=size)
+
+
+def _is_file(output: Path) -> bool:
+    return output.suffix.lower() == ".gguf"
+
+
+@contextmanager
+def _published(
+    output: Path, checkpoint: Checkpoint, overwrite: bool, room: int
+) -> Iterator[tuple[Path, Path]]:
+    """A folder to work in, and the path that becomes the output if all goes well."""
+    if not _is_file(output):
+        with staged(output, checkpoint.files, overwrite, room) as folder:
+            yield folder.parent, folder / FILE
+        return
+    if output.exists() and not (output.is_file() and gguf.is_ours(output)):
+        raise QuantkitError(
+            f"{output} exists, and quantkit did not write it; choose another output"
+        )
+    if output.exists() and not overwrite:
+        raise QuantkitError(f"{output} exists; pass --overwrite or choose another output")
+    with staged_file(output, room) as file:
+        yield file.parents[1], file
+
+
+def _convert(script: Path, folder: Path, output: Path, dtype: str) -> None:
+    command = [sys.executable, script, folder, "--outfile", output, "--outtype", dtype]
+    done = subprocess.run(
+        list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+    )
+    if done.returncode or not output.is_file():
+        cause = (done.stderr.strip() or "it wrote no file").splitlines()[-1]
+        raise QuantkitError(
+            f"{script} failed ({cause}); it needs its own requirements in this environment, and a "
+            "llama.cpp that knows this model and its tokenizer"
+        )

@@ -1,0 +1,61 @@
+"""Quantize a model that is already in memory."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from quantkit.checkpoint.manifest import PackedEntry, is_packed
+from quantkit.checkpoint.tensor_file import TensorSpec
+from quantkit.decoding import fast_path
+from quantkit.errors import QuantkitError
+from quantkit.hf.packing import adapt_to_packed_layers, pack_parameter
+from quantkit.methods.rounding import check_method
+from quantkit.models.roles import roles_in
+from quantkit.nn.layers import PackedLayer, as_parameters
+from quantkit.quantization.plan import Recipe, plan
+from quantkit.quantization.writing import check_scales, round_weight
+from quantkit.weight import QuantizedWeight
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_model(
+    module: Model,
+    bits: int = 4,
+    group_size: int | None = None,
+    method: str = "rtn",
+    zero_point: bool = False,
+    *,
+    embeddings: int | None = None,
+    overrides: Mapping[str, str] | None = None,
+    dtype: torch.dtype | str | None = None,
+) -> Model:
+    """Pack a module's layers in place, as `quantize_checkpoint` would, and return it.
+
+    If any weight cannot be quantized, the module is left as it was.
+    """
+    recipe = Recipe.of(bits, group_size, method, zero_point, embeddings, overrides, dtype)
+    check_method(method, recipe.scheme)
+    if any(isinstance(layer, PackedLayer) for layer in module.modules()):
+        raise QuantkitError("the model is already quantized; start from the dense one")
+    state = {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}
+    specs = {key: TensorSpec(tensor.dtype, tuple(tensor.shape)) for key, tensor in state.items()}
+    roles = roles_in(module)
+    by_tie: dict[str, QuantizedWeight] = {}
+    packed: list[tuple[PackedEntry, QuantizedWeight]] = []
+    for entry in filter(is_packed, plan(specs, roles, recipe)):
+        dense, tie = state[entry.name], roles[entry.name].tie
+        if dense.is_meta:
+            raise QuantkitError(f"{entry.name} is on the meta device; load its weights first")
+        if tie not in by_tie:
+            check_scales(entry, [dense])
+            weight = round_weight(entry, dense.mT if entry.packing.transposed else dense)
+            by_tie[tie] = as_parameters(weight)
+        packed.append((entry, by_tie[tie]))
+    for entry, weight in packed:
+        pack_parameter(module, entry.name, roles[entry.name], weight, entry)
+    adapt_to_packed_layers(module)
+    fast_path.install(module)
+    return module

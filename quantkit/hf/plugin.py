@@ -1,0 +1,110 @@
+"""What `from_pretrained` finds: it opens checkpoints, or packs a dense model as it reads it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from quantkit.checkpoint.manifest import FORMAT_NAME, Entry, PackedEntry, split_parts
+from quantkit.checkpoint.sources import fp8
+from quantkit.checkpoint.sources.source import read_weights
+from quantkit.decoding import fast_path
+from quantkit.devices import dtype_name
+from quantkit.errors import QuantkitError
+from quantkit.hf.quantizer import QuantkitQuantizer
+from quantkit.methods.rounding import check_method
+from quantkit.models.architecture import roles_of_keys
+from quantkit.quantization.plan import Recipe, plan
+from quantkit.quantization.writing import packed_pieces
+
+_FUSE = ContextVar("fuse", default=True)  # from_pretrained passes a quantizer no options
+
+
+class QuantkitConfig(QuantizationConfigMixin):
+    """The options of `quantize_model`, as a `quantization_config` for `from_pretrained`."""
+
+    def __init__(
+        self,
+        bits: int = 4,
+        group_size: int | None = None,
+        method: str = "rtn",
+        zero_point: bool = False,
+        *,
+        embeddings: int | None = None,
+        overrides: Mapping[str, str] | None = None,
+        dtype: torch.dtype | str | None = None,
+    ) -> None:
+        self.quant_method = FORMAT_NAME  # type: ignore[assignment]
+        self.bits, self.group_size = bits, group_size
+        self.method, self.zero_point = method, zero_point
+        self.embeddings, self.overrides = embeddings, overrides and dict(overrides)
+        self.dtype = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
+        check_method(method, self.recipe().scheme)
+        register_with_transformers()
+
+    def recipe(self) -> Recipe:
+        scheme = self.bits, self.group_size, self.method, self.zero_point
+        return Recipe.of(*scheme, self.embeddings, self.overrides, self.dtype)
+
+    @classmethod
+    def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        """A checkpoint's only describes it: the shards say what is packed, and how."""
+        config = cls()
+        vars(config).update(config_dict)
+        return (config, kwargs) if return_unused_kwargs else config
+
+
+class _Quantizer(QuantkitQuantizer):
+    def plan_dense(self, model: PreTrainedModel, files: list[Path]) -> dict[str, Entry]:
+        stored = {key: t for file in files for key, t in read_weights(file)[0].items()}
+        self._tensors, notes = fp8.as_dense(stored, {}, files[0])
+        if notes:
+            raise QuantkitError(f"{files[0]} holds FP8 weights; run `quantkit quantize` on it")
+        specs = {key: tensor.spec for key, tensor in stored.items()}
+        self.new_head = self.keys_of_another_head(model, specs)
+        specs = {key: spec for key, spec in specs.items() if key not in self.new_head}
+        roles, _ = roles_of_keys(model, {key: spec.shape for key, spec in specs.items()})
+        options = self.quantization_config
+        assert isinstance(options, QuantkitConfig)
+        return {entry.name: entry for entry in plan(specs, roles, options.recipe())}
+
+    def pack(self, entry: PackedEntry) -> dict[str, Tensor]:
+        parts = {
+            s: torch.empty(p.numel, dtype=p.dtype, device="cpu") for s, p in entry.parts.items()
+        }
+        filled = dict.fromkeys(parts, 0)
+        for piece in packed_pieces(entry, self._tensors[entry.name], self.device):
+            for suffix, data in split_parts(piece).items():
+                parts[suffix][filled[suffix] :][: data.numel()] = data.flatten()
+                filled[suffix] += data.numel()
+        return {entry.name + s: part.view(entry.parts[s].shape) for s, part in parts.items()}
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        super()._process_model_after_weight_loading(model, **kwargs)
+        if _FUSE.get():
+            fast_path.install(model)
+
+
+@cache
+def register_with_transformers() -> None:
+    """Let `from_pretrained` open quantkit checkpoints. Calling it again does nothing."""
+    register_quantization_config(FORMAT_NAME)(QuantkitConfig)
+    register_quantizer(FORMAT_NAME)(_Quantizer)
+
+
+@contextmanager
+def fusing(fuse: bool) -> Iterator[None]:
+    """Whether the models that load meanwhile get the fast path."""
+    token = _FUSE.set(fuse)
+    try:
+        yield
+    finally:
+        _FUSE.reset(token)

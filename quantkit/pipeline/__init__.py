@@ -1,1 +1,0 @@
-"""Plan a quantization or a conversion, and run it."""

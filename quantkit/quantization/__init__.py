@@ -1,0 +1,1 @@
+"""Plan and run the quantization of a checkpoint."""

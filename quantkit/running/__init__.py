@@ -1,0 +1,1 @@
+"""Run a checkpoint a block at a time, for calibration and `verify` alike."""
