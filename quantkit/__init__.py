@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from quantkit.verification.comparison import TensorError as TensorError
     from quantkit.verification.quality import Quality as Quality
     from quantkit.verification.report import Report as Report
-    from quantkit.verification.report import verify as verify
+    from quantkit.verification.verify import verify as verify
     from quantkit.weight import QuantizedWeight as QuantizedWeight
 
 __version__ = "0.1.0"
@@ -46,7 +46,8 @@ _NAMES = {
     "quantization.streaming": ["quantize_checkpoint"],
     "verification.comparison": ["TensorError"],
     "verification.quality": ["Quality"],
-    "verification.report": ["Report", "verify"],
+    "verification.report": ["Report"],
+    "verification.verify": ["verify"],
     "weight": ["QuantizedWeight"],
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}

@@ -1,5 +1,6 @@
 """Read the device and dtype that a caller names."""
 
+import psutil  # type: ignore[import-untyped]
 import torch
 
 from quantkit.errors import QuantkitError
@@ -35,3 +36,8 @@ def choose_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def free_bytes(device: torch.device) -> int:
+    is_gpu = device.type == "cuda"
+    return int(torch.cuda.mem_get_info(device)[0] if is_gpu else psutil.virtual_memory().available)

@@ -5,9 +5,9 @@ import shlex
 from pathlib import Path
 
 import pytest
-from quantkit.cli import app
 from typer.testing import CliRunner
 
+from quantkit.cli import app
 from tests.language import language_model
 
 ROOT = Path(__file__).parents[1]

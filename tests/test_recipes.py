@@ -8,10 +8,10 @@ import shlex
 import pytest
 import torch
 import transformers
-from quantkit.cli import app
 from typer.testing import CliRunner
 
 import quantkit
+from quantkit.cli import app
 from tests import zoo
 from tests.language import dense_copy, language_model
 from tests.test_manual import MODEL, ROOT

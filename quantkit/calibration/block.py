@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from quantkit.calibration.dataflow import Dataflow, ExpertInputs, matrix_of, owner_of
 from quantkit.calibration.gradients import FIRST_POSITIONS, Sensitivity, cross_gram, gram
-from quantkit.calibration.options import Ranks
 from quantkit.checkpoint.manifest import Packing
 from quantkit.errors import QuantkitError
 from quantkit.methods import gptq
 from quantkit.methods.gptq import FactoredHessian, Rounded, round_calibrated
 from quantkit.running import patching
-from quantkit.running.blockwise import Batch, BlockModel, autocast, fast_dtype, reaching
 from quantkit.running.patching import Form, StopForward, entered, first_tensor, replaced
+from quantkit.running.ranks import Ranks
+from quantkit.running.runner import Batch, BlockRunner, autocast, fast_dtype, reaching
 
 _MAX_TOKEN_NORM = 3.0  # times the median. Attention sinks are hundreds of times larger.
 _EMPHASIS = 4.0, 100.0  # the least and the most that a position counts for, if more than once
@@ -34,7 +34,7 @@ class BlockCalibration:
 
     def __init__(
         self,
-        model: BlockModel,
+        model: BlockRunner,
         index: int,
         dataflow: Dataflow,
         batches: Sequence[Batch],

@@ -1,11 +1,9 @@
 """Spend a size budget where it helps most."""
 
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
 
@@ -24,15 +22,14 @@ from quantkit.layout import ceil_div
 from quantkit.methods.gptq import round_plainly
 from quantkit.methods.rounding import CALIBRATED
 from quantkit.models.joined import joined_name
-from quantkit.running.blockwise import BlockModel
-from quantkit.running.recording import RecordedModel
+from quantkit.models.opening import SourceModel
+from quantkit.running.weights import Weights
 from quantkit.scheme import GROUP_SIZES, Scheme
 from quantkit.weight import rows_per_piece
 
 Sizes = Sequence[Sequence[int]]  # of each unit, under each of its options
 Losses = Sequence[Sequence[float]]
 
-_PURPOSE = "--target-size"
 # Estimates of the loss are rough. So a step down from the uniform scheme counts as this many times
 # its estimate, and is taken only for a gain that is beyond doubt.
 _CAUTION = 3.0
@@ -40,18 +37,17 @@ _NEARLY = 1.002  # a uniform scheme this much over the budget is still the one t
 
 
 def fit_to_size(
-    source: Source,
+    source: SourceModel,
     entries: list[Entry],
-    target_size: int | str,
+    budget: int,
     options: Calibration,
     pinned: set[str],
     card_of: Callable[[Sequence[Entry]], str],
 ) -> list[Entry]:
-    """The plan with its schemes changed to fit `target_size`. `pinned` entries keep theirs."""
-    budget = parse_size(target_size)
-    trusted = source.path if options.trust_remote_code else None
+    """The plan with its schemes changed to fit `budget` bytes. `pinned` entries keep theirs."""
+    weights = Weights.of_source(source, "--target-size")
     planned = {entry.name: entry for entry in entries}
-    units = _units(RecordedModel.of(source, options.device, _PURPOSE, trusted), planned, pinned)
+    units = _units(weights, planned, pinned)
     choices = [_choices([planned[name] for name in unit], pinned) for unit in units]
     sizes = [[sum(entry.nbytes for entry in choice) for choice in unit] for unit in choices]
 
@@ -78,7 +74,7 @@ def fit_to_size(
     packings: dict[str, list[Packing]] = {}
     for entry in (e for unit in choices for choice in unit for e in choice if is_packed(e)):
         packings.setdefault(entry.name, []).append(entry.packing)
-    harm = _measure(prepare(source, options, _PURPOSE, GRADIENT_WINDOWS), packings, options)
+    harm = _measure(prepare(weights, options, GRADIENT_WINDOWS), packings, options)
     losses = [
         [sum(harm[name][place] for name in unit if name in harm) for place in range(len(size))]
         for unit, size in zip(units, sizes, strict=True)
@@ -87,15 +83,6 @@ def fit_to_size(
     return plan_with(
         allocate_cautiously(sizes, losses, budget - fixed, int(budget * (_NEARLY - 1)))
     )
-
-
-def parse_size(size: int | str) -> int:
-    pattern = r"([0-9]{1,18}(?:\.[0-9]{1,18})?)\s*(?:([kmgt])(i?))?b?"
-    match = re.fullmatch(pattern, str(size).strip().lower())
-    if not match or ("." in match[1] and not match[2]):
-        raise QuantkitError(f"write the target size like 4.5GB, 900MiB or 120000000, not {size!r}")
-    number, prefix, binary = match.groups()
-    return int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
 
 
 def allocate_cautiously(sizes: Sizes, losses: Losses, budget: int, slack: int) -> list[int]:
@@ -139,11 +126,11 @@ def allocate(
     return chosen
 
 
-def _units(model: BlockModel, planned: Mapping[str, Entry], pinned: set[str]) -> list[list[str]]:
+def _units(weights: Weights, planned: Mapping[str, Entry], pinned: set[str]) -> list[list[str]]:
     """The layers' packed tensors, in sets that get one scheme: tied, stacked or in one matmul."""
     units: dict[str, dict[str, None]] = {}
-    for route in model.routes.values():
-        role = model.roles[route.targets[0]]
+    for route in weights.skeleton.routes(weights.shapes):
+        role = weights.skeleton.roles[route.targets[0]]
         if role.name in ("linear", "experts"):
             names = [name for name in route.sources if planned[name].packing]
             units.setdefault(joined_name(role.tie), {}).update(dict.fromkeys(names))

@@ -15,13 +15,13 @@ from tqdm import tqdm
 from quantkit.calibration import sampling, text
 from quantkit.calibration.inputs import read_inputs
 from quantkit.calibration.options import Calibration
-from quantkit.checkpoint.sources.source import Source
 from quantkit.errors import QuantkitError
 from quantkit.layout import ceil_div
 from quantkit.running import forward
-from quantkit.running.blockwise import BlockModel, UnfitError, is_causal, known_class
+from quantkit.running.causal import CausalRunner
 from quantkit.running.forward import Inputs
-from quantkit.running.recording import RecordedModel
+from quantkit.running.runner import BlockRunner, UnfitError
+from quantkit.running.weights import Weights
 
 T = TypeVar("T")
 Remember = Callable[[Callable[[], Tensor]], Tensor]
@@ -35,38 +35,35 @@ _ANSWER_TOKENS = 32
 class Data(NamedTuple):
     """`measured` is the part of `batches` that gradients are taken on."""
 
-    model: BlockModel
+    model: BlockRunner
     batches: list[Inputs]
     measured: list[Inputs]
 
 
 def prepare(
-    source: Source,
+    weights: Weights,
     options: Calibration,
-    purpose: str,
     windows: int,
     remember: Remember = lambda write: write(),
 ) -> Data:
     """`windows` is how many to use by default. `remember` may keep text that the model wrote."""
-    trusted = source.path if options.trust_remote_code else None
-    cls = known_class(source.config, trusted, purpose)
+    model, skeleton = BlockRunner(weights, options.device), weights.skeleton
     if options.data and _holds_media(options.data):
-        return _from_files(RecordedModel.of(source, options.device, purpose, trusted), options)
-    if cls.main_input_name != "input_ids":
+        return _from_files(model, options)
+    if (takes := skeleton.model.main_input_name) != "input_ids":
         raise QuantkitError(
-            f"{cls.__name__} takes {cls.main_input_name}, not text; for {purpose}, pass "
+            f"{skeleton.name} takes {takes}, not text; for {weights.purpose}, pass "
             "--calibration with a folder of images or recordings like those it will get"
         )
-    model = RecordedModel.of(source, options.device, purpose, trusted)
     length = text.window_length(model)
     count = ceil_div(options.tokens, length) if options.tokens else windows
-    if not is_causal(model.model):
+    if not skeleton.is_causal:
         return _from_passages(model, options, count)
     if options.data:  # before the probe, so that a bad file is reported at once
-        ids = text.calibration_windows(model, source.path, options.data, count)
+        ids = text.calibration_windows(model, options.data, count, options.trust_remote_code)
     chain = None
     with suppress(UnfitError):
-        (candidate := BlockModel.of(source, options.device, purpose, trusted)).probe()
+        (candidate := CausalRunner(weights, options.device)).probe()
         chain = candidate
     if chain is None:
         model.survey({"input_ids": torch.arange(min(length, 16))[None] % model.vocabulary})
@@ -82,15 +79,16 @@ def _holds_media(path: Path) -> bool:
     return any(kind.startswith(("image/", "audio/")) for kind in kinds)
 
 
-def _from_passages(model: RecordedModel, options: Calibration, count: int) -> Data:
+def _from_passages(model: BlockRunner, options: Calibration, count: int) -> Data:
     """An encoder's real inputs are mostly far shorter than it allows, so lengths vary."""
     if options.data is None:
         raise QuantkitError(
             f"{type(model.model).__name__} cannot write its own text; "
-            f"for {model.purpose}, pass --calibration with a file of text like what it will get"
+            f"for {model.weights.purpose}, pass --calibration with text like what it will get"
         )
-    assert model.folder is not None
-    batches = text.passages(model, model.folder, options.data, count, cycle([16, 4, 1]))
+    batches = text.passages(
+        model, options.data, count, cycle([16, 4, 1]), options.trust_remote_code
+    )
     inputs = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in batches]
     room = min(_ANSWER_TOKENS, text.window_length(model) // 2)
     settings = {"do_sample": True, "min_new_tokens": room // 4, "max_new_tokens": room}
@@ -99,9 +97,9 @@ def _from_passages(model: RecordedModel, options: Calibration, count: int) -> Da
     return Data(model, inputs, _quarter(inputs))
 
 
-def _from_files(model: RecordedModel, options: Calibration) -> Data:
-    assert model.folder is not None and options.data is not None
-    with text.readable_copy(model.folder) as folder:
+def _from_files(model: BlockRunner, options: Calibration) -> Data:
+    assert options.data is not None
+    with text.readable_copy(model.weights.folder) as folder:
         read = partial(read_inputs, folder, options.data, trusted=options.trust_remote_code)
         tokens = model.survey(*_answered(model, read(1), options, {}))
         most = ceil_div(options.tokens, tokens) if options.tokens else _FILES
@@ -115,7 +113,7 @@ def _quarter(inputs: Sequence[T]) -> list[T]:
 
 @torch.no_grad()
 def _answered(
-    model: BlockModel, inputs: list[Inputs], options: Calibration, settings: dict[str, int]
+    model: BlockRunner, inputs: list[Inputs], options: Calibration, settings: dict[str, int]
 ) -> list[Inputs]:
     """A model that writes is calibrated on its own answers too."""
     calls, mine = [], options.ranks.mine(list(enumerate(inputs)))

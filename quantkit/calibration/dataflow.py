@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from quantkit.running.blockwise import Batch, BlockModel
 from quantkit.running.patching import entered, first_tensor
+from quantkit.running.runner import Batch, BlockRunner
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm")
 
@@ -49,18 +49,18 @@ class ExpertInputs(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def owner_of(model: BlockModel, key: str) -> nn.Module:
+def owner_of(model: BlockRunner, key: str) -> nn.Module:
     owner: nn.Module = model.model.get_submodule(key.rpartition(".")[0])
     return owner
 
 
-def matrix_of(model: BlockModel, key: str) -> Tensor:
+def matrix_of(model: BlockRunner, key: str) -> Tensor:
     """A view [..., N, K] of a weight that is held."""
     weight: Tensor = model.model.get_parameter(key)
     return weight.mT if model.roles[key].transposed else weight
 
 
-def trace_blocks(model: BlockModel, wanted: Collection[str]) -> list[Dataflow]:
+def trace_blocks(model: BlockRunner, wanted: Collection[str]) -> list[Dataflow]:
     """Probe the model. A weight that is tied, or not run once on every token, is in no stage."""
     found: list[Dataflow] = []
     ties = Counter(role.tie for role in model.roles.values())
@@ -76,7 +76,7 @@ def trace_blocks(model: BlockModel, wanted: Collection[str]) -> list[Dataflow]:
 
 
 def _trace_block(
-    model: BlockModel, index: int, keys: list[str], hidden: Tensor, batch: Batch
+    model: BlockRunner, index: int, keys: list[str], hidden: Tensor, batch: Batch
 ) -> tuple[Dataflow, Tensor]:
     calls: dict[str, list[tuple[Tensor, Tensor]]] = {}
     children: dict[nn.Module, Tensor] = {}

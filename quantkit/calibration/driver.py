@@ -16,13 +16,15 @@ from quantkit.calibration.block import BlockCalibration
 from quantkit.calibration.data import Data, prepare
 from quantkit.calibration.dataflow import Dataflow, trace_blocks
 from quantkit.calibration.gradients import Sensitivity
-from quantkit.calibration.options import Calibration, Ranks
+from quantkit.calibration.options import Calibration
 from quantkit.checkpoint.manifest import Entry, PackedEntry, Packing, is_packed
-from quantkit.checkpoint.sources.source import Source
 from quantkit.errors import QuantkitError
 from quantkit.methods.gptq import Rounded
 from quantkit.methods.rounding import CALIBRATED
-from quantkit.running.blockwise import BlockModel
+from quantkit.models.opening import SourceModel
+from quantkit.running.ranks import Ranks
+from quantkit.running.runner import BlockRunner
+from quantkit.running.weights import Weights
 from quantkit.weight import QuantizedWeight, rows_per_piece
 
 Result = tuple[QuantizedWeight, dict[str, float]]
@@ -32,7 +34,7 @@ _TOKENS_PER_INPUT = 4  # of the widest layer, whose Hessian has that many dimens
 
 
 def calibrate(
-    source: Source, entries: list[Entry], options: Calibration, folder: Path
+    source: SourceModel, entries: list[Entry], options: Calibration, folder: Path
 ) -> Mapping[str, Result]:
     """A lazy mapping from entry name to weight and manifest record. `folder` survives a kill.
 
@@ -50,7 +52,7 @@ def calibrate(
         store.save("windows", windows := write())
         return windows
 
-    data = prepare(source, options, CALIBRATED, count, remember)
+    data = prepare(Weights.of_source(source, CALIBRATED), options, count, remember)
     packings = packings_by_key(data.model, chosen)
     dataflows = trace_blocks(data.model, packings)
     keys = [[key for stage in flow.stages for key in stage] for flow in dataflows]
@@ -89,7 +91,7 @@ def window_count(widest: int) -> int:
     return min(max(_TOKENS_PER_INPUT * widest // text.WINDOW, _WINDOWS[0]), _WINDOWS[1])
 
 
-def packings_by_key(model: BlockModel, entries: Mapping[str, PackedEntry]) -> dict[str, Packing]:
+def packings_by_key(model: BlockRunner, entries: Mapping[str, PackedEntry]) -> dict[str, Packing]:
     """By the model's keys, which are not always the checkpoint's."""
     found = {
         key: {entries[name].packing if name in entries else None for name in route.sources}
@@ -152,7 +154,7 @@ class _Results(Mapping[str, Result]):
     """Takes the model's channels back to the checkpoint's tensors, and packs them."""
 
     def __init__(
-        self, model: BlockModel, entries: Mapping[str, PackedEntry], files: Mapping[str, Path]
+        self, model: BlockRunner, entries: Mapping[str, PackedEntry], files: Mapping[str, Path]
     ) -> None:
         self.model, self.entries, self.files = model, entries, files
         self.routes = {
@@ -174,7 +176,7 @@ class _Results(Mapping[str, Result]):
         entry, rounded = self.entries[name], self._channels(name)
         scheme, device = entry.packing.scheme, self.model.device
         rounded = Rounded(*(part.to(device) for part in rounded))
-        source = self.model.read(name).to(device)
+        source = self.model.weights.read(name).to(device)
         source = (source.mT if entry.packing.transposed else source).flatten(0, -2)
         noise = signal = largest = 0.0
         for start in range(0, len(source), step := rows_per_piece(source.shape[1], device)):

@@ -19,9 +19,9 @@ from quantkit.calibration import scratch
 from quantkit.calibration.dataflow import owner_of
 from quantkit.calibration.options import Calibration
 from quantkit.layout import ceil_div
-from quantkit.running.blockwise import BlockModel, autocast, fast_dtype, reaching
 from quantkit.running.forward import Inputs
 from quantkit.running.patching import entered
+from quantkit.running.runner import BlockRunner, autocast, fast_dtype
 
 FIRST_POSITIONS = 8  # where attention sinks and class tokens lie
 _BAND = 1024  # channels whose gradients are correlated with each other; memory grows with it
@@ -42,7 +42,7 @@ class Sensitivity(NamedTuple):
 
 
 def backpropagate(
-    model: BlockModel,
+    model: BlockRunner,
     inputs: Sequence[Inputs],
     watch: Callable[[int], AbstractContextManager[object]],
     folder: Path,
@@ -56,10 +56,8 @@ def backpropagate(
         for index, file in enumerate(files):
             states = [b.restarts.get(index, s) for b, s in zip(batches, states, strict=True)]
             scratch.save(states, file)
-            with model.holding(model.keys(index)), torch.no_grad(), autocast(model.device):
-                for number in reaching(batches, index):
-                    states[number] = model.run(index, states[number], batches[number])
-                model.check_finite(model.keys(index), *states)
+            with autocast(model.device):
+                states = model.advance(index, states, batches)
             bar.update()
         with _repeatable_attention(model.device):
             known = model.output_gradients(batches, states, options.ranks.mine(range(len(inputs))))
@@ -91,7 +89,7 @@ def _repeatable_attention(device: torch.device) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def sensitivities(model: BlockModel, keys: Sequence[str]) -> Iterator[dict[str, Sensitivity]]:
+def sensitivities(model: BlockRunner, keys: Sequence[str]) -> Iterator[dict[str, Sensitivity]]:
     found: dict[str, Sensitivity] = {}
 
     def add(key: str, gradient: Tensor) -> None:
@@ -118,7 +116,7 @@ def sensitivities(model: BlockModel, keys: Sequence[str]) -> Iterator[dict[str, 
 
 
 @contextmanager
-def squared_gradients(model: BlockModel, keys: Sequence[str]) -> Iterator[dict[str, Tensor]]:
+def squared_gradients(model: BlockRunner, keys: Sequence[str]) -> Iterator[dict[str, Tensor]]:
     """Sum each weight's squared gradients: the diagonal of the Fisher information."""
     weights = {key: model.model.get_parameter(key).requires_grad_() for key in keys}
     sums = {key: torch.zeros_like(weight) for key, weight in weights.items()}

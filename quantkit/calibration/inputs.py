@@ -27,10 +27,10 @@ def read_inputs(model_folder: Path, folder: Path, most: int, trusted: bool = Fal
     processor = _load_processor(model_folder, trusted)
     found = sorted(path for path in folder.rglob("*") if path.is_file())
     found = [p for p in found if not any(s.startswith(".") for s in p.relative_to(folder).parts)]
-    ears = getattr(processor, "feature_extractor", processor)
+    extractor = getattr(processor, "feature_extractor", processor)
     readers: dict[tuple[str, ...], Callable[[Path], list[Inputs]]] = {}
-    if hasattr(ears, "sampling_rate"):
-        readers[_SOUNDS] = partial(_read_sound, ears)
+    if hasattr(extractor, "sampling_rate"):
+        readers[_SOUNDS] = partial(_read_sound, extractor)
     if hasattr(getattr(processor, "image_processor", processor), "image_mean"):
         readers[_IMAGES] = partial(_read_image, processor)
     if not readers:

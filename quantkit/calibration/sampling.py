@@ -9,18 +9,18 @@ from tqdm import tqdm
 from transformers import GenerationConfig
 
 from quantkit.calibration import text
-from quantkit.calibration.options import Calibration, Ranks
+from quantkit.calibration.options import Calibration
 from quantkit.errors import QuantkitError
-from quantkit.running.blockwise import BlockModel, fast_dtype
+from quantkit.running.runner import BlockRunner, fast_dtype
 
 _SAMPLED_AT_ONCE = 64
 _PLAIN = dict(temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0)
 
 
-def own_text(model: BlockModel, count: int, options: Calibration) -> Tensor:
+def own_text(model: BlockRunner, count: int, options: Calibration) -> Tensor:
     """Two samples to a window: short ones are cheaper to write, and more varied."""
     half = text.window_length(model) // 2
-    samples = sample_windows(model, 2 * count, options.progress, length=half, ranks=options.ranks)
+    samples = sample_windows(model, 2 * count, half, options)
     return samples.view(count, -1)
 
 
@@ -33,16 +33,11 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 @torch.no_grad()
 def sample_windows(
-    model: BlockModel,
-    count: int,
-    progress: bool,
-    seed: int = 0,
-    length: int | None = None,
-    ranks: Ranks = Ranks(),  # noqa: B008 - it is frozen
+    model: BlockRunner, count: int, length: int, options: Calibration, seed: int = 0
 ) -> Tensor:
     """Text at temperature 1, so with the model's own distribution, from varied first tokens."""
-    starts = _starts(model, count, seed)
-    new = (length or text.window_length(model)) - starts.shape[1]
+    starts, ranks = _starts(model, count, seed, options.trust_remote_code), options.ranks
+    new = length - starts.shape[1]
     settings = GenerationConfig(  # type: ignore[no-untyped-call]
         do_sample=True, min_new_tokens=new, max_new_tokens=new, use_cache=True, **_PLAIN
     )
@@ -50,7 +45,7 @@ def sample_windows(
     total = new * sum(len(ids) for _, ids in mine)
     with (
         model.whole(fast_dtype(model.device)),
-        tqdm(desc="Writing text", total=total, disable=not progress) as bar,
+        tqdm(desc="Writing text", total=total, disable=not options.progress) as bar,
     ):
 
         def tick(ids: Tensor, scores: Tensor) -> Tensor:
@@ -65,15 +60,14 @@ def sample_windows(
     return torch.cat(ranks.merge(windows))
 
 
-def _starts(model: BlockModel, count: int, seed: int) -> Tensor:
+def _starts(model: BlockRunner, count: int, seed: int, trusted: bool) -> Tensor:
     """What the tokenizer starts a text with, and then a random token."""
     tokens = torch.randint(
         model.vocabulary, (count, 1), generator=torch.Generator().manual_seed(seed)
     )
     before: list[int] = []
     with suppress(QuantkitError):  # a model can write without a tokenizer
-        if model.folder:
-            before = text.frame(text.tokenizer_of(model, model.folder))[0]
+        before = text.frame(text.tokenizer_of(model, trusted))[0]
     begin = model.model.generation_config.bos_token_id
     if not before and isinstance(begin, int) and begin < model.vocabulary:
         tokens[::4] = begin

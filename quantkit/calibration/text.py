@@ -19,7 +19,7 @@ from quantkit.checkpoint.sources.hub import Origin
 from quantkit.checkpoint.staging import scratch_folder
 from quantkit.checkpoint.tensor_file import read_json
 from quantkit.errors import QuantkitError, warn_once
-from quantkit.running.blockwise import BlockModel, is_causal
+from quantkit.running.runner import BlockRunner
 
 WINDOW = 512
 _FEWEST_TO_CALIBRATE = 512
@@ -30,11 +30,13 @@ _LONGEST_LINE = 1 << 25
 _TEXT_SUFFIXES = ".txt", ".md", ".json", ".jsonl", ".ndjson"
 
 
-def window_length(model: BlockModel) -> int:
+def window_length(model: BlockRunner) -> int:
     limit = getattr(model.model.config.get_text_config(), "max_position_embeddings", None)
     if not limit or limit < 0:
         return WINDOW
-    return int(min(WINDOW, limit if is_causal(model.model) else limit - 2))  # RoBERTa starts at 2
+    return int(
+        min(WINDOW, limit if model.weights.skeleton.is_causal else limit - 2)
+    )  # RoBERTa starts at 2
 
 
 def spread(total: int, count: int) -> Tensor:
@@ -43,19 +45,21 @@ def spread(total: int, count: int) -> Tensor:
     return torch.arange(count) * total // count
 
 
-def calibration_windows(model: BlockModel, folder: Path, file: Location, count: int) -> Tensor:
+def calibration_windows(
+    model: BlockRunner, file: Location, count: int, trusted: bool = False
+) -> Tensor:
     """From all over the text, since neighbouring windows say much the same."""
-    tokenizer, length = tokenizer_of(model, folder), window_length(model)
+    tokenizer, length = tokenizer_of(model, trusted), window_length(model)
     before = frame(tokenizer)[0]
     rows = _sampled_rows(model, tokenizer, Path(file), count, length - len(before))
     return _framed(rows, before, [])
 
 
 def passages(
-    model: BlockModel, folder: Path, file: Location, count: int, cuts: Iterable[int]
+    model: BlockRunner, file: Location, count: int, cuts: Iterable[int], trusted: bool
 ) -> list[Tensor]:
     """For an encoder: batches of texts, each made by cutting two windows into `cuts` parts."""
-    tokenizer = tokenizer_of(model, folder)
+    tokenizer = tokenizer_of(model, trusted)
     before, after = frame(tokenizer)
     length = min(window_length(model), tokenizer.model_max_length) - len(before + after)
     rows, batches = _sampled_rows(model, tokenizer, Path(file), count, length), []
@@ -65,9 +69,9 @@ def passages(
     return batches
 
 
-def read_windows(model: BlockModel, folder: Path, file: Location, count: int) -> Tensor:
+def read_windows(model: BlockRunner, file: Location, count: int) -> Tensor:
     """The first `count` windows of a file, or as many as it fills, or one short window."""
-    tokenizer, length = tokenizer_of(model, folder), window_length(model)
+    tokenizer, length = tokenizer_of(model), window_length(model)
     before, needed = frame(tokenizer)[0], count * length * _CHARACTERS_PER_TOKEN
     text = _read(Path(file), tokenizer, needed, needed // 4)
     return _framed(_rows(model, tokenizer, text, file, length - len(before))[:count], before, [])
@@ -87,7 +91,9 @@ def _framed(rows: Tensor, before: list[int], after: list[int]) -> Tensor:
     return torch.cat([start, rows, end], 1)
 
 
-def _sampled_rows(model: BlockModel, tokenizer: Any, path: Path, count: int, length: int) -> Tensor:
+def _sampled_rows(
+    model: BlockRunner, tokenizer: Any, path: Path, count: int, length: int
+) -> Tensor:
     excerpt = length * _CHARACTERS_PER_TOKEN
     text = _read(path, tokenizer, max(_CHARACTERS_SAMPLED, count * excerpt), count * length * 2)
     if len(text) > count * excerpt:
@@ -107,7 +113,7 @@ def _sampled_rows(model: BlockModel, tokenizer: Any, path: Path, count: int, len
     return rows[spread(len(rows), count)]
 
 
-def _rows(model: BlockModel, tokenizer: Any, text: str, file: Location, length: int) -> Tensor:
+def _rows(model: BlockRunner, tokenizer: Any, text: str, file: Location, length: int) -> Tensor:
     ids: list[int] = []
     # Pieces end before white space, so that no word or special token is cut.
     limit = _CHARACTERS_AT_ONCE
@@ -151,8 +157,8 @@ def readable_copy(folder: Path) -> Iterator[Path]:
         yield copy
 
 
-def tokenizer_of(model: BlockModel, folder: Path) -> Any:
-    return load_tokenizer(folder, model.purpose, model.trusted is not None)
+def tokenizer_of(model: BlockRunner, trusted: bool = False) -> Any:
+    return load_tokenizer(model.weights.folder, model.weights.purpose, trusted)
 
 
 def load_tokenizer(folder: Path, purpose: str, trust_remote_code: bool = False) -> Any:

@@ -205,9 +205,9 @@ def without_local_paths(settings: Mapping[str, Any], is_top: bool = True) -> dic
 
     def is_noted(key: str, value: object) -> bool:
         is_local = isinstance(value, str) and bool(_LOCAL_PATH.fullmatch(value))
-        if key in ("_name_or_path", "name_or_path"):
+        if key.lstrip("_") == "name_or_path":
             return is_top or is_local or not has_code
-        return is_local and not has_code and key.endswith(("_file", "_path", "_dir"))
+        return is_local and not has_code and bool(re.search(r"_(file|path|dir)$", key))
 
     has_code = "auto_map" in settings or not is_top
     cleaned = {key: value for key, value in settings.items() if not is_noted(key, value)}

@@ -16,7 +16,7 @@ def main() -> None:
             from quantkit.cli.commands import app
 
             if "TORCHELASTIC_RUN_ID" in os.environ and sys.argv[1:2] == ["quantize"]:
-                from quantkit.quantization.ranks import joined
+                from quantkit.running.ranks import joined
 
                 stack.enter_context(joined())
                 if os.environ["RANK"] != "0":  # one result is printed

@@ -13,6 +13,7 @@ from quantkit.formats import compressed_tensors, gguf
 from quantkit.formats.exporting import export_compressed, export_dense, ties_to_undo
 from quantkit.formats.gguf_export import export_gguf, find_converter
 from quantkit.formats.importing import import_checkpoint
+from quantkit.models.skeleton import Skeleton
 
 _FORMATS = "dense", "quantkit", "compressed-tensors", "gguf"
 
@@ -49,12 +50,14 @@ def convert(
     return export(load_weights(source), *options, include or ())
 
 
-def exports_possible(entries: Sequence[Entry], config: Mapping[str, Any]) -> str:
+def exports_possible(
+    entries: Sequence[Entry], config: Mapping[str, Any], skeleton: Skeleton | None
+) -> str:
     """One line on what `convert` will take a plan to, so that nobody finds out hours later."""
     possible, refused = ["dense"], []
     if config:
         try:
-            ties_to_undo(entries, config)
+            ties_to_undo(entries, skeleton)
             compressed_tensors.plan_export(entries, lambda _: False)
             possible.append(compressed_tensors.METHOD)
         except QuantkitError as error:

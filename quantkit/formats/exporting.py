@@ -13,6 +13,7 @@ from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.side_files import SideFiles, left_behind, write_side_files
 from quantkit.checkpoint.sources.hub import Origin
+from quantkit.checkpoint.sources.source import plain_config
 from quantkit.checkpoint.staging import staged
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorFileWriter, TensorSpec
@@ -20,15 +21,11 @@ from quantkit.checkpoint.writer import Shard, split_into_shards, write_index
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed_tensors
 from quantkit.formats.foreign import Tensors, our_blocks
+from quantkit.formats.modules import modules_of
+from quantkit.models.skeleton import Skeleton
 
 _HOW_TO_LOAD = re.compile(r"With quantkit installed.*?```python.*?```\n", re.DOTALL)
 PROVENANCE = "exported_from_quantkit"  # in the index: what an import needs to undo the export
-
-
-def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {
-        key: value for key, value in checkpoint.config().items() if key != "quantization_config"
-    }
 
 
 def side_files_of(checkpoint: Checkpoint, include: Iterable[str]) -> tuple[SideFiles, list[str]]:
@@ -46,7 +43,7 @@ def export_dense(
 ) -> Summary:
     sides, notes = side_files_of(checkpoint, include)
     entries = [Entry(e.name, e.source, e.role) for e in checkpoint.entries.values()]
-    summary, config = summarize(output, entries, notes), plain_config(checkpoint)
+    summary, config = summarize(output, entries, notes), plain_config(checkpoint.config())
     with staged(output, checkpoint.files, overwrite, summary.stored_bytes) as folder:
         write_export(checkpoint, entries, config, sides, folder, progress)
     return summary
@@ -55,21 +52,20 @@ def export_dense(
 def export_compressed(
     checkpoint: Checkpoint, output: Path, overwrite: bool, progress: bool, include: Iterable[str]
 ) -> Summary:
-    from quantkit.formats.modules import modules_of  # slow to import
-
     def has_negative_scales(entry: PackedEntry) -> bool:
         scales = checkpoint.stored[copies.get(entry.name, entry.name) + SCALE]
         return any((piece < 0).any() for piece in scales.pieces())
 
-    config, ours = plain_config(checkpoint), dict(checkpoint.entries)
-    ties = ties_to_undo(list(ours.values()), config)
+    config, ours = plain_config(checkpoint.config()), dict(checkpoint.entries)
+    skeleton = Skeleton.of(config)
+    ties = ties_to_undo(list(ours.values()), skeleton)
     copies = {head: table for head, table in ties.items() if head not in ours}
     ours |= {head: replace(ours[table], name=head, role="head") for head, table in copies.items()}
     entries, notes = compressed_tensors.plan_export(list(ours.values()), has_negative_scales)
     if ties:
         config = with_tying(config, False)
         notes.append("The head has its own copy of the embedding, as no reader ties packed ones.")
-    modules = modules_of(config, ours)
+    modules = modules_of(skeleton, ours)
     config["quantization_config"] = compressed_tensors.quantization_config(entries, modules)
     dtypes = {
         e.name: DTYPE_NAMES[e.source.dtype]
@@ -84,17 +80,15 @@ def export_compressed(
     return summary
 
 
-def ties_to_undo(entries: Sequence[Entry], config: Mapping[str, Any]) -> dict[str, str]:
+def ties_to_undo(entries: Sequence[Entry], skeleton: Skeleton | None) -> dict[str, str]:
     """A head that is tied to a packed embedding, and that embedding."""
     tables = {e.name for e in entries if e.packing and e.role in ("embedding", "head")}
-    if not tables:
+    if not tables or not skeleton:
         return {}
-    from quantkit.formats.modules import tied_weights  # slow to import
-
-    ties = tied_weights(config, [entry.name for entry in entries])
+    ties = skeleton.ties(entry.name for entry in entries)
     if tables.isdisjoint(ties.values()):
         return {}
-    if len(ties) > 1 or config.get("is_encoder_decoder"):  # T5 scales its output only when tied
+    if len(ties) > 1 or skeleton.model.config.is_encoder_decoder:  # T5 scales only a tied head
         raise QuantkitError(
             f"compressed-tensors cannot tie the packed {min(tables)} to other layers; "
             "quantize the original without --embeddings"

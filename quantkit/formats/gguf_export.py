@@ -11,11 +11,12 @@ from pathlib import Path
 from quantkit.checkpoint.files import Location
 from quantkit.checkpoint.manifest import Entry, is_packed
 from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.sources.source import plain_config
 from quantkit.checkpoint.staging import staged, staged_file
 from quantkit.checkpoint.summary import Summary, summarize
 from quantkit.errors import QuantkitError
 from quantkit.formats import gguf
-from quantkit.formats.exporting import plain_config, side_files_of, write_export
+from quantkit.formats.exporting import side_files_of, write_export
 
 FILE = "model.gguf"  # where the output is a folder
 
@@ -36,7 +37,7 @@ def find_converter(converter: Location | None) -> Path:
 def export_gguf(
     checkpoint: Checkpoint, script: Path, output: Path, overwrite: bool, progress: bool
 ) -> Summary:
-    entries, config = list(checkpoint.entries.values()), plain_config(checkpoint)
+    entries, config = list(checkpoint.entries.values()), plain_config(checkpoint.config())
     packed = list(filter(is_packed, entries))
     if all(map(gguf.obstacle, packed)):
         raise QuantkitError(

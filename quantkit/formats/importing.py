@@ -23,6 +23,8 @@ from quantkit.checkpoint.writer import write_checkpoint
 from quantkit.errors import QuantkitError
 from quantkit.formats import awq, compressed_tensors, exporting, foreign, gptq
 from quantkit.formats.foreign import ForeignWeight
+from quantkit.formats.modules import modules_of
+from quantkit.models.skeleton import Skeleton, checkpoint_roles
 from quantkit.scheme import PER_CHANNEL, Scheme
 from quantkit.weight import QuantizedWeight
 
@@ -47,7 +49,8 @@ def import_checkpoint(
     source = open_stored(location, lambda _, path: _settings(path), include=include)
     settings, source = _settings(source.path), replace(source, config=plain_config(source.config))
     check_output(output, source.files, overwrite)
-    weights, others = _find_weights(source, settings)
+    skeleton = Skeleton.of(source.config)
+    weights, others = _find_weights(source, skeleton, settings)
     # AWQ has zero points even if they say nothing, and the kernels are quicker without.
     has_zeros = [_has_zero_points(weight) for weight in weights]
     needed = {w.bits for w, has in zip(weights, has_zeros, strict=True) if has}
@@ -61,7 +64,8 @@ def import_checkpoint(
     if copies := provenance.get("copies"):
         layers = {name: layer for name, layer in layers.items() if name not in copies}
         source = replace(source, config=exporting.with_tying(source.config, True))
-    entries, notes = _plan(source, layers, others, provenance.get("dtypes", {}))
+        skeleton = Skeleton.of(source.config)
+    entries, notes = _plan(source, skeleton, layers, others, provenance.get("dtypes", {}))
     if not provenance:
         _check_unused(source, entries)
     summary = summarize(output, entries, source.notes + notes)
@@ -97,11 +101,11 @@ def _settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _find_weights(source: Source, settings: Mapping[str, Any]) -> tuple[list[ForeignWeight], Specs]:
+def _find_weights(
+    source: Source, skeleton: Skeleton | None, settings: Mapping[str, Any]
+) -> tuple[list[ForeignWeight], Specs]:
     """The packed layers, and the tensors that belong to none."""
-    from quantkit.formats.modules import modules_of  # slow to import
-
-    modules = modules_of(source.config, {f"{k.rpartition('.')[0]}.weight" for k in source.tensors})
+    modules = modules_of(skeleton, {f"{k.rpartition('.')[0]}.weight" for k in source.tensors})
     try:
         weights = list(READERS[settings["quant_method"]](source.tensors, settings, modules))
     except (AttributeError, KeyError, TypeError, re.error) as error:
@@ -189,16 +193,21 @@ def _order(weight: ForeignWeight) -> Tensor | None:
 
 
 def _plan(
-    source: Source, layers: Mapping[str, _Layer], specs: Specs, dtypes: Mapping[str, str]
+    source: Source,
+    skeleton: Skeleton | None,
+    layers: Mapping[str, _Layer],
+    specs: Specs,
+    dtypes: Mapping[str, str],
 ) -> tuple[list[Entry], list[str]]:
-    from quantkit.models.architecture import checkpoint_roles, transposed_keys  # slow to import
-
-    transposed = transposed_keys(source.config, layers)
+    targets = skeleton.targets(layers) if skeleton else {}
+    transposed = {k for k, t in targets.items() if skeleton and skeleton.roles[t].transposed}
     for name, layer in layers.items():
         shape = layer.weight.shape[::-1] if name in transposed else layer.weight.shape
         dtype = dtypes.get(name, DTYPE_NAMES[layer.weight.scales.spec.dtype])
         specs[name] = parse_spec(dtype, list(shape))
-    roles, notes = checkpoint_roles(source.config, {key: s.shape for key, s in specs.items()})
+    roles, notes = checkpoint_roles(
+        skeleton, source.config, {key: s.shape for key, s in specs.items()}
+    )
     entries = []
     for name in sorted(specs, key=natural_order):
         entry = Entry(name, specs[name], roles[name].name, why_dense="dense in the source")

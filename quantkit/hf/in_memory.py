@@ -11,10 +11,10 @@ from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.decoding import fast_path
 from quantkit.errors import QuantkitError
 from quantkit.hf.packing import adapt_to_packed_layers, pack_parameter
-from quantkit.methods.rounding import check_method
 from quantkit.models.roles import roles_in
 from quantkit.nn.layers import PackedLayer, as_parameters
-from quantkit.quantization.plan import Recipe, plan
+from quantkit.quantization.options import Recipe
+from quantkit.quantization.plan import plan
 from quantkit.quantization.writing import check_scales, round_weight
 from quantkit.weight import QuantizedWeight
 
@@ -36,8 +36,16 @@ def quantize_model(
 
     If any weight cannot be quantized, the module is left as it was.
     """
-    recipe = Recipe.of(bits, group_size, method, zero_point, embeddings, overrides, dtype)
-    check_method(method, recipe.scheme)
+    recipe = Recipe(
+        bits,
+        group_size,
+        method,
+        zero_point,
+        embeddings=embeddings,
+        overrides=overrides,
+        dtype=dtype,
+    )
+    recipe.require_plain_rounding()
     if any(isinstance(layer, PackedLayer) for layer in module.modules()):
         raise QuantkitError("the model is already quantized; start from the dense one")
     state = {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}

@@ -4,12 +4,14 @@ import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.utils import logging
 
 from quantkit.checkpoint.files import CONFIG, Location
 from quantkit.checkpoint.manifest import FORMAT_NAME, Entry
@@ -21,14 +23,12 @@ from quantkit.decoding import fast_path
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.hf.plugin import fusing, register_with_transformers
-from quantkit.models.architecture import (
-    build_on_meta,
-    class_by_model_type,
+from quantkit.models.classes import (
     classifier_class,
-    model_class,
-    no_progress_bars,
 )
 from quantkit.models.loadable import check_loadable, refuse_missing
+from quantkit.models.opening import as_model
+from quantkit.models.skeleton import Skeleton
 from quantkit.nn.experts import PackedExperts
 from quantkit.nn.layers import PackedLayer
 from quantkit.ops.linear.fp8 import check_compute
@@ -69,15 +69,15 @@ def load(
     config = opened.config()
     match config:
         case {"quantization_config": {"quant_method": method}} if method == FORMAT_NAME:
-            cls = model_class(config, folder if trust_remote_code else None)
+            skeleton = Skeleton.of(config, folder if trust_remote_code else None)
         case _:
             opened.refuse([f"{CONFIG} has lost its quantization_config"])
-    if cls is None:
+    if skeleton is None:
         raise QuantkitError(
             f"{folder / CONFIG} names no model class that transformers knows; "
             "read the tensors with quantkit.load_weights, or pass trust_remote_code for its own"
         )
-    skeleton = build_on_meta(cls, config)  # explains a bad config
+    cls = type(skeleton.model)
     if has_new_head := bool(options.keys() & {"num_labels", "id2label"}):
         check_loadable(skeleton, opened.entries)  # so that nothing but the head is left random
         cls = classifier_class(cls, config)
@@ -90,7 +90,7 @@ def load(
     # Only made if the device_map sends something to disk.
     spill = Path(tempfile.gettempdir(), f"quantkit-{uuid.uuid4().hex}")
     options.setdefault("offload_folder", spill)
-    with no_progress_bars(), fusing(fuse):
+    with _no_progress_bars(), fusing(fuse):
         try:
             model, report = cls.from_pretrained(  # type: ignore[misc]
                 folder,
@@ -126,14 +126,11 @@ def load_dense(
     """An ordinary model on the fast path, to compare a quantized one with."""
     place, compute_dtype = choose_device(device), choose_dtype(dtype)
     source = open_stored(location, check_config)
-    named = {"architectures": [class_by_model_type(source.config, source.shapes)]}
-    if (cls := model_class(source.config) or model_class(named)) is None:
+    if (skeleton := as_model(source).skeleton) is None:
         raise QuantkitError(f"{location} names no model class that transformers knows")
-    check_loadable(
-        build_on_meta(cls, source.config),
-        {k: Entry(k, t.spec, "") for k, t in source.tensors.items()},
-    )
-    with no_progress_bars():
+    check_loadable(skeleton, {k: Entry(k, t.spec, "") for k, t in source.tensors.items()})
+    cls = type(skeleton.model)
+    with _no_progress_bars():
         model = cls.from_pretrained(source.path, dtype=compute_dtype or "auto", device_map=place)
     fast_path.install(model)
     return model
@@ -141,3 +138,12 @@ def load_dense(
 
 def _float_elements(entry: Entry) -> int:
     return entry.source.numel * entry.source.dtype.is_floating_point
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    previous = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)

@@ -20,9 +20,9 @@ from quantkit.decoding import fast_path
 from quantkit.devices import dtype_name
 from quantkit.errors import QuantkitError
 from quantkit.hf.quantizer import QuantkitQuantizer
-from quantkit.methods.rounding import check_method
-from quantkit.models.architecture import roles_of_keys
-from quantkit.quantization.plan import Recipe, plan
+from quantkit.models.skeleton import Skeleton
+from quantkit.quantization.options import Recipe
+from quantkit.quantization.plan import plan
 from quantkit.quantization.writing import packed_pieces
 
 _FUSE = ContextVar("fuse", default=True)  # from_pretrained passes a quantizer no options
@@ -47,12 +47,14 @@ class QuantkitConfig(QuantizationConfigMixin):
         self.method, self.zero_point = method, zero_point
         self.embeddings, self.overrides = embeddings, overrides and dict(overrides)
         self.dtype = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
-        check_method(method, self.recipe().scheme)
+        self.recipe().require_plain_rounding()
         register_with_transformers()
 
     def recipe(self) -> Recipe:
         scheme = self.bits, self.group_size, self.method, self.zero_point
-        return Recipe.of(*scheme, self.embeddings, self.overrides, self.dtype)
+        return Recipe(
+            *scheme, embeddings=self.embeddings, overrides=self.overrides, dtype=self.dtype
+        )
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -71,7 +73,7 @@ class _Quantizer(QuantkitQuantizer):
         specs = {key: tensor.spec for key, tensor in stored.items()}
         self.new_head = self.keys_of_another_head(model, specs)
         specs = {key: spec for key, spec in specs.items() if key not in self.new_head}
-        roles, _ = roles_of_keys(model, {key: spec.shape for key, spec in specs.items()})
+        roles, _ = Skeleton(model).roles_by_key({key: spec.shape for key, spec in specs.items()})
         options = self.quantization_config
         assert isinstance(options, QuantkitConfig)
         return {entry.name: entry for entry in plan(specs, roles, options.recipe())}

@@ -18,7 +18,7 @@ from quantkit.checkpoint.sources.source import open_source
 from quantkit.display import some_of
 from quantkit.errors import QuantkitError, warn
 from quantkit.hf.unmapping import Value
-from quantkit.models.key_mapping import match_keys
+from quantkit.models.skeleton import Skeleton
 
 LOADED_FROM = "quantkit_loaded_from"  # the attribute in which a model keeps its `Provenance`
 
@@ -46,19 +46,18 @@ class Provenance:
         return None
 
     def unloaded(
-        self, dense: PreTrainedModel, saved: Collection[str], target: Path
+        self, skeleton: Skeleton, saved: Collection[str], target: Path
     ) -> dict[str, tuple[Entry, Callable[[], Value]]]:
         """The tensors that the model has no place for, each with a function that reads it.
 
         Those that another class loads, such as its head, are kept only where they would be lost.
         """
-        state, is_in_place = dense.state_dict(), target.resolve() == self.folder
-        wanted = [
-            self.entries[key]
-            for key, match in match_keys(dense, self.entries).items()
-            if match.target not in state and key not in saved
-            if is_in_place or self.entries[key].role == "unused"
-        ]
+        used, is_in_place = (
+            {*saved, *skeleton.targets(self.entries)},
+            target.resolve() == self.folder,
+        )
+        wanted = [e for e in self.entries.values() if e.name not in used]
+        wanted = [e for e in wanted if is_in_place or e.role == "unused"]
         found: dict[str, tuple[Entry, Callable[[], Value]]] = {}
         with suppress(QuantkitError, OSError):
             if wanted and is_checkpoint(self.folder):

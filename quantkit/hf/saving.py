@@ -31,9 +31,9 @@ from quantkit.errors import QuantkitError
 from quantkit.hf.provenance import LOADED_FROM, Provenance
 from quantkit.hf.unmapping import Value, sources_of
 from quantkit.models import compat
-from quantkit.models.architecture import build_on_meta
-from quantkit.models.key_mapping import Route, Shapes, find_routes
-from quantkit.models.roles import Role, guess_role, roles_in
+from quantkit.models.key_mapping import Route, Shapes
+from quantkit.models.roles import guess_role
+from quantkit.models.skeleton import Skeleton
 from quantkit.nn.experts import PackedExperts
 from quantkit.nn.layers import PackedEmbedding, PackedLayer
 
@@ -50,8 +50,8 @@ def save_pretrained(model: PreTrainedModel, save_directory: Location, **options:
     config = json.loads(model.config.to_json_string())
     merged = (config.pop("quantization_config", None) or {}).get("merged")
     config |= {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}
-    dense = build_on_meta(type(model), config)
-    entries, read = _as_stored(model, dense)  # first, as it refuses offloaded weights
+    skeleton = Skeleton.of_class(type(model), config)
+    entries, read = _as_stored(model, skeleton)  # first, as it refuses offloaded weights
     if (given := options.get("state_dict")) is not None and not _is_own_state(model, given):
         raise QuantkitError(
             "a quantized model saves its own weights; pass this state_dict to load_state_dict first"
@@ -60,7 +60,9 @@ def save_pretrained(model: PreTrainedModel, save_directory: Location, **options:
     config |= {"quantization_config": {"merged": merged}} if merged else {}
     target, origin = as_path(save_directory), Provenance.of(model)
     check_save(target)
-    unloaded = origin.unloaded(dense, {entry.name for entry in entries}, target) if origin else {}
+    unloaded = (
+        origin.unloaded(skeleton, {entry.name for entry in entries}, target) if origin else {}
+    )
     with scratch_folder() as scratch:
         if model.can_generate():
             model.generation_config.save_pretrained(scratch)
@@ -132,10 +134,10 @@ def _is_own_state(model: PreTrainedModel, state: Mapping[str, Tensor]) -> bool:
 
 
 def _as_stored(
-    model: PreTrainedModel, dense: PreTrainedModel
+    model: PreTrainedModel, skeleton: Skeleton
 ) -> tuple[list[Entry], Callable[[str], Value]]:
     """The model's tensors under the names and shapes that its source had, and tied ones once."""
-    roles, wanted = roles_in(dense), {key: t.shape for key, t in dense.state_dict().items()}
+    dense, roles, wanted = skeleton.model, skeleton.roles, skeleton.shapes
     own, values, ties = {}, {}, {}
     for entry, value, identity in dense_state(model):
         if wanted.get(entry.name) != entry.source.shape:
@@ -146,7 +148,7 @@ def _as_stored(
         raise _changed(min(absent))
     origin: Provenance | None = getattr(model, LOADED_FROM, None)
     earlier = origin.entries if origin else {}
-    shapes, routes = _choose_names(model, dense, roles, ties, earlier)
+    shapes, routes = _choose_names(model, skeleton, ties, earlier)
     entries, homes, seen = [], {}, set()
     for index, route in enumerate(routes):
         if ties[target := route.targets[0]] in seen:
@@ -168,21 +170,20 @@ def _as_stored(
         if route.converter:
             return sources_of(route, dense, shapes, values)
         value, key = values[route.targets[0]], next(iter(route.sources))
-        is_turned = route.transposed != roles[route.targets[0]].transposed
-        return {key: value.mT if isinstance(value, Tensor) and is_turned else value}
+        differs = route.transposed != roles[route.targets[0]].transposed
+        return {key: value.mT if isinstance(value, Tensor) and differs else value}
 
     return entries, lambda key: invert(homes[key])[key]
 
 
 def _choose_names(
     model: PreTrainedModel,
-    dense: PreTrainedModel,
-    roles: Mapping[str, Role],
+    skeleton: Skeleton,
     ties: Mapping[str, object],
     earlier: Mapping[str, Entry],
 ) -> tuple[Shapes, list[Route]]:
     """Those of the checkpoint, or else those that transformers would save, or else the model's."""
-    state = {key: tuple(tensor.shape) for key, tensor in dense.state_dict().items()}
+    dense, roles, state = skeleton.model, skeleton.roles, skeleton.shapes
 
     def unfilled(routes: list[Route], shapes: Shapes) -> list[str]:
         filled = {ties[key] for route in routes for key in route.filled(dense, shapes)}
@@ -197,9 +198,9 @@ def _choose_names(
 
     for shapes in candidates():
         with suppress(QuantkitError):  # a parameter was resized since
-            new = unfilled(find_routes(dense, roles, shapes), shapes)  # such as a new head
+            new = unfilled(skeleton.routes(shapes), shapes)  # such as a new head
             shapes = {**shapes, **{key: state[key] for key in new}}
-            routes = find_routes(dense, roles, shapes)
+            routes = skeleton.routes(shapes)
             if not unfilled(routes, shapes):
                 return shapes, sorted(
                     routes, key=lambda route: roles[route.targets[0]].tie not in route.targets

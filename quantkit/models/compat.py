@@ -134,6 +134,11 @@ def has_adapter(model: nn.Module) -> bool:
     return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
+def initialize(model: Any, module: nn.Module) -> None:
+    """Give one module the values that the model's class starts it with."""
+    model._init_weights(module)
+
+
 def may_be_missing(model: Any) -> list[str]:
     """Patterns of the keys that `from_pretrained` does not ask of a checkpoint."""
     return list(model._keys_to_ignore_on_load_missing or ())

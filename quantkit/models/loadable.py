@@ -8,15 +8,14 @@ from transformers import PreTrainedModel
 from quantkit.checkpoint.manifest import Entry, PackedEntry, is_packed
 from quantkit.errors import QuantkitError
 from quantkit.models import compat
-from quantkit.models.key_mapping import Route, find_routes
-from quantkit.models.roles import roles_in
+from quantkit.models.key_mapping import Route
+from quantkit.models.skeleton import Skeleton
 
 
-def check_loadable(model: PreTrainedModel, entries: Mapping[str, Entry]) -> None:
-    """Raise what `load` would. The model is dense, and on the meta device."""
-    roles, shapes = roles_in(model), {name: entry.source.shape for name, entry in entries.items()}
-    filled = set()
-    for route in find_routes(model, roles, shapes):
+def check_loadable(skeleton: Skeleton, entries: Mapping[str, Entry]) -> None:
+    """Raise what `load` would."""
+    model, roles, filled = skeleton.model, skeleton.roles, set()
+    for route in skeleton.routes(shapes := {name: e.source.shape for name, e in entries.items()}):
         packed_sources(model, route, entries)
         filled |= route.filled(model, shapes)
     ties, optional = {roles[key].tie for key in filled & roles.keys()}, compat.may_be_missing(model)

@@ -16,9 +16,8 @@ from quantkit.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from quantkit.checkpoint.sources.source import Source, read_weights
 from quantkit.checkpoint.tensor_file import DerivedTensor, StoredTensor, read_json
 from quantkit.errors import QuantkitError
-from quantkit.models.architecture import build_on_meta, model_class
-from quantkit.models.key_mapping import find_routes
-from quantkit.models.roles import Role, roles_in
+from quantkit.models.roles import Role
+from quantkit.models.skeleton import Skeleton
 from quantkit.weight import FLOAT_DTYPES
 
 INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
@@ -42,14 +41,14 @@ class MergedTensor(DerivedTensor):
     left: StoredTensor
     right: StoredTensor
     scale: float
-    turned: bool  # the product is [N, K] and the base [K, N]
+    is_transposed: bool  # the product is [N, K] and the base [K, N]
     magnitudes: StoredTensor | None
 
     def window(self, rows: range, columns: range) -> Tensor:
         pieces = []
         for some in self._split(rows, len(columns)):
             merged = self._sum(some, columns)
-            if self.magnitudes and self.turned:
+            if self.magnitudes and self.is_transposed:
                 merged *= self._gains[columns.start : columns.stop]
             elif self.magnitudes:
                 merged *= self._gains[some.start : some.stop, None]
@@ -69,7 +68,7 @@ class MergedTensor(DerivedTensor):
             return tensor.read(first, len(across), len(down), width).double()
 
         rank = range(self.right.spec.shape[0])
-        if self.turned:
+        if self.is_transposed:
             left, right = part(self.right, rank, rows).t(), part(self.left, columns, rank).t()
         else:
             left, right = part(self.left, rows, rank), part(self.right, rank, columns)
@@ -80,12 +79,15 @@ class MergedTensor(DerivedTensor):
         assert self.magnitudes
         rows, columns = map(range, self.spec.shape)
         squares = (self._sum(some, columns).square() for some in self._split(rows, len(columns)))
-        sums = [square.sum(0 if self.turned else 1) for square in squares]
-        norms = (torch.stack(sums).sum(0) if self.turned else torch.cat(sums)).sqrt()
+        sums = [square.sum(0 if self.is_transposed else 1) for square in squares]
+        norms = (torch.stack(sums).sum(0) if self.is_transposed else torch.cat(sums)).sqrt()
         return self.magnitudes.whole().flatten().double() / norms
 
 
-def merge_adapter(source: Source, folder: Path, trusted: Path | None) -> Source:
+def merge_adapter(
+    source: Source, skeleton: Skeleton | None, folder: Path
+) -> tuple[Source, Skeleton | None]:
+    """The skeleton changes where the adapter undoes a tie."""
     settings = _settings(folder)
     file = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), None)
     stored = read_weights(file or folder / ADAPTER_WEIGHTS[0])[0]
@@ -100,7 +102,7 @@ def merge_adapter(source: Source, folder: Path, trusted: Path | None) -> Source:
         else:  # a bias, or a module that was trained whole
             replaced[key.replace(".base_layer.", ".")] = tensor
     changed = [*replaced, *(f"{module}.weight" for module in pairs)]
-    source, places = _places(source, changed, folder, trusted)
+    source, skeleton, places = _places(source, skeleton, changed, folder)
     tensors = dict(source.tensors)
     for target, tensor in replaced.items():
         key, _ = places[target]
@@ -112,27 +114,28 @@ def merge_adapter(source: Source, folder: Path, trusted: Path | None) -> Source:
         if not is_table and parts.keys() - {"magnitude_vector"} != {"A", "B"}:
             _refuse(folder, f"{module} has the parts {', '.join(sorted(parts))}")
         right, left = (parts["embedding_" * is_table + name] for name in "AB")
-        base, turned = tensors[key], transposed or is_table
+        base, is_transposed = tensors[key], transposed or is_table
         if base.spec.dtype not in FLOAT_DTYPES or {len(t.spec.shape) for t in (left, right)} != {2}:
             _refuse(folder, f"{module} is no linear layer")
         (n, rank), k = left.spec.shape, right.spec.shape[1]
-        _check_fit(key, base.spec.shape, (k, n) if turned else (n, k), folder)
+        _check_fit(key, base.spec.shape, (k, n) if is_transposed else (n, k), folder)
         magnitudes = parts.get("magnitude_vector")
         if not rank or rank != right.spec.shape[0] or (magnitudes and magnitudes.spec.numel != n):
             _refuse(folder, f"the parts of {module} do not fit each other", "save it again")
         scale = _alpha(settings, module) / (math.sqrt(rank) if settings.get("use_rslora") else rank)
         tensors[key] = MergedTensor(
-            base.spec, base.path, 0, base, left, right, scale, turned, magnitudes
+            base.spec, base.path, 0, base, left, right, scale, is_transposed, magnitudes
         )
     used = {folder / ADAPTER_CONFIG, *(tensor.path for tensor in stored.values())}
     note = f"The adapter in {folder} was merged into {len(set(changed))} tensors."
-    return replace(
+    merged = replace(
         source,
         tensors=tensors,
         weight_files=source.weight_files | used,
         notes=[*source.notes, note],
         is_merged=True,
     )
+    return merged, skeleton
 
 
 def _settings(folder: Path) -> dict[str, Any]:
@@ -167,13 +170,13 @@ def _alpha(settings: Mapping[str, Any], module: str) -> float:
 
 
 def _places(
-    source: Source, targets: list[str], folder: Path, trusted: Path | None
-) -> tuple[Source, dict[str, tuple[str, bool]]]:
+    source: Source, skeleton: Skeleton | None, targets: list[str], folder: Path
+) -> tuple[Source, Skeleton | None, dict[str, tuple[str, bool]]]:
     """The source key of each parameter, and whether it is [K, N]. Changed ties are undone."""
     places = {key: (key, False) for key in source.tensors}
-    if cls := model_class(source.config, trusted):
-        roles = roles_in(model := build_on_meta(cls, source.config))
-        for route in find_routes(model, roles, source.shapes):
+    if skeleton:
+        roles, model = skeleton.roles, skeleton.model
+        for route in skeleton.routes(source.shapes):
             target, key = route.targets[0], next(iter(route.sources))
             if not route.converter and route.transposed == roles[target].transposed:
                 places[target] = key, route.transposed
@@ -184,7 +187,8 @@ def _places(
                     places[target] = places[other]
         if tied := _tied_to(targets, roles):
             config = source.config | {"tie_word_embeddings": False}
-            if _tied_to(targets, roles_in(build_on_meta(cls, config))):
+            skeleton = Skeleton.of_class(type(model), config)
+            if _tied_to(targets, skeleton.roles):
                 _refuse(folder, f"it changes {tied[0]}, which is tied to another weight")
             tensors = dict(source.tensors)
             stored = {roles[key].tie: places[key][0] for key in tied if key in places}
@@ -201,7 +205,7 @@ def _places(
             f"the adapter in {folder} changes {strangers[0]}, which {source.path} does not have; "
             "name the base model that it was trained on"
         )
-    return source, places
+    return source, skeleton, places
 
 
 def _tied_to(targets: list[str], roles: Mapping[str, Role]) -> list[str]:

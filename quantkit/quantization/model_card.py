@@ -4,7 +4,7 @@ import io
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import yaml
@@ -16,7 +16,7 @@ from quantkit.checkpoint.writer import describe
 from quantkit.devices import dtype_name
 from quantkit.display import printable
 from quantkit.errors import warn
-from quantkit.quantization.plan import Recipe
+from quantkit.quantization.options import Options
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(\n|$)", re.DOTALL)
 _SECTION = """
@@ -39,10 +39,8 @@ import quantkit
 """
 
 
-def model_card(
-    source: Source, entries: Sequence[Entry], recipe: Recipe, options: Mapping[str, object]
-) -> str:
-    """`options` are the command's other flags. The card holds no path of this machine."""
+def model_card(source: Source, entries: Sequence[Entry], options: Options) -> str:
+    """It holds no name or path of the user's own."""
     metadata, text = _read_card(source.side_files.get(CARD))
     # The original's results do not hold for this model. A local folder's name is the user's own
     # affair, so its card keeps whatever it says of a base model.
@@ -51,7 +49,7 @@ def model_card(
     kept = [pair for pair in metadata if pair[0].value not in ("model-index", *added)]
     fields = yaml.SafeDumper(io.StringIO()).represent_data(added)
     fields.value[:0] = kept
-    words = ["quantkit", "quantize", base or "SOURCE", "OUTPUT", *_flags(recipe, options)]
+    words = ["quantkit", "quantize", base or "SOURCE", "OUTPUT", *flags(options, bool(source.repo))]
     loads = bool(source.config.get("architectures"))
     section = _SECTION.format(
         **describe(entries),
@@ -84,18 +82,24 @@ def _hub_id(source: Source) -> str:
     return source.repo or (cached[1].replace("--", "/") if cached else "")
 
 
-def _flags(recipe: Recipe, options: Mapping[str, object]) -> Iterator[str]:
+def flags(options: Options, is_public: bool) -> Iterator[str]:
+    """Those that decide the output. Only a public source's subfolder is shown by its name."""
+    scheme, tables = options.scheme, options.table_scheme
+    is_one_size = not tables or tables.group_size == scheme.group_size  # else each has its default
     valued = {
-        "--bits": recipe.scheme.bits,
-        "--group-size": recipe.scheme.group_size,
-        "--method": recipe.method,
-        "--embeddings": recipe.embeddings and recipe.embeddings.bits,
-        "--dtype": recipe.scale_dtype and dtype_name(recipe.scale_dtype),
-        **options,
+        "--bits": options.bits,
+        "--group-size": is_one_size and scheme.group_size,
+        "--method": options.method,
+        "--embeddings": options.embeddings,
+        "--dtype": options.scale_dtype and dtype_name(options.scale_dtype),
+        "--target-size": options.target_size,
+        "--revision": options.revision,
+        "--subfolder": options.subfolder and (options.subfolder if is_public else "SUBFOLDER"),
+        "--calibration": options.calibration and "CALIBRATION",
+        "--adapter": options.adapter and "ADAPTER",
+        "--calibration-tokens": options.calibration_tokens,
     }
-    if recipe.embeddings and recipe.embeddings.group_size != recipe.scheme.group_size:
-        del valued["--group-size"]  # each has the default of its bits
     yield from (word for flag, value in valued.items() if value for word in (flag, str(value)))
-    yield from ["--zero-point"] * recipe.scheme.zero_point
-    for pattern, scheme in recipe.overrides.items():
-        yield from ("--set", f"{pattern}={scheme.name if scheme else 'dense'}")
+    yield from ["--zero-point"] * options.zero_point
+    for pattern, chosen in options.override_schemes.items():
+        yield from ("--set", f"{pattern}={chosen.name if chosen else 'dense'}")

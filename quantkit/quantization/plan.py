@@ -1,24 +1,18 @@
 """Decide what becomes of each tensor, from its role, dtype and shape alone."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
-
-import torch
 
 from quantkit.checkpoint.manifest import Entry, Packing, can_pack, natural_order
 from quantkit.checkpoint.tensor_file import TensorSpec, check_tensor_count
-from quantkit.devices import choose_dtype
 from quantkit.errors import QuantkitError
-from quantkit.methods.rounding import CALIBRATED, check_method
+from quantkit.methods.rounding import CALIBRATED
+from quantkit.models.roles import Role
+from quantkit.quantization.options import Recipe
 from quantkit.scheme import Scheme
 
-if TYPE_CHECKING:
-    from quantkit.models.roles import Role
-
 Specs = Mapping[str, TensorSpec]
-Roles = Mapping[str, "Role"]
+Roles = Mapping[str, Role]
 
 DENSE_BY_REQUEST = "kept dense by --set"
 _WHY_DENSE = {
@@ -29,45 +23,11 @@ _WHY_DENSE = {
 }
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """The user's options, checked. In `overrides`, None means dense."""
-
-    scheme: Scheme
-    method: str
-    embeddings: Scheme | None
-    overrides: dict[str, Scheme | None]
-    scale_dtype: torch.dtype | None
-
-    @classmethod
-    def of(
-        cls,
-        bits: int,
-        group_size: int | None,
-        method: str,
-        zero_point: bool,
-        embeddings: int | None,
-        overrides: Mapping[str, str] | None,
-        dtype: torch.dtype | str | None,
-    ) -> "Recipe":
-        scheme = Scheme.of(bits, group_size, zero_point)
-        if embeddings not in (None, 4, 8):
-            raise QuantkitError(f"embeddings must have 4 or 8 bits, not {embeddings!r}")
-        tables = None if embeddings is None else Scheme.of(embeddings, group_size, zero_point)
-        parsed = {
-            pattern: None if name == "dense" else Scheme.parse(name)
-            for pattern, name in (overrides or {}).items()
-        }
-        for used in filter(None, (scheme, *parsed.values())):
-            check_method("rtn" if method == CALIBRATED else method, used)
-        return cls(scheme, method, tables, parsed, choose_dtype(dtype))
-
-
 def plan(specs: Specs, roles: Roles, recipe: Recipe) -> list[Entry]:
     """One entry per tensor, in an order that does not depend on how the source was sharded."""
     overridden = _match_overrides(specs, roles, recipe)
     by_role: dict[str, Scheme | None] = {"linear": recipe.scheme, "experts": recipe.scheme}
-    by_role |= {"embedding": recipe.embeddings, "head": recipe.embeddings}
+    by_role |= {"embedding": recipe.table_scheme, "head": recipe.table_scheme}
     entries = []
     for name in sorted(specs, key=natural_order):
         spec, role = specs[name], roles[name]
@@ -116,14 +76,14 @@ def pinned_names(specs: Specs, roles: Roles, recipe: Recipe) -> set[str]:
     return {name for name in specs if (roles[name].tie or name) in overridden}
 
 
-def _obstacle(spec: TensorSpec, role: "Role") -> str:
+def _obstacle(spec: TensorSpec, role: Role) -> str:
     return role.obstacle or ("" if can_pack(spec) else "not a 16- or 32-bit float matrix")
 
 
 def _match_overrides(specs: Specs, roles: Roles, recipe: Recipe) -> dict[str, Scheme | None]:
     """Schemes by tie, so that tied tensors stay alike. A later pattern wins."""
     chosen: dict[str, Scheme | None] = {}
-    for pattern, scheme in recipe.overrides.items():
+    for pattern, scheme in recipe.override_schemes.items():
         names = [n for n in specs if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.weight")]
         if not names:
             raise QuantkitError(

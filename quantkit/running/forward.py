@@ -31,6 +31,10 @@ def write(model: Any, inputs: Inputs, **options: Any) -> Tensor:
     """The model's answer, greedy by default, with all that precedes it in the decoder."""
     room = getattr(model.config, "max_target_positions", None) or 2 * _MOST_NEW_TOKENS
     usual = {"do_sample": False, "num_beams": 1, "max_new_tokens": min(_MOST_NEW_TOKENS, room // 2)}
+    settings = model.generation_config
+    settings.max_length = None  # or each call would log that ours replaces it
+    if settings.bos_token_id is None and model.config.is_encoder_decoder:
+        settings.bos_token_id = settings.pad_token_id  # T5 starts its decoder so
     sequences: Tensor = model.generate(**inputs, **usual | options, return_dict_in_generate=True)[
         "sequences"
     ]

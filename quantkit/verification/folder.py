@@ -7,15 +7,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from quantkit.calibration.text import load_tokenizer
 from quantkit.checkpoint import files
 from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.manifest import file_checksum
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.side_files import is_document, without_local_paths
 from quantkit.checkpoint.sources.hub import Origin
-from quantkit.checkpoint.sources.source import Source, plain_config
+from quantkit.checkpoint.sources.source import plain_config
 from quantkit.checkpoint.tensor_file import read_json
 from quantkit.errors import QuantkitError
+from quantkit.models.opening import SourceModel
+from quantkit.models.skeleton import Skeleton
+from quantkit.verification.sentences import SENTENCES
 
 _OF_TOKENIZER = re.compile(
     r"(tokenizer.*|vocab.*|merges\.txt|(special_tokens_map|added_tokens)\.json|.*\.(model|spm)"
@@ -47,12 +51,13 @@ def side_file_faults(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
     return faults, notes
 
 
-def source_faults(checkpoint: Checkpoint, source: Source) -> tuple[list[str], list[str]]:
+def source_faults(
+    checkpoint: Checkpoint, skeleton: Skeleton | None, source: SourceModel
+) -> tuple[list[str], list[str]]:
     """Where the two differ in meaning, however each was saved; and what could not be compared."""
     ours, theirs = Origin(checkpoint.folder).side_files(), source.side_files
-    faults = list(
-        _config_faults(without_local_paths(plain_config(checkpoint.config())), source.config)
-    )
+    config = without_local_paths(plain_config(checkpoint.config()))
+    faults = list(_config_faults(config, skeleton, source))
     differing = [
         name
         for name in sorted(ours.keys() | theirs.keys())
@@ -70,17 +75,16 @@ def source_faults(checkpoint: Checkpoint, source: Source) -> tuple[list[str], li
     return faults, []
 
 
-def _config_faults(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
-    if not theirs or not any(_differences(ours, theirs)):
+def _config_faults(
+    ours: dict[str, Any], skeleton: Skeleton | None, source: SourceModel
+) -> Iterator[str]:
+    if not (theirs := source.config) or not any(_differences(ours, theirs)):
         return
-    from quantkit.models.architecture import build_on_meta, model_class  # slow to import
-
-    if cls := model_class(ours):  # saving fills in defaults, and renames older fields
+    if skeleton and source.skeleton:  # saving fills in defaults, and renames older fields
         unnamed = {} if theirs.get("dtype") or theirs.get("torch_dtype") else {"dtype": None}
-        with suppress(QuantkitError):
-            ours, theirs = (
-                build_on_meta(cls, c).config.to_dict() | unnamed for c in (ours, theirs)
-            )
+        ours, theirs = (
+            each.model.config.to_dict() | unnamed for each in (skeleton, source.skeleton)
+        )
     for key, one, other in _differences(ours, theirs):
         yield f"{CONFIG} has {one!r:.60} for {key}, but the source has {other!r:.60}"
 
@@ -119,9 +123,6 @@ def _same_json(one: Path | None, other: Path | None) -> bool:
 
 
 def _tokenizer_faults(ours: Path, theirs: Path, file: str) -> list[str]:
-    from quantkit.calibration.text import load_tokenizer  # slow to import
-    from quantkit.verification.sentences import SENTENCES
-
     try:
         both = [load_tokenizer(folder, "comparing") for folder in (ours, theirs)]
     except QuantkitError:

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from quantkit.calibration.options import Calibration
 from quantkit.calibration.sampling import sample_windows
 from quantkit.calibration.text import read_windows, window_length
 from quantkit.errors import QuantkitError, warn_once
-from quantkit.running.blockwise import BlockModel
+from quantkit.running.causal import CausalRunner
+from quantkit.running.runner import BlockRunner
+from quantkit.running.weights import Weights
+from quantkit.verification.fp8 import rounding_inputs
 from quantkit.verification.quality import Quality, divergence, loss_share
 from quantkit.verification.running import decoding_faults
-from quantkit.verification.weights import Weights
 
-_PURPOSE = "measuring quality"
 _WINDOWS = 16
 _WINDOWS_FOR_SHARES = 8  # each keeps every block's input
 _WRITTEN_LENGTH = 256
@@ -32,18 +34,21 @@ class LanguageCheck:
     writes_own_text = True
 
     def __init__(
-        self, ours: Weights, original: Weights | None, text: Path | None, device: torch.device
+        self,
+        ours: Weights,
+        original: Weights | None,
+        in_fp8: set[str],
+        text: Path | None,
+        device: torch.device,
     ) -> None:
-        both = filter(None, (ours, original))
-        self.models = [BlockModel(w.config, w.shapes, w.read, device, _PURPOSE) for w in both]
-        self._text, self._ours = text, ours
-        self.models[-1].folder = (original or ours).folder
+        self.models = [CausalRunner(each, device) for each in (ours, original) if each]
+        self._text, self._in_fp8 = text, in_fp8
         if original and len({model.vocabulary for model in self.models}) > 1:
             raise QuantkitError(
                 f"{original.folder} has another vocabulary; name the original model"
             )
         if text:
-            self.windows = read_windows(self.models[0], ours.folder, text, _WINDOWS).to(device)
+            self.windows = read_windows(self.models[0], text, _WINDOWS).to(device)
             if self.windows.numel() < window_length(self.models[0]):
                 warn_once(
                     f"{text} has only {self.windows.numel()} tokens, too few for sure figures"
@@ -57,10 +62,12 @@ class LanguageCheck:
         if not self._text:
             writer = self.models[1]
             length = min(_WRITTEN_LENGTH, window_length(writer))
-            written = sample_windows(writer, _WINDOWS, progress, seed=_SEED, length=length)
+            written = sample_windows(
+                writer, _WINDOWS, length, Calibration(writer.device, progress=progress), _SEED
+            )
             self.windows = written.to(writer.device)
         total = sum(len(model.blocks) for model in self.models)
-        with self._ours.rounding(self.models[0].model, self.models[0].routes.values()):
+        with rounding_inputs(self.models[0], self._in_fp8):
             with tqdm(desc="Scoring", total=total, unit="block", disable=not progress) as bar:
                 self._ends = [self._last_states(model, bar) for model in self.models]
             with self._holding(self.models[0].outer_keys):
@@ -78,11 +85,10 @@ class LanguageCheck:
         perplexities = _perplexity(loss), _perplexity(original_loss)
         return Quality(tokens, *perplexities, kl, spread, top1, measured_on=on)
 
-    def _last_states(self, model: BlockModel, bar: "tqdm[NoReturn]") -> list[Tensor]:
+    def _last_states(self, model: BlockRunner, bar: "tqdm[NoReturn]") -> list[Tensor]:
         batches, states = model.embed(self.windows[:, None])
         for index in range(len(model.blocks)):
-            with model.holding(model.keys(index)):
-                states = [model.run(index, *pair) for pair in zip(states, batches, strict=True)]
+            states = model.advance(index, states, batches)
             bar.update()
         return states
 
@@ -124,8 +130,7 @@ class LanguageCheck:
         inputs, shares = [], defaultdict[str, float](float)
         for index in range(len(ours.blocks)):
             inputs.append([hidden.cpu() for hidden in states])
-            with torch.no_grad(), ours.holding(ours.keys(index)):
-                states = [ours.run(index, *pair) for pair in zip(states, batches, strict=True)]
+            states = ours.advance(index, states, batches)
         with self._attributing(ours.outer_keys, shares):
             for window, hidden, theirs in zip(windows, states, self._ends[1], strict=False):
                 logits = self._logits(window, (hidden.requires_grad_(), theirs))

@@ -1,9 +1,9 @@
-"""Compare the outputs of encoders, encoder-decoders, and vision and speech models, held whole."""
+"""Compare the outputs of encoders, encoder-decoders, and vision and speech models."""
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
-from transformers import GenerationConfig
-from transformers.utils import logging
 
 from quantkit.calibration.inputs import read_inputs, read_passages, tokenize
 from quantkit.calibration.text import load_tokenizer
 from quantkit.errors import QuantkitError
-from quantkit.models.architecture import build_on_meta, no_progress_bars
-from quantkit.models.key_mapping import find_routes
-from quantkit.models.roles import roles_in
 from quantkit.running.forward import SOUND, Inputs, continued, on_device, run_model, write
+from quantkit.running.runner import BlockRunner
+from quantkit.running.weights import Weights
+from quantkit.verification.fp8 import rounding_inputs
 from quantkit.verification.quality import Quality, divergence, loss_share
-from quantkit.verification.running import allowance, fits, mismatch
+from quantkit.verification.running import allowance, mismatch
 from quantkit.verification.sentences import SENTENCES
-from quantkit.verification.weights import Weights
 
-_PURPOSE = "measuring quality"
 _MOST_INPUTS = 256
 _MOST_WRITTEN_FOR = 64  # inputs, where each takes a decode loop
 _INPUTS_FOR_SHARES = 32
@@ -41,36 +37,33 @@ class OutputCheck:
 
     def __init__(
         self,
-        cls: Any,
         ours: Weights,
         original: Weights,
-        text: Path | None,
-        inputs: Path | None,
+        in_fp8: set[str],
+        data: Path | None,
         device: torch.device,
     ) -> None:
-        self._cls, self._weights, self._device = cls, (ours, original), device
-        self._skeleton = skeleton = build_on_meta(cls, ours.config)
-        most = _MOST_WRITTEN_FOR if cls.can_generate() else _MOST_INPUTS
+        """`data` is a file of text, or a folder of any inputs."""
+        self._runners = [BlockRunner(weights, device) for weights in (ours, original)]
+        for runner in self._runners:
+            runner.read_generation_config()
+        self._in_fp8, self._name, model = in_fp8, ours.skeleton.name, ours.skeleton.model
+        most = _MOST_WRITTEN_FOR if model.can_generate() else _MOST_INPUTS
         self._tokenizer = None
         with suppress(QuantkitError):
-            self._tokenizer = load_tokenizer(original.folder, _PURPOSE)
-        if inputs:
-            self._inputs, self._kind = read_inputs(original.folder, inputs, most), "inputs"
-        elif cls.main_input_name != "input_ids":
+            self._tokenizer = load_tokenizer(original.folder, ours.purpose)
+        if data and data.is_dir():
+            self._inputs, self._kind = read_inputs(original.folder, data, most), "inputs"
+        elif model.main_input_name != "input_ids":
             raise QuantkitError(
-                f"{cls.__name__} takes {cls.main_input_name}, not text; "
+                f"{self._name} takes {model.main_input_name}, not text; "
                 "pass --inputs with a folder of images or recordings like those it will get"
             )
-        elif text:
-            tokenizer = self._tokenizer or load_tokenizer(ours.folder, _PURPOSE)
-            self._inputs, self._kind = read_passages(tokenizer, text, most), "lines of text"
+        elif data:
+            tokenizer = self._tokenizer or load_tokenizer(ours.folder, ours.purpose)
+            self._inputs, self._kind = read_passages(tokenizer, data, most), "lines of text"
         else:
-            self._inputs, self._kind = self._own_inputs(skeleton)
-        if not fits(2 * 4 * skeleton.num_parameters(), device):
-            raise QuantkitError(
-                f"measuring a {cls.__name__} holds it twice in float32, which does not fit on "
-                f"{device}; choose a device with more memory"
-            )
+            self._inputs, self._kind = self._own_inputs(model)
 
     def _own_inputs(self, skeleton: Any) -> tuple[list[Inputs], str]:
         known = tokenize(self._tokenizer, SENTENCES) if self._tokenizer else []
@@ -80,27 +73,16 @@ class OutputCheck:
         ids = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0))
         return [{"input_ids": row} for row in ids], "runs of random tokens, for want of a tokenizer"
 
-    def _build(self, weights: Weights) -> Any:
-        state = {name: weights.read(name) for name in weights.shapes}
-        config = build_on_meta(self._cls, weights.config).config
-        with no_progress_bars():
-            model = self._cls.from_pretrained(
-                None, config=config, state_dict=state, dtype="float32"
-            )
-        if model.can_generate() and (weights.folder / "generation_config.json").exists():
-            model.generation_config = GenerationConfig.from_pretrained(weights.folder)
-        if model.can_generate() and model.generation_config.bos_token_id is None:
-            model.generation_config.bos_token_id = model.generation_config.pad_token_id  # as in T5
-        return model.to(self._device).requires_grad_(False)
+    @contextmanager
+    def _both(self) -> Iterator[tuple[Any, Any]]:
+        ours, original = self._runners
+        with ours.whole(), original.whole():
+            yield ours.model, original.model
 
     @torch.no_grad()
     def measure(self, progress: bool) -> Quality:
-        self._models = [self._build(weights) for weights in self._weights]
-        self._routes = find_routes(
-            self._skeleton, roles_in(self._skeleton), self._weights[0].shapes
-        )
-        with self._weights[0].rounding(self._models[0], self._routes):
-            return self._compare(self._models[0], self._models[1], progress)
+        with self._both() as models, rounding_inputs(self._runners[0], self._in_fp8):
+            return self._compare(*models, progress)
 
     def _compare(self, ours: Any, original: Any, progress: bool) -> Quality:
         self._calls: list[Inputs] = []
@@ -109,11 +91,11 @@ class OutputCheck:
             call = inputs = on_device(original, inputs)
             try:
                 if original.can_generate():  # both then predict what the original writes
-                    call = continued(original, inputs, written := _write(original, inputs))
+                    call = continued(original, inputs, written := write(original, inputs))
                 theirs = run_model(original, call)
             except (TypeError, ValueError, IndexError, RuntimeError) as error:
                 raise QuantkitError(
-                    f"{self._cls.__name__} does not run on these {self._kind} ({error})"
+                    f"{self._name} does not run on these {self._kind} ({error})"
                 ) from None
             self._calls.append(call)
             found = run_model(ours, call)
@@ -126,7 +108,7 @@ class OutputCheck:
                 assert found.logits is not None
                 heard = [each.argmax(-1) for each in (found.logits, theirs.logits)]
                 if original.can_generate():
-                    heard = [_write(ours, inputs)[0], written[0]]
+                    heard = [write(ours, inputs)[0], written[0]]
                 said, meant = (self._words(ids) for ids in heard)
                 edits, words = edits + _edit_distance(said, meant), words + len(meant)
         figures: dict[str, Any] = {"word_error": edits / words if words else None}
@@ -157,18 +139,20 @@ class OutputCheck:
         model = load()
         found, dtype = outputs(model), model.dtype
         del model
-        exact = outputs(self._models[0])
-        plain = (
-            exact if dtype == torch.float32 else outputs(self._build(self._weights[0]).to(dtype))
-        )
+        with (runner := self._runners[0]).whole():
+            exact = outputs(runner.model)
+        with runner.whole(dtype):
+            plain = outputs(runner.model)
         return mismatch("for these inputs", found, exact, allowance(plain, exact))
 
     def loss_shares(self, progress: bool) -> dict[str, float]:
         """Each stored tensor's part of the KL, or of the loss of cosine."""
-        ours, original = self._models
-        ours.requires_grad_()
-        for call in tqdm(self._calls[:_INPUTS_FOR_SHARES], "Attributing", disable=not progress):
-            with torch.enable_grad():
+        with self._both() as (ours, original), torch.enable_grad():
+            held = [dict(m.named_parameters(remove_duplicate=False)) for m in (ours, original)]
+            if any(weight.is_meta for weights in held for weight in weights.values()):
+                return {}  # blocks that are read anew for each call keep no gradient
+            ours.requires_grad_()
+            for call in tqdm(self._calls[:_INPUTS_FOR_SHARES], "Attributing", disable=not progress):
                 found, theirs = run_model(ours, call), run_model(original, call)
                 if found.logits is not None and theirs.logits is not None:
                     loss = divergence(theirs.logits, found.logits).mean()
@@ -176,22 +160,11 @@ class OutputCheck:
                     assert found.states is not None and theirs.states is not None
                     loss = -F.cosine_similarity(found.states.mean(0), theirs.states.mean(0), 0)
                 loss.backward()  # type: ignore[no-untyped-call]
-        held = [dict(model.named_parameters(remove_duplicate=False)) for model in self._models]
         shares: dict[str, float] = {}
-        for route in self._routes:
+        for route in self._runners[0].routes.values():
             share = sum(loss_share(held[0][k], held[1][k]) for k in route.targets if k in held[0])
             shares |= dict.fromkeys(route.sources, share / len(route.sources))
         return shares
-
-
-def _write(model: Any, inputs: Inputs) -> Tensor:
-    """Without the notice, for each input, that our limit replaces the model's own max_length."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    try:
-        return write(model, inputs)
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def _agreement(vectors: Tensor) -> tuple[float, float | None]:

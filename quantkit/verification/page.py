@@ -5,14 +5,11 @@ import html
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from quantkit.checkpoint.summary import Summary
 from quantkit.display import printable, size
 from quantkit.verification.comparison import TensorError
-
-if TYPE_CHECKING:
-    from quantkit.verification.report import Report
+from quantkit.verification.report import Report
 
 _WORST_SHOWN = 15
 _SPARSEST = 4  # cells of a grid for each that is filled
@@ -38,7 +35,7 @@ th:first-child, td:first-child { text-align: left }
 """
 
 
-def render_page(report: "Report", summary: Summary) -> str:
+def render_page(report: Report, summary: Summary) -> str:
     verdict = "OK" if report.ok else "FAILED"
     parts = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
@@ -73,7 +70,7 @@ def _faults(faults: Sequence[str]) -> Iterator[str]:
         yield f"<p>These are the first {_FAULTS_SHOWN}. <code>--json</code> lists them all.</p>"
 
 
-def _quality(report: "Report") -> Iterator[str]:
+def _quality(report: Report) -> Iterator[str]:
     yield "<h2>Quality</h2>"
     if report.quality:
         grade = [("grade", report.grade)] if report.grade else []

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.calibration.budget import allocate, allocate_cautiously, parse_size
+from quantkit.calibration.budget import allocate, allocate_cautiously
+from quantkit.quantization.options import parse_size
 from tests.language import kl, language_model, write_text
 
 

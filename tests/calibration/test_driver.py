@@ -12,7 +12,7 @@ from quantkit.calibration import block
 from quantkit.calibration.block import BlockCalibration
 from quantkit.errors import warn_once
 from quantkit.methods import gptq as method
-from quantkit.running.blockwise import BlockModel
+from quantkit.running.runner import BlockRunner
 from tests.language import KINDS, LENGTH, WORDS, kl, language_model, write_text
 from tests.support import contents, edit_json
 
@@ -88,7 +88,7 @@ def test_without_a_file_the_model_writes_its_own_text(tmp_path, device):
 def test_a_model_too_large_to_hold_writes_the_same_text(tmp_path, monkeypatch, device):
     source = language_model(tmp_path / "source")
     held = contents(gptq(source, "held", None, device))
-    monkeypatch.setattr(BlockModel, "_blocks_that_fit", lambda *_: 1)
+    monkeypatch.setattr(BlockRunner, "_blocks_that_fit", lambda *_: 1)
     warn_once.cache_clear()
     with pytest.warns(UserWarning, match="only 1 of 2 blocks fit"):
         assert contents(gptq(source, "streamed", None, device)) == held

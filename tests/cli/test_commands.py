@@ -4,9 +4,9 @@ import sys
 
 import pytest
 import torch
-from quantkit.cli import main
 
 import quantkit
+from quantkit.cli import main
 from tests.language import language_model, write_text
 from tests.support import SHARD, UP, flip_bit, plain_source, read_all
 

@@ -6,9 +6,9 @@ import sys
 import warnings
 
 import pytest
-from quantkit.cli.terminal import guarded
 
 import quantkit
+from quantkit.cli.terminal import guarded
 from tests.support import SHARD, UP, flip_bit, plain_source
 
 COMMAND = [sys.executable, "-m", "quantkit"]

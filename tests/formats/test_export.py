@@ -9,8 +9,9 @@ import transformers
 from safetensors.torch import load_file
 
 import quantkit
+from quantkit.checkpoint.sources.source import plain_config
 from quantkit.formats.conversion import exports_possible
-from quantkit.formats.exporting import plain_config
+from quantkit.models.skeleton import Skeleton
 from tests import zoo
 from tests.support import edit_json, read_all
 
@@ -87,7 +88,8 @@ def test_what_cannot_be_expressed_is_named_before_writing(options, message, tmp_
         quantkit.convert(ours, tmp_path / "export", "compressed-tensors")
     assert not (tmp_path / "export").exists()
     opened = quantkit.load_weights(ours)
-    foretold = exports_possible(list(opened.entries.values()), plain_config(opened))
+    config = plain_config(opened.config())
+    foretold = exports_possible(list(opened.entries.values()), config, Skeleton.of(config))
     assert re.search(f"Not compressed-tensors: .*{message}", foretold)
 
 

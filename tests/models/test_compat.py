@@ -13,7 +13,7 @@ import transformers
 import quantkit
 
 PACKAGE = Path(quantkit.__file__).parent
-COMPAT = PACKAGE / "hf" / "compat.py"
+COMPAT = PACKAGE / "models" / "compat.py"
 DOCUMENTED_MODULES = {
     "peft",
     "transformers",

@@ -43,7 +43,7 @@ def test_the_merged_weights_compute_what_peft_does(tmp_path, kind, settings):
         rewrite(
             source / "model.safetensors", lambda t, _: t.update({k[12:]: t.pop(k) for k in list(t)})
         )
-    merged = as_model(open_source(source), adapter, None)
+    merged = as_model(open_source(source), adapter)
     state = {key: tensor.whole() for key, tensor in merged.tensors.items()}
     cls = type(model.get_base_model())
     dense = cls.from_pretrained(None, config=cls.config_class(**merged.config), state_dict=state)

@@ -6,13 +6,16 @@ import torch
 import quantkit
 from quantkit import compat
 from quantkit.calibration import sampling
+from quantkit.calibration.options import Calibration
 from quantkit.checkpoint.sources.source import open_source
 from quantkit.decoding import fast_path
 from quantkit.fusion import lowering
+from quantkit.models.opening import as_model
+from quantkit.models.skeleton import Skeleton
 from quantkit.ops.linear import cpu
 from quantkit.verification import language
 from quantkit.verification.quality import divergence
-from tests.language import language_model, write_text
+from tests.language import LENGTH, language_model, write_text
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
 
@@ -34,10 +37,11 @@ def test_quality_needs_no_text(tmp_path, device, kind):
 
 def test_its_text_is_not_that_of_calibration(tmp_path):
     output, _ = quantized(tmp_path)
-    opened = language.Weights.of_checkpoint(quantkit.load_weights(output), torch.device("cpu"))
-    check = language.LanguageCheck(opened, opened, None, torch.device("cpu"))
+    checkpoint, cpu = quantkit.load_weights(output), torch.device("cpu")
+    opened = language.Weights.of_checkpoint(checkpoint, Skeleton.of(checkpoint.config()), cpu, "")
+    check = language.LanguageCheck(opened, opened, set(), None, cpu)
     check.measure(False)
-    seen = sampling.sample_windows(check.models[1], 64, False).tolist()
+    seen = sampling.sample_windows(check.models[1], 64, LENGTH, Calibration(cpu)).tolist()
     assert not any(window in seen for window in check.windows.tolist())
 
 
@@ -99,11 +103,9 @@ def test_compute_measures_what_the_loaded_model_loses_on_a_long_prompt(tmp_path,
     quantkit.convert(output, dense := tmp_path / "dense")
     text, place = tmp_path / "text.txt", torch.device(fast)
     write_text(text)
-    ours = language.Weights.of_checkpoint(quantkit.load_weights(output), place, "fp8")
-    check = language.LanguageCheck(
-        ours, language.Weights.of_source(open_source(dense)), text, place
-    )
-    foretold = check.measure(False).kl
+    foretold = quantkit.verify(output, dense, text=text, compute="fp8", device=place).quality.kl
+    original = language.Weights.of_source(as_model(open_source(dense)), "")
+    check = language.LanguageCheck(original, None, set(), text, place)
     with torch.no_grad():
         plain, rounded = (
             quantkit.load(output, fast, compute=compute)(check.windows).logits[:, :-1].float()

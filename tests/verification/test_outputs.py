@@ -137,3 +137,13 @@ def test_a_speech_model_is_measured_on_its_transcripts(tmp_path):
         assert report.ok
         errors.append(report.quality.word_error)
     assert errors[0] > 2 * errors[1]
+
+
+def test_weights_that_a_checkpoint_may_leave_out_are_computed(tmp_path):
+    sizes = dict(d_model=64, encoder_layers=1, decoder_layers=1, vocab_size=64, pad_token_id=0)
+    sizes |= dict(encoder_ffn_dim=64, decoder_ffn_dim=64, decoder_start_token_id=0)
+    transformers.MarianMTModel(transformers.MarianConfig(**sizes)).save_pretrained(tmp_path / "a")
+    quantkit.quantize_checkpoint(tmp_path / "a", tmp_path / "b", bits=8, device="cpu")
+    assert not any("positions" in key for key in quantkit.load_weights(tmp_path / "b"))
+    report = quantkit.verify(tmp_path / "b", tmp_path / "a", quality=True, device="cpu")
+    assert (report.faults, report.grade) == ([], "sound") and "running" in report.checks

@@ -27,7 +27,6 @@ class Source:
     weight_files: set[Path] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     repo: str = ""  # its Hugging Face id, if it came from there
-    copies: frozenset[str] = frozenset()  # of tied tensors, which need not be stored again
     is_merged: bool = False  # with an adapter
 
     @property

@@ -1,40 +1,42 @@
-"""Run a causal language model with one block's weights in memory at a time."""
+"""Run any model with one block's weights in memory at a time.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+A real forward pass records what each block is given. That takes encoders, encoder-decoders, towers,
+and decoders whose blocks pass on more than hidden states. A block's other arguments, such as an
+encoder's output, stay those of the original model. causal.py has a shortcut for plain decoders.
+"""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-import psutil  # type: ignore[import-untyped]
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig
 
-from quantkit.checkpoint.sources.source import Source
 from quantkit.checkpoint.tensor_file import read_json
 from quantkit.compat import cpu_multiplies_bfloat16
+from quantkit.devices import free_bytes
 from quantkit.errors import QuantkitError, warn_once
-from quantkit.models.architecture import model_class
-from quantkit.models.compat import read_config, set_experts_implementation
-from quantkit.models.key_mapping import Route, Shapes, find_routes
-from quantkit.models.roles import roles_in
-from quantkit.running import patching
-from quantkit.running.forward import Inputs, Output, random_gradient
-from quantkit.running.patching import Form, StopForward, entered, first_tensor, replaced
-
-_PROBE_TOKENS = 16
+from quantkit.models.compat import initialize, may_be_missing, set_experts_implementation
+from quantkit.models.key_mapping import Route
+from quantkit.running.forward import Inputs, random_gradient, run_model
+from quantkit.running.patching import entered, first_tensor, replaced
+from quantkit.running.weights import Weights
 
 
 class UnfitError(QuantkitError):
     """The model cannot be run in this way."""
 
 
-class Call(NamedTuple):
+class BlockArguments(NamedTuple):
     """What a block is given beside its hidden states, which go under `name` if not first."""
 
     args: tuple[Any, ...]
@@ -42,7 +44,7 @@ class Call(NamedTuple):
     name: str | None
 
     @classmethod
-    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, "Call"]:
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, "BlockArguments"]:
         if args:
             return args[0], cls(args[1:], kwargs, None)
         name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
@@ -57,7 +59,7 @@ class Batch:
     """
 
     inputs: Inputs
-    calls: dict[int, Call] = field(default_factory=dict)
+    calls: dict[int, BlockArguments] = field(default_factory=dict)
     restarts: dict[int, Tensor] = field(default_factory=dict)
 
     @classmethod
@@ -68,62 +70,54 @@ class Batch:
 Visit = Callable[[int, Tensor, Batch], Tensor]
 
 
-class BlockModel:
+class BlockRunner:
     """The model's weights stay on the meta device, but for the parts that it is `holding`.
 
-    `read` gives a checkpoint's tensor by name. `purpose` says, in errors, what needs the model.
+    Its blocks are the members of its outermost lists, and each linear layer outside those. To run
+    them one by one, `survey` must come first.
     """
 
-    folder: Path | None = None  # of the tokenizer
-
-    def __init__(
-        self,
-        config: Mapping[str, Any],
-        shapes: Shapes,
-        read: Callable[[str], Tensor],
-        device: torch.device,
-        purpose: str,
-        trusted: Path | None = None,
-    ) -> None:
-        self.read, self.device, self.purpose, self.trusted = read, device, purpose, trusted
-        cls = known_class(config, trusted, purpose)
-        settings = read_config(cls, config)
+    def __init__(self, weights: Weights, device: torch.device) -> None:
+        self.weights, self.device, skeleton = weights, device, weights.skeleton
+        # The skeleton's buffers have no values, and other runners may share it.
+        settings = copy.deepcopy(skeleton.model.config)
         set_experts_implementation(settings, "eager")  # a product per expert, which can be watched
         with init_empty_weights(include_buffers=False):
-            self.model = cls(settings).eval().requires_grad_(False)
-        self.roles = roles_in(self.model)
-        routes = find_routes(self.model, self.roles, shapes)
-        self.routes = {target: route for route in routes for target in route.targets}
-        self._filled_by = {self.roles[key].tie or key: key for key in self.routes}
-        self._use_blocks(self._find_blocks())
+            self.model: Any = type(skeleton.model)(settings)
+        self.model.train(False).requires_grad_(False)
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self._forms: list[Form] = []
+        if settings.is_encoder_decoder:  # its generation config says how the decoder starts
+            self.read_generation_config()
+        self.roles, routes = skeleton.roles, skeleton.routes(weights.shapes)
+        self.routes = {target: route for route in routes for target in route.targets}
+        self._filled_by = {self.roles[key].tie or key: key for key in self.routes}
+        self._use_blocks(self._find_blocks())
+        self._compute_optional_weights()
 
-    @classmethod
-    def of(
-        cls, source: Source, device: torch.device, purpose: str, trusted: Path | None = None
-    ) -> Self:
-        shapes = {name: tensor.spec.shape for name, tensor in source.tensors.items()}
-        model = cls(
-            source.config, shapes, lambda n: source.tensors[n].whole(), device, purpose, trusted
-        )
-        model.folder = source.path
-        path = source.path / "generation_config.json"
-        if model.model.config.is_encoder_decoder and path.exists():  # it says how a decoder starts
-            model.model.generation_config = GenerationConfig(**read_json(path))  # type: ignore[no-untyped-call]
-        return model
+    def read_generation_config(self) -> None:
+        if (path := self.weights.folder / "generation_config.json").exists():
+            self.model.generation_config = GenerationConfig(**read_json(path))  # type: ignore[no-untyped-call]
+
+    def _compute_optional_weights(self) -> None:
+        """Those that a checkpoint may leave out, such as sines, get the class's values."""
+        absent = (key for key, role in self.roles.items() if role.tie not in self._filled_by)
+        for key in absent:
+            if any(re.search(pattern, key) for pattern in may_be_missing(self.model)):
+                owner = self.model.get_submodule(key.rpartition(".")[0])
+                initialize(self.model, owner.to_empty(device=self.device, recurse=False))
 
     def _find_blocks(self) -> list[str]:
-        if not is_causal(self.model):
-            raise self.refusal("is no causal language model")
-        inside = {m for m in self.model.get_decoder().modules() if isinstance(m, nn.ModuleList)}
-        lists = {name: m for name, m in self.model.named_modules() if m in inside}
-        if not any(map(len, lists.values())):
-            raise self.refusal("has no list of blocks")
-        path = max(lists, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
-        return [f"{path}.{index}" for index in range(len(lists[path]))]
+        layers = [k for k, role in self.roles.items() if role.name in ("linear", "experts")]
+        paths: dict[str, None] = {}
+        for key in layers:
+            steps = key.split(".")[:-1]
+            lineage = [".".join(steps[:n]) for n in range(len(steps) + 1)]
+            is_list = [isinstance(self.model.get_submodule(p), nn.ModuleList) for p in lineage]
+            members = (p for n, p in enumerate(lineage[1:]) if is_list[n] and not is_list[n + 1])
+            paths[next(members, lineage[-1])] = None
+        return list(paths)
 
     def _use_blocks(self, paths: Sequence[str]) -> None:
         """A block that is a single layer is held with the outer keys too: its owner may read it."""
@@ -134,7 +128,7 @@ class BlockModel:
 
     def refusal(self, reason: str) -> UnfitError:
         return UnfitError(
-            f"{self.purpose} does not apply to {type(self.model).__name__}, which {reason}"
+            f"{self.weights.purpose} does not apply to {type(self.model).__name__}, which {reason}"
         )
 
     @contextmanager
@@ -164,8 +158,10 @@ class BlockModel:
                 is_parameter = isinstance(absent := getattr(owner, leaf, None), nn.Parameter)
                 tied = key if key in self.routes else self._filled_by.get(self.roles[key].tie)
                 if tied is None:
-                    if is_parameter:
-                        raise QuantkitError(f"{self.purpose} needs {key}; use a complete source")
+                    if isinstance(absent, nn.Parameter) and absent.is_meta:
+                        raise QuantkitError(
+                            f"{self.weights.purpose} needs {key}; use a complete source"
+                        )
                     continue
                 if tied not in loaded:
                     loaded |= self._load(self.routes[tied], dtype)
@@ -176,14 +172,14 @@ class BlockModel:
 
     def _load(self, route: Route, dtype: torch.dtype) -> dict[str, Tensor]:
         def read(name: str) -> Tensor:
-            tensor = self.read(name).to(self.device)
+            tensor = self.weights.read(name).to(self.device)
             return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
         target = route.targets[0]
         if route.converter is None:
             tensor = read(next(iter(route.sources)))
-            turned = route.transposed != self.roles[target].transposed
-            return {target: tensor.mT.contiguous() if turned else tensor}
+            is_alike = route.transposed == self.roles[target].transposed
+            return {target: tensor if is_alike else tensor.mT.contiguous()}
         made = route.convert(self.model, read)
         for key in made:  # a rule that mixes channels does not declare all that it fills
             self.routes.setdefault(key, route)
@@ -221,44 +217,12 @@ class BlockModel:
 
     def _blocks_that_fit(self, dtype: torch.dtype) -> int:
         """In two thirds of the free memory. The rest is for activations and the KV cache."""
-        on_gpu = self.device.type == "cuda"
-        free = (
-            torch.cuda.mem_get_info(self.device)[0] if on_gpu else psutil.virtual_memory().available
-        )
         total = sum(parameter.numel() for parameter in self.model.parameters())
         sizes = [
             sum(parameter.numel() for parameter in block.parameters()) for block in self.blocks
         ]
-        room = free * 2 // 3 // dtype.itemsize - (total - sum(sizes))
+        room = free_bytes(self.device) * 2 // 3 // dtype.itemsize - (total - sum(sizes))
         return sum(size <= room for size in accumulate(sizes))
-
-    @torch.no_grad()
-    def probe(self, visit: Visit | None = None) -> None:
-        """Prove on a few tokens that block by block gives what the whole model gives.
-
-        This comes before any other run. `visit` may stand in for `run`, to look at each block.
-        """
-        ids = torch.arange(_PROBE_TOKENS, device=self.device)[None] * 7 % self.vocabulary
-        self._forms.clear()
-
-        def note(module: nn.Module, args: Any, output: Any) -> None:
-            self._forms.append(patching.form_of(output))
-
-        hooks = entered(block.register_forward_hook(note) for block in self.blocks)
-        streaming = self.streaming(range(len(self.blocks)), torch.float32)
-        with self.holding(self.outer_keys), streaming, hooks, self.running_on("text alone"):
-            expected = self.model(input_ids=ids, use_cache=False).logits
-        if len(self._forms) != len(self.blocks):
-            raise self.refusal("does not run each of its blocks once")
-        (batch,), (hidden,) = self.embed([ids])
-        for index in range(len(self.blocks)):
-            with self.holding(self.keys(index)):
-                hidden = (visit or self.run)(index, hidden, batch)
-                self.check_finite(self.keys(index), hidden)
-        with self.holding(self.outer_keys):
-            self.check_finite(self.outer_keys, logits := self.logits(hidden, ids))
-        if not (logits - expected).norm() <= 1e-3 * expected.norm():
-            raise self.refusal("passes more than hidden states from block to block")
 
     def check_finite(self, held: Sequence[str], *results: Tensor) -> None:
         if all(result.isfinite().all() for result in results):
@@ -270,15 +234,6 @@ class BlockModel:
                 raise QuantkitError(f"{name} holds NaN or Inf; repair the source")
         raise QuantkitError(f"the model computes NaN or Inf by {held[0]}; repair the source")
 
-    @torch.no_grad()
-    def embed(self, windows: Iterable[Inputs | Tensor]) -> tuple[list[Batch], list[Tensor]]:
-        """Each batch of [windows, tokens], and its hidden states before the first block."""
-        batches = list(map(Batch.of, windows))
-        with self.holding(self.outer_keys):
-            states = [self._skip_blocks(batch, None) for batch in batches]
-            self.check_finite(self.outer_keys, *states)
-        return batches, states
-
     def run(self, index: int, hidden: Tensor, batch: Batch) -> Tensor:
         """One block, which must be held. Some blocks write to their input, so they get a copy."""
         args, kwargs, name = batch.calls[index]
@@ -286,44 +241,99 @@ class BlockModel:
             return first_tensor(self.blocks[index](**{name: hidden.clone()}, **kwargs))
         return first_tensor(self.blocks[index](hidden.clone(), *args, **kwargs))
 
-    def logits(self, hidden: Tensor, ids: Tensor) -> Tensor:
-        """From the last block's output. The outer keys must be held."""
-        return self._skip_blocks(Batch.of(ids), hidden)
+    def advance(
+        self, index: int, states: Sequence[Tensor], batches: Sequence[Batch]
+    ) -> list[Tensor]:
+        """Each batch's hidden states after one more block, which is held meanwhile."""
+        states = list(states)
+        with self.holding(self.keys(index)), torch.no_grad():
+            for number in reaching(batches, index):
+                states[number] = self.run(index, states[number], batches[number])
+            self.check_finite(self.keys(index), *states)
+        return states
+
+    def survey(self, inputs: Inputs) -> int:
+        """Keep the blocks that the inputs run exactly once, in running order.
+
+        Returns how many tokens the first of them gets.
+        """
+        runs: list[int] = []
+
+        def note(index: int, _: nn.Module, args: Any, kwargs: Any) -> None:
+            hidden = BlockArguments.of(args, kwargs)[0]
+            runs.extend([index] * (1 if hidden.is_floating_point() and hidden.ndim > 1 else 2))
+
+        with torch.no_grad(), self.whole(), self._before_each_block(note):
+            self._forward(inputs)
+        paths = [self.prefixes[index][:-1] for index, count in Counter(runs).items() if count == 1]
+        if not paths:
+            raise self.refusal("runs none of its blocks exactly once")
+        self._use_blocks(paths)
+        (self._sample,), _ = self.embed([inputs])
+        return self._sample.restarts[0].shape[:-1].numel()
+
+    def _before_each_block(self, hook: Callable[..., Any]) -> AbstractContextManager[Any]:
+        return entered(
+            block.register_forward_pre_hook(partial(hook, index), with_kwargs=True)
+            for index, block in enumerate(self.blocks)
+        )
+
+    def _after_each_block(self, hook: Callable[..., Any]) -> AbstractContextManager[Any]:
+        pairs = enumerate(self.blocks)
+        return entered(block.register_forward_hook(partial(hook, index)) for index, block in pairs)
+
+    def _forward(self, inputs: Inputs) -> Any:
+        with self.running_on(", ".join(inputs)):
+            return run_model(self.model, {k: v.to(self.device) for k, v in inputs.items()})
+
+    @torch.no_grad()
+    def embed(self, windows: Iterable[Inputs | Tensor]) -> tuple[list[Batch], list[Tensor]]:
+        """Each batch with its calls to the blocks, and its hidden states before the first."""
+        batches = list(map(Batch.of, windows))
+        last: dict[int, Tensor] = {}
+
+        def note_input(index: int, _: nn.Module, args: Any, kwargs: Any) -> None:
+            hidden, batch.calls[index] = BlockArguments.of(args, kwargs)
+            before = last.pop(index - 1, None)
+            if before is None or not torch.equal(before, hidden):
+                self.check_finite(self.outer_keys, hidden)
+                batch.restarts[index] = hidden.clone()
+
+        def note_output(index: int, _: nn.Module, args: Any, output: Any) -> None:
+            self.check_finite(self.keys(index), first_tensor(output))
+            last[index] = first_tensor(output).clone()
+
+        with self.whole(), self._before_each_block(note_input), self._after_each_block(note_output):
+            for batch in batches:
+                self._forward(batch.inputs)
+                last.clear()
+        return batches, [torch.empty(0)] * len(batches)
+
+    @torch.no_grad()
+    def probe(self, visit: Visit | None = None) -> None:
+        """Run the surveyed inputs. `visit` may stand in for `run`, to look at each block."""
+        hidden = torch.empty(0)
+        for index in range(len(self.blocks)):
+            with self.holding(self.keys(index)):
+                hidden = self._sample.restarts.get(index, hidden)
+                hidden = (visit or self.run)(index, hidden, self._sample)
 
     def output_gradients(
         self, batches: Sequence[Batch], states: Sequence[Tensor], seeds: Sequence[int]
     ) -> list[dict[int, Tensor]]:
-        """For each batch, a random gradient at the last block's output, which `states` holds."""
-        found = []
-        with self.holding(self.outer_keys), torch.enable_grad():
-            for batch, hidden, seed in zip(batches, states, seeds, strict=True):
-                with autocast(self.device):
-                    logits = self.logits(hidden.requires_grad_(), batch.inputs["input_ids"])
-                _, gradient = random_gradient(Output(logits, None), seed)
-                self.check_finite(self.outer_keys, gradient[..., 0])
-                found.append(
-                    {len(self.blocks) - 1: torch.autograd.grad(logits, hidden, gradient)[0]}
-                )
+        """For each batch, a random gradient at each block's output: the model may read any."""
+        found: list[dict[int, Tensor]] = []
+
+        def attach(index: int, _: nn.Module, args: Any, output: Any) -> None:
+            tensor = first_tensor(output).requires_grad_()
+            tensor.register_hook(lambda gradient: found[-1].update({index: gradient.cpu()}))  # type: ignore[no-untyped-call]
+
+        with self.whole(), self._after_each_block(attach), torch.enable_grad():
+            for batch, seed in zip(batches, seeds, strict=True):
+                found.append({})
+                output, gradient = random_gradient(self._forward(batch.inputs), seed)
+                output.backward(gradient)  # type: ignore[no-untyped-call]
         return found
-
-    def _skip_blocks(self, batch: Batch, last: Tensor | None) -> Tensor:
-        """Note each block's arguments. Give their input, or the logits if they had made `last`."""
-
-        def stand_in(form: Form, *args: Any, **kwargs: Any) -> Any:
-            hidden, batch.calls[len(batch.calls)] = Call.of(args, kwargs)
-            if len(batch.calls) == len(self.blocks):
-                if last is None:
-                    raise StopForward(hidden)
-                hidden = last
-            return patching.in_form_of(form, hidden)
-
-        pairs = zip(self.blocks, self._forms, strict=True)
-        with entered(replaced(block, partial(stand_in, form)) for block, form in pairs):
-            try:
-                ids = batch.inputs["input_ids"].to(self.device)
-                return first_tensor(self.model(input_ids=ids, use_cache=False).logits)
-            except StopForward as stop:
-                return first_tensor(stop.args)
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -339,19 +349,6 @@ def autocast(device: torch.device) -> torch.autocast:
     """Casts are not cached, because weights change between the passes."""
     enabled = fast_dtype(device) == torch.bfloat16
     return torch.autocast(device.type, torch.bfloat16, enabled, cache_enabled=False)
-
-
-def known_class(config: Mapping[str, Any], trusted: Path | None, purpose: str) -> Any:
-    if (cls := model_class(config, trusted)) is None:
-        raise QuantkitError(
-            f"{purpose} runs the model, and this source names no class that transformers ships; "
-            + ("pass --trust-remote-code" if "auto_map" in config else "leave that option out")
-        )
-    return cls
-
-
-def is_causal(model: Any) -> bool:
-    return bool(model.can_generate() and not model.config.is_encoder_decoder)
 
 
 def reaching(batches: Sequence[Batch], index: int) -> list[int]:

@@ -10,7 +10,7 @@ from PIL import Image
 import quantkit
 from quantkit import QuantkitError
 from quantkit.calibration import block
-from quantkit.running.blockwise import BlockModel
+from quantkit.running.runner import BlockRunner
 from tests import zoo
 from tests.language import add_tokenizer, dense_copy, write_text
 
@@ -111,7 +111,7 @@ def test_a_model_too_large_to_hold_gives_the_same_weights(tmp_path, monkeypatch)
     _, source = saved(tmp_path, "BertForMaskedLM")
     options = dict(method="gptq", calibration=text(tmp_path, source)[0], device="cpu")
     quantkit.quantize_checkpoint(source, tmp_path / "held", **options)
-    monkeypatch.setattr(BlockModel, "_blocks_that_fit", lambda *_: 0)
+    monkeypatch.setattr(BlockRunner, "_blocks_that_fit", lambda *_: 0)
     quantkit.quantize_checkpoint(source, tmp_path / "streamed", **options)
     held, streamed = (next((tmp_path / n).glob("*.safetensors")) for n in ("held", "streamed"))
     assert held.read_bytes() == streamed.read_bytes()

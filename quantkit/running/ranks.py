@@ -7,23 +7,22 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from quantkit.checkpoint.manifest import Entry
 from quantkit.errors import QuantkitError
 
-_PATIENCE = timedelta(days=7)  # ranks meet only at the ends, and a dead one is noticed at once
-
-
-class RankLostError(ConnectionError):
-    """Another process stopped. Like a full disk, this leaves the work fit to resume."""
+T = TypeVar("T")
+_PATIENCE = timedelta(days=7)  # ranks may meet only at the ends, and a dead one is noticed at once
 
 
 @dataclass(frozen=True)
-class Team:
-    """Rank 0 leads: it holds the lock, and finishes and publishes the checkpoint."""
+class Ranks:
+    """Every rank makes the same calls, in the same order. Rank 0 holds the lock, and publishes."""
 
     rank: int = 0
     size: int = 1
@@ -47,18 +46,38 @@ class Team:
                 mine.add(entry.name)
         return [entry for entry in entries if entry.name in mine]
 
-    def meet(self, message: str = "") -> list[str]:
-        """Wait for every rank, and return what each said."""
-        messages = [message] * self.size
+    def mine(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.size]
+
+    def add_up(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            try:
-                dist.all_gather_object(messages, message)
-            except RuntimeError:
-                raise RankLostError("another rank stopped, and its own message says why") from None
-        return messages
+            with _lost_rank_named():
+                dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Wait for every rank, and return each one's value. Tensors in it must be on the CPU."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with _lost_rank_named():
+                dist.all_gather_object(values, value)
+        return values
+
+    def merge(self, mine: Sequence[T]) -> list[T]:
+        """The inverse of `mine`."""
+        shares = self.gather(mine)
+        return [shares[n % self.size][n // self.size] for n in range(sum(map(len, shares)))]
 
 
-TEAM: ContextVar[Team | None] = ContextVar("team", default=None)
+@contextmanager
+def _lost_rank_named() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError:  # like a full disk, this leaves the work fit to resume
+        raise ConnectionError("another rank stopped, and its own message says why") from None
+
+
+RANKS = ContextVar("ranks", default=Ranks())  # noqa: B039 - it is frozen
 
 
 @contextmanager
@@ -74,9 +93,9 @@ def joined() -> Iterator[None]:
             f"the ranks could not meet ({error}); start them with torchrun"
         ) from None
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    token = TEAM.set(Team(dist.get_rank(), dist.get_world_size(), local_rank))
+    token = RANKS.set(Ranks(dist.get_rank(), dist.get_world_size(), local_rank))
     try:
         yield
     finally:
-        TEAM.reset(token)
+        RANKS.reset(token)
         dist.destroy_process_group()

@@ -1,0 +1,125 @@
+"""A quantization's options. They are checked here, as an object is made, and nowhere else."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from decimal import Decimal
+from functools import cached_property
+
+import torch
+
+from quantkit.checkpoint.files import Location, as_path
+from quantkit.devices import choose_device, choose_dtype
+from quantkit.errors import QuantkitError
+from quantkit.methods.rounding import CALIBRATED, check_method
+from quantkit.scheme import Scheme
+
+_CALIBRATION_TOKENS = range(512, (1 << 24) + 1)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What becomes of the weights, wherever they are.
+
+    `overrides` maps glob patterns to a scheme or to "dense", and `dtype` is that of the scales.
+    """
+
+    bits: int = 4
+    group_size: int | None = None
+    method: str = "rtn"
+    zero_point: bool = False
+    _: KW_ONLY
+    embeddings: int | None = None
+    overrides: Mapping[str, str] | None = None
+    dtype: torch.dtype | str | None = None
+
+    def __post_init__(self) -> None:
+        choose_dtype(self.dtype)
+        for scheme in filter(
+            None, (self.scheme, self.table_scheme, *self.override_schemes.values())
+        ):
+            check_method("rtn" if self.method == CALIBRATED else self.method, scheme)
+
+    def require_plain_rounding(self) -> None:
+        """For weights that are not in a checkpoint, which calibration needs."""
+        check_method(self.method, self.scheme)
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        return Scheme.of(self.bits, self.group_size, self.zero_point)
+
+    @cached_property
+    def table_scheme(self) -> Scheme | None:
+        """That of embeddings and heads."""
+        if self.embeddings is None:
+            return None
+        try:
+            return Scheme.of(self.embeddings, self.group_size, self.zero_point)
+        except QuantkitError as error:
+            raise QuantkitError(f"for the embeddings, {error}") from None
+
+    @cached_property
+    def override_schemes(self) -> dict[str, Scheme | None]:
+        """None means dense."""
+        overrides = (self.overrides or {}).items()
+        return {glob: None if name == "dense" else Scheme.parse(name) for glob, name in overrides}
+
+    @property
+    def scale_dtype(self) -> torch.dtype | None:
+        return choose_dtype(self.dtype)
+
+
+@dataclass(frozen=True)
+class _Places:
+    source: Location
+    output: Location
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Recipe, _Places):
+    """The arguments of `quantize_checkpoint` and of the command: two places, a recipe, these."""
+
+    calibration: Location | None = None
+    calibration_tokens: int | None = None
+    target_size: int | str | None = None
+    adapter: Location | None = None
+    revision: str | None = None
+    subfolder: str | None = None
+    include: Sequence[str] | None = None
+    device: torch.device | str | None = None
+    dry_run: bool = False
+    overwrite: bool = False
+    trust_remote_code: bool = False
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choose_device(self.device)
+        data, tokens = self.calibration, self.calibration_tokens
+        calibrates = self.budget_bytes is not None or self.method == CALIBRATED
+        if (data is not None or tokens is not None) and not calibrates:
+            raise QuantkitError(
+                f"{self.method} uses no calibration text; pass --method gptq, or drop it"
+            )
+        if data is not None and not (as_path(data).is_file() or as_path(data).is_dir()):
+            raise QuantkitError(
+                f"there is no calibration file {str(data)!r}; name a file or a folder"
+            )
+        if tokens is not None and (type(tokens) is not int or tokens not in _CALIBRATION_TOKENS):
+            first, last = _CALIBRATION_TOKENS[0], _CALIBRATION_TOKENS[-1]
+            raise QuantkitError(
+                f"--calibration-tokens must be from {first} to {last}, not {tokens!r}"
+            )
+
+    @property
+    def budget_bytes(self) -> int | None:
+        return None if self.target_size is None else parse_size(self.target_size)
+
+
+def parse_size(size: int | str) -> int:
+    pattern = r"([0-9]{1,18}(?:\.[0-9]{1,18})?)\s*(?:([kmgt])(i?))?b?"
+    match = re.fullmatch(pattern, str(size).strip().lower())
+    if not match or ("." in match[1] and not match[2]):
+        raise QuantkitError(f"write the target size like 4.5GB, 900MiB or 120000000, not {size!r}")
+    number, prefix, binary = match.groups()
+    return int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

@@ -1,0 +1,47 @@
+"""A checkpoint and a source in one form: dense tensors that plain transformers can run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from quantkit.checkpoint.reader import Checkpoint
+from quantkit.errors import QuantkitError
+from quantkit.models.opening import SourceModel
+from quantkit.models.skeleton import Skeleton
+
+
+@dataclass(frozen=True)
+class Weights:
+    """`read` gives a tensor by its key. `purpose` says, in errors, what needs to run the model."""
+
+    folder: Path
+    skeleton: Skeleton
+    shapes: dict[str, tuple[int, ...]]
+    read: Callable[[str], Tensor]
+    purpose: str
+
+    @classmethod
+    def of_source(cls, source: SourceModel, purpose: str) -> Self:
+        if source.skeleton is None:
+            remedy = "pass --trust-remote-code" if "auto_map" in source.config else "leave it out"
+            raise QuantkitError(
+                f"{purpose} runs the model, and this source names no class that transformers "
+                f"ships; {remedy}"
+            )
+        tensors = source.tensors
+        return cls(
+            source.path, source.skeleton, source.shapes, lambda n: tensors[n].whole(), purpose
+        )
+
+    @classmethod
+    def of_checkpoint(
+        cls, checkpoint: Checkpoint, skeleton: Skeleton, device: torch.device, purpose: str
+    ) -> Self:
+        read = partial(checkpoint.dequantized, device=device)
+        shapes = {name: entry.source.shape for name, entry in checkpoint.entries.items()}
+        return cls(checkpoint.folder, skeleton, shapes, read, purpose)

@@ -1,0 +1,318 @@
+"""Run every check on a checkpoint, and give the verdict."""
+
+import math
+import re
+import shlex
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantkit.checkpoint.files import CONFIG, Location, as_path
+from quantkit.checkpoint.manifest import IMPORTED, is_packed
+from quantkit.checkpoint.progress import progress_bar
+from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.sources.hub import is_local, locate
+from quantkit.checkpoint.sources.source import open_source, plain_config
+from quantkit.checkpoint.summary import summarize
+from quantkit.checkpoint.tensor_file import same_bytes
+from quantkit.checkpoint.writer import describe
+from quantkit.devices import choose_device
+from quantkit.errors import QuantkitError
+from quantkit.hf.loading import load
+from quantkit.models.loadable import check_loadable
+from quantkit.models.opening import SourceModel, as_model
+from quantkit.models.skeleton import Skeleton
+from quantkit.ops.linear import fp8
+from quantkit.ops.linear.fp8 import check_compute
+from quantkit.running.weights import Weights
+from quantkit.verification.comparison import TensorError, compare_packed
+from quantkit.verification.folder import side_file_faults, source_faults
+from quantkit.verification.kernels import kernel_faults
+from quantkit.verification.language import LanguageCheck
+from quantkit.verification.layout import layout_faults
+from quantkit.verification.outputs import OutputCheck
+from quantkit.verification.page import render_page
+from quantkit.verification.quality import GRADES, Quality
+from quantkit.verification.report import Report
+from quantkit.verification.running import fits
+from quantkit.weight import QuantizedWeight
+
+_PURPOSE = "measuring quality"
+# Masks and tables that older files hold, and that models now make for themselves.
+_REBUILT = re.compile(r"\.(masked_bias|position_ids|inv_freq|causal_mask|(attn|attention)\.bias)$")
+
+
+def verify(
+    checkpoint: Location,
+    against: Location | None = None,
+    *,
+    text: Location | None = None,
+    quality: bool = False,
+    inputs: Location | None = None,
+    max_kl: float | None = None,
+    report: Location | None = None,
+    adapter: Location | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    compute: str | None = None,
+    device: torch.device | str | None = None,
+    progress: bool = False,
+) -> Report:
+    """Check completeness and checksums; with a source, every value; on a GPU, the kernels too.
+
+    `quality` measures and grades the loss, on `text` or `inputs` if given, and a KL from the source
+    above `max_kl` is a fault. `report` names an HTML page to write. `adapter`, `revision` and
+    `subfolder` are those that `quantize` got; without a source, the last two are the checkpoint's.
+    With `compute`, the loss includes that of `load`'s option.
+
+    A damaged checkpoint gives a report whose `ok` is false. Only unusable arguments raise.
+    """
+    file, folder, page = (None if p is None else as_path(p) for p in (text, inputs, report))
+    _check_options(against, adapter, file, quality, folder, max_kl, page)
+    place, measures = choose_device(device), bool(quality or file or folder)
+    check_compute(compute)
+    if compute and not measures:
+        raise QuantkitError("--compute changes only the quality; add --quality, --text or --inputs")
+    of_source = against is not None and (not is_local(against) or is_local(checkpoint))
+    opened = Checkpoint(
+        locate(checkpoint, None if of_source else revision, subfolder if against is None else None)
+    )
+    run = _Verification(opened, place, compute, progress)
+    if against is not None:
+        source = open_source(against, revision if of_source else None, subfolder)
+        run.compare_with(as_model(source, adapter, keep=opened.entries), measures)
+    else:
+        run.unchecked.append("the weights against the original's: pass --against")
+    scoring = run.prepare_scoring(file, folder) if measures and run.can_run else None
+    errors = run.check_tensors()
+    measured = run.measure(scoring) if scoring and run.can_run else None
+    if measured and scoring and page and errors:
+        shares = scoring.loss_shares(progress)
+        total = sum(shares.get(error.name, 0) for error in errors)
+        if total > 0:
+            errors = [replace(e, loss_share=shares.get(e.name, 0) / total) for e in errors]
+    if not measured:
+        why = "the checkpoint is too damaged" if measures else "pass --against and --quality"
+        run.unchecked.append(f"the model's quality, and that it runs: {why}")
+    elif max_kl is not None and measured.kl is None:
+        raise QuantkitError("this model predicts no choices, so it has no KL; leave out --max-kl")
+    elif max_kl is not None and measured.kl is not None and measured.kl > max_kl:
+        run.faults.append(f"the KL divergence is {measured.kl:.4g}, above the limit of {max_kl:g}")
+    grade = measured.grade() if measured else None
+    advice = None
+    if grade in GRADES[2:] and scoring:
+        flags = {"--adapter": adapter, "--revision": revision, "--subfolder": subfolder}
+        given = [str(word) for flag in flags.items() if flag[1] for word in flag]
+        options = _better_options(opened, scoring.writes_own_text)
+        advice = shlex.join(["quantkit", "quantize", str(against), "OUTPUT", *given, *options])
+    result = Report(
+        path=str(opened.folder),
+        ok=not run.faults,
+        checks=run.checks,
+        faults=run.faults,
+        tensors=errors,
+        quality=measured,
+        grade=grade,
+        advice=advice,
+        unchecked=run.unchecked,
+        notes=run.notes,
+    )
+    if page:
+        summary = summarize(opened.folder, list(opened.entries.values()))
+        page.write_text(render_page(result, summary), encoding="utf-8")
+    return result
+
+
+class _Verification:
+    """What has been found so far. Making one checks all but the tensors' bytes."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, compute: str | None, progress: bool
+    ) -> None:
+        self.checkpoint, self.device, self.progress = checkpoint, device, progress
+        self.compute = compute
+        self.source: SourceModel | None = None
+        self.checks, self.unchecked = ["completeness", "checksums"], list[str]()
+        faults, self.notes = side_file_faults(checkpoint)
+        self.faults = checkpoint.faults + faults
+        self._skeleton: Skeleton | None = None
+        self._config: dict[str, Any] | None = None
+        if not checkpoint.faults:
+            self._check_loading()
+        self.can_run = not self.faults
+
+    def _check_loading(self) -> None:
+        try:
+            self._config = self.checkpoint.config()
+            self._skeleton = Skeleton.of(plain_config(self._config))
+            if self._skeleton:
+                self.checks.append("loading")
+                check_loadable(self._skeleton, self.checkpoint.entries)
+                return
+            self.unchecked.append(f"that it loads: {CONFIG} names no class that transformers ships")
+        except QuantkitError as error:
+            if not any(fault.startswith(CONFIG) for fault in self.faults):
+                self.faults.append(f"load would refuse it: {error}")
+
+    def compare_with(self, source: SourceModel, measures: bool) -> None:
+        checkpoint, self.source = self.checkpoint, source
+        if any(e.packing and e.packing.method == IMPORTED for e in checkpoint.entries.values()):
+            # Other tools rescale and cast weights, as AWQ does, so only their predictions compare.
+            if not measures:
+                raise QuantkitError(
+                    f"{checkpoint.folder} was quantized by another tool, so no bound holds for its "
+                    "weights; add --text FILE or --quality to compare the two models' predictions"
+                )
+            self.unchecked.append("each weight against the original's: another tool rounded them")
+            return
+        self.checks.append("source")
+        faults = _unmatched_tensors(checkpoint, source)
+        self.can_run &= not faults
+        self.faults += faults
+        if self._config is not None:
+            if self._config.get("quantization_config", {}).get("merged") and not source.is_merged:
+                raise QuantkitError(
+                    f"an adapter was merged into {checkpoint.folder}; name it with --adapter"
+                )
+            faults, unchecked = source_faults(checkpoint, self._skeleton, source)
+            self.faults += faults
+            self.unchecked += unchecked
+
+    def prepare_scoring(
+        self, text: Path | None, inputs: Path | None
+    ) -> LanguageCheck | OutputCheck:
+        if (skeleton := self._skeleton) is None:
+            raise QuantkitError(
+                f"{_PURPOSE} needs a model class that transformers ships, and "
+                f"{self.checkpoint.folder} names none; leave that option out"
+            )
+        ours = Weights.of_checkpoint(self.checkpoint, skeleton, self.device, _PURPOSE)
+        original = Weights.of_source(self.source, _PURPOSE) if self.source else None
+        packed = filter(is_packed, self.checkpoint.entries.values() if self.compute else ())
+        in_fp8 = {entry.name for entry in packed if fp8.takes(entry.packing.scheme)}
+        if self.compute:
+            self.notes.append(f"The inputs of {len(in_fp8)} weights were rounded to fp8.")
+        if skeleton.is_causal and not inputs:
+            return LanguageCheck(ours, original, in_fp8, text, self.device)
+        if not original:
+            raise QuantkitError(
+                f"{skeleton.name} is no causal language model, so it has no perplexity; "
+                "pass --against to compare its outputs with the original's"
+            )
+        return OutputCheck(ours, original, in_fp8, inputs or text, self.device)
+
+    def check_tensors(self) -> list[TensorError]:
+        checkpoint, errors = self.checkpoint, []
+        originals = self.source.tensors if self.source and "source" in self.checks else {}
+        if self.device.type == "cuda":
+            self.checks.append("kernels")
+        else:
+            self.unchecked.append("the GPU kernels: this ran on a CPU")
+        with progress_bar("Verifying", checkpoint.entries.values(), self.progress) as bar:
+            for name, entry in checkpoint.entries.items():
+                damage = checkpoint.checksum_faults(entry)
+                self.faults += damage
+                self.can_run &= not damage
+                if (original := originals.get(name)) and original.spec == entry.source:
+                    if is_packed(entry):
+                        error, faults = compare_packed(checkpoint, entry, original, self.device)
+                        errors.append(error)
+                        self.faults += faults
+                    elif not same_bytes(checkpoint.stored[name], original):
+                        self.faults.append(f"{name} is dense, but differs from its source")
+                if is_packed(entry) and not damage:
+                    self.faults += layout_faults(checkpoint, entry)
+                    if "kernels" in self.checks:
+                        weight = checkpoint[name]
+                        assert isinstance(weight, QuantizedWeight)
+                        self.faults += kernel_faults(name, weight.to(self.device), self.compute)
+                bar.update(entry.source.nbytes)
+        return sorted(errors, key=_worst_first)
+
+    def measure(self, scoring: LanguageCheck | OutputCheck) -> Quality | None:
+        try:
+            quality = scoring.measure(self.progress)
+        except QuantkitError as error:
+            if not self.faults:
+                raise
+            self.faults.append(f"the model could not be scored: {error}")
+            return None
+        self.checks.append("quality")
+        if not fits(sum(entry.nbytes for entry in self.checkpoint.entries.values()), self.device):
+            self.unchecked.append(f"that the loaded model runs: it does not fit on {self.device}")
+            return quality
+        try:
+            self.faults += scoring.running_faults(
+                partial(load, self.checkpoint.folder, self.device)
+            )
+        except torch.OutOfMemoryError:
+            self.unchecked.append(f"that the loaded model runs: {self.device} ran out of memory")
+            return quality
+        except Exception as error:  # whatever it is, the user would meet it too
+            self.faults.append(f"the loaded model does not run: {error!r}")
+        self.checks.append("running")
+        return quality
+
+
+def _check_options(
+    against: Location | None,
+    adapter: Location | None,
+    text: Path | None,
+    quality: bool,
+    inputs: Path | None,
+    max_kl: float | None,
+    page: Path | None,
+) -> None:
+    if max_kl is not None and (against is None or not (text or quality or inputs)):
+        raise QuantkitError("--max-kl compares two models; pass --against and --text or --quality")
+    if max_kl is not None and not 0 <= max_kl < math.inf:
+        raise QuantkitError(f"--max-kl must be a number from 0 up, such as 0.1, not {max_kl}")
+    for flag, given in {
+        "--quality": quality and not text,
+        "--inputs": inputs,
+        "--adapter": adapter,
+    }.items():
+        if given and against is None:
+            raise QuantkitError(f"{flag} needs the original model; name it with --against")
+    if text and inputs:
+        raise QuantkitError("pass --text or --inputs, not both")
+    if text and not text.is_file():
+        raise QuantkitError(f"there is no text file {str(text)!r}; name a file on disk")
+    if inputs and not inputs.is_dir():
+        raise QuantkitError(f"there is no folder {str(inputs)!r}; name one with the model's inputs")
+    if page and page.suffix.lower() not in (".html", ".htm"):  # a slip must overwrite no weights
+        raise QuantkitError(f"the report is a web page; end its name in .html, not {page.name!r}")
+    if page and (page.is_dir() or not page.parent.is_dir()):
+        raise QuantkitError(f"{page} cannot be written; name a file in a folder that exists")
+
+
+def _unmatched_tensors(checkpoint: Checkpoint, source: SourceModel) -> list[str]:
+    faults = []
+    for name, entry in checkpoint.entries.items():
+        if name not in source.tensors:
+            faults += [f"{name} is not in the source"] * (entry.role != "buffer")
+        elif (spec := source.tensors[name].spec) != entry.source:
+            faults.append(f"{name} was made from {entry.source}, but the source has {spec}")
+    absent = [name for name in source.tensors if name not in checkpoint]
+    absent = [name for name in absent if name not in source.copies]
+    if absent and not checkpoint.faults:  # else these would only repeat that a shard is lost
+        absent = [name for name in absent if not _REBUILT.search(name)]
+        faults += [f"{name} of the source is not in the checkpoint" for name in absent]
+    return faults
+
+
+def _better_options(checkpoint: Checkpoint, writes_own_text: bool) -> list[str]:
+    """The next step up in quality from the options that made it."""
+    made = describe(checkpoint.entries.values())
+    if made.get("bits") == 8:
+        return ["--bits", "8", "--group-size", "32"]
+    if writes_own_text and made.get("method") != "gptq":
+        return ["--method", "gptq", "--group-size", "32" if made.get("group_size") == 32 else "64"]
+    return ["--bits", "8"]
+
+
+def _worst_first(error: TensorError) -> tuple[bool, float]:
+    return error.within_bound, -math.inf if error.relative_error is None else -error.relative_error
