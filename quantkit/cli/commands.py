@@ -21,8 +21,8 @@ from quantkit.cli.arguments import (
     Subfolder,
     keywords,
 )
-from quantkit.cli.convert import convert
 from quantkit.cli.generate import generate
+from quantkit.display import size
 
 app = typer.Typer(
     help="Quantize model weights to int4 or int8, and check the result.",
@@ -174,5 +174,29 @@ def inspect(checkpoint: Checkpoint, as_json: Json = False) -> None:
     show.emit(summary, show.summary_lines(summary, each_tensor=True), as_json)
 
 
-app.command()(convert)
+@app.command()
+def convert(
+    context: Context,
+    source: Annotated[str, Argument(help="A quantized folder, or its Hugging Face id.")],
+    output: Output,
+    to: Annotated[
+        str,
+        Option(
+            help="From one of ours: dense, compressed-tensors for vLLM and SGLang, or gguf. "
+            "From GPTQ, AWQ or compressed-tensors: quantkit."
+        ),
+    ],
+    converter: Annotated[
+        str | None, Option(metavar="PATH", help="For gguf: llama.cpp's convert_hf_to_gguf.py.")
+    ] = None,
+    include: Include = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint in another format."""
+    summary = quantkit.convert(**keywords(context), progress=True)
+    written = f"{summary.path}: {len(summary.tensors)} tensors, {size(summary.stored_bytes)}"
+    show.emit(summary, [written, *summary.notes], as_json)
+
+
 app.command()(generate)

@@ -1,11 +1,9 @@
 """Quantize a checkpoint from disk to disk: plan it, stage it, share the work and publish it."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import update_wrapper
 from pathlib import Path
-from typing import ParamSpec
 
 from quantkit import __version__
 from quantkit.calibration.budget import fit_to_size
@@ -31,24 +29,16 @@ from quantkit.quantization.options import Options
 from quantkit.quantization.plan import check_ties, pinned_names, plan
 from quantkit.quantization.writing import Calibrated, write_entries
 from quantkit.running.ranks import RANKS
-
-Arguments = ParamSpec("Arguments")
-
-
-def _with_arguments_of(make: Callable[Arguments, Options]) -> Callable[Arguments, Summary]:
-    """The public function has the signature of `Options`, so that each option is declared once."""
-
-    def quantize_checkpoint(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Summary:
-        """Quantize a model folder, a weights file or a Hugging Face id into the folder `output`.
-
-        The output appears whole or not at all, and the same call resumes a run that was killed.
-        """
-        return _Quantization(make(*args, **kwargs)).run()
-
-    return update_wrapper(quantize_checkpoint, make, assigned=(), updated=())
+from quantkit.signature import takes
 
 
-quantize_checkpoint = _with_arguments_of(Options)
+@takes(Options)
+def quantize_checkpoint(options: Options) -> Summary:
+    """Quantize a model folder, a weights file or a Hugging Face id into the folder `output`.
+
+    The output appears whole or not at all, and the same call resumes a run that was killed.
+    """
+    return _Quantization(options).run()
 
 
 class _Quantization:

@@ -5,12 +5,11 @@ import re
 import shlex
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from quantkit.checkpoint.files import CONFIG, Location, as_path
+from quantkit.checkpoint.files import CONFIG, as_path
 from quantkit.checkpoint.manifest import IMPORTED, is_packed
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
@@ -26,13 +25,14 @@ from quantkit.models.loadable import check_loadable
 from quantkit.models.opening import SourceModel, as_model
 from quantkit.models.skeleton import Skeleton
 from quantkit.ops.linear import fp8
-from quantkit.ops.linear.fp8 import check_compute
 from quantkit.running.weights import Weights
+from quantkit.signature import takes
 from quantkit.verification.comparison import TensorError, compare_packed
 from quantkit.verification.folder import side_file_faults, source_faults
 from quantkit.verification.kernels import kernel_faults
 from quantkit.verification.language import LanguageCheck
 from quantkit.verification.layout import layout_faults
+from quantkit.verification.options import Options
 from quantkit.verification.outputs import OutputCheck
 from quantkit.verification.page import render_page
 from quantkit.verification.quality import GRADES, Quality
@@ -45,96 +45,55 @@ _PURPOSE = "measuring quality"
 _REBUILT = re.compile(r"\.(masked_bias|position_ids|inv_freq|causal_mask|(attn|attention)\.bias)$")
 
 
-def verify(
-    checkpoint: Location,
-    against: Location | None = None,
-    *,
-    text: Location | None = None,
-    quality: bool = False,
-    inputs: Location | None = None,
-    max_kl: float | None = None,
-    report: Location | None = None,
-    adapter: Location | None = None,
-    revision: str | None = None,
-    subfolder: str | None = None,
-    compute: str | None = None,
-    device: torch.device | str | None = None,
-    progress: bool = False,
-) -> Report:
+@takes(Options)
+def verify(options: Options) -> Report:
     """Check completeness and checksums; with a source, every value; on a GPU, the kernels too.
-
-    `quality` measures and grades the loss, on `text` or `inputs` if given, and a KL from the source
-    above `max_kl` is a fault. `report` names an HTML page to write. `adapter`, `revision` and
-    `subfolder` are those that `quantize` got; without a source, the last two are the checkpoint's.
-    With `compute`, the loss includes that of `load`'s option.
 
     A damaged checkpoint gives a report whose `ok` is false. Only unusable arguments raise.
     """
-    file, folder, page = (None if p is None else as_path(p) for p in (text, inputs, report))
-    _check_options(against, adapter, file, quality, folder, max_kl, page)
-    place, measures = choose_device(device), bool(quality or file or folder)
-    check_compute(compute)
-    if compute and not measures:
-        raise QuantkitError("--compute changes only the quality; add --quality, --text or --inputs")
-    of_source = against is not None and (not is_local(against) or is_local(checkpoint))
-    opened = Checkpoint(
-        locate(checkpoint, None if of_source else revision, subfolder if against is None else None)
-    )
-    run = _Verification(opened, place, compute, progress)
-    if against is not None:
-        source = open_source(against, revision if of_source else None, subfolder)
-        run.compare_with(as_model(source, adapter, keep=opened.entries), measures)
-    else:
-        run.unchecked.append("the weights against the original's: pass --against")
-    scoring = run.prepare_scoring(file, folder) if measures and run.can_run else None
+    run, against, max_kl = _Verification(options), options.against, options.max_kl
+    scoring = run.prepare_scoring() if options.measures and run.can_run else None
     errors = run.check_tensors()
     measured = run.measure(scoring) if scoring and run.can_run else None
-    if measured and scoring and page and errors:
-        shares = scoring.loss_shares(progress)
-        total = sum(shares.get(error.name, 0) for error in errors)
-        if total > 0:
+    if measured and scoring and options.report and errors:
+        shares = scoring.loss_shares(options.progress)
+        if (total := sum(shares.get(error.name, 0) for error in errors)) > 0:
             errors = [replace(e, loss_share=shares.get(e.name, 0) / total) for e in errors]
     if not measured:
-        why = "the checkpoint is too damaged" if measures else "pass --against and --quality"
+        why = (
+            "the checkpoint is too damaged" if options.measures else "pass --against and --quality"
+        )
         run.unchecked.append(f"the model's quality, and that it runs: {why}")
     elif max_kl is not None and measured.kl is None:
         raise QuantkitError("this model predicts no choices, so it has no KL; leave out --max-kl")
     elif max_kl is not None and measured.kl is not None and measured.kl > max_kl:
         run.faults.append(f"the KL divergence is {measured.kl:.4g}, above the limit of {max_kl:g}")
-    grade = measured.grade() if measured else None
-    advice = None
+
+    grade, advice, opened = measured.grade() if measured else None, None, run.checkpoint
     if grade in GRADES[2:] and scoring:
-        flags = {"--adapter": adapter, "--revision": revision, "--subfolder": subfolder}
-        given = [str(word) for flag in flags.items() if flag[1] for word in flag]
-        options = _better_options(opened, scoring.writes_own_text)
-        advice = shlex.join(["quantkit", "quantize", str(against), "OUTPUT", *given, *options])
-    result = Report(
-        path=str(opened.folder),
-        ok=not run.faults,
-        checks=run.checks,
-        faults=run.faults,
-        tensors=errors,
-        quality=measured,
-        grade=grade,
-        advice=advice,
-        unchecked=run.unchecked,
-        notes=run.notes,
-    )
-    if page:
+        given = {flag: vars(options)[flag] for flag in ("adapter", "revision", "subfolder")}
+        words = [
+            word for flag, value in given.items() if value for word in (f"--{flag}", str(value))
+        ]
+        words += _better_options(opened, scoring.writes_own_text)
+        advice = shlex.join(["quantkit", "quantize", str(against), "OUTPUT", *words])
+    found = run.checks, run.faults, errors, measured, grade, advice, run.unchecked, run.notes
+    report = Report(str(opened.folder), not run.faults, *found)
+    if options.report:
         summary = summarize(opened.folder, list(opened.entries.values()))
-        page.write_text(render_page(result, summary), encoding="utf-8")
-    return result
+        as_path(options.report).write_text(render_page(report, summary), encoding="utf-8")
+    return report
 
 
 class _Verification:
     """What has been found so far. Making one checks all but the tensors' bytes."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, compute: str | None, progress: bool
-    ) -> None:
-        self.checkpoint, self.device, self.progress = checkpoint, device, progress
-        self.compute = compute
-        self.source: SourceModel | None = None
+    def __init__(self, options: Options) -> None:
+        self.options, self.device, against = options, choose_device(options.device), options.against
+        of_source = against is not None and (not is_local(against) or is_local(options.checkpoint))
+        revision, subfolder = options.revision, options.subfolder
+        ours = None if of_source else revision, subfolder if against is None else None
+        self.checkpoint = checkpoint = Checkpoint(locate(options.checkpoint, *ours))
         self.checks, self.unchecked = ["completeness", "checksums"], list[str]()
         faults, self.notes = side_file_faults(checkpoint)
         self.faults = checkpoint.faults + faults
@@ -143,6 +102,12 @@ class _Verification:
         if not checkpoint.faults:
             self._check_loading()
         self.can_run = not self.faults
+        self.source: SourceModel | None = None
+        if against is None:
+            self.unchecked.append("the weights against the original's: pass --against")
+        else:
+            source = open_source(against, revision if of_source else None, subfolder)
+            self._compare_with(as_model(source, options.adapter, keep=checkpoint.entries))
 
     def _check_loading(self) -> None:
         try:
@@ -157,11 +122,11 @@ class _Verification:
             if not any(fault.startswith(CONFIG) for fault in self.faults):
                 self.faults.append(f"load would refuse it: {error}")
 
-    def compare_with(self, source: SourceModel, measures: bool) -> None:
+    def _compare_with(self, source: SourceModel) -> None:
         checkpoint, self.source = self.checkpoint, source
         if any(e.packing and e.packing.method == IMPORTED for e in checkpoint.entries.values()):
             # Other tools rescale and cast weights, as AWQ does, so only their predictions compare.
-            if not measures:
+            if not self.options.measures:
                 raise QuantkitError(
                     f"{checkpoint.folder} was quantized by another tool, so no bound holds for its "
                     "weights; add --text FILE or --quality to compare the two models' predictions"
@@ -181,9 +146,9 @@ class _Verification:
             self.faults += faults
             self.unchecked += unchecked
 
-    def prepare_scoring(
-        self, text: Path | None, inputs: Path | None
-    ) -> LanguageCheck | OutputCheck:
+    def prepare_scoring(self) -> LanguageCheck | OutputCheck:
+        given = self.options.inputs or self.options.text
+        data = as_path(given) if given else None
         if (skeleton := self._skeleton) is None:
             raise QuantkitError(
                 f"{_PURPOSE} needs a model class that transformers ships, and "
@@ -191,18 +156,18 @@ class _Verification:
             )
         ours = Weights.of_checkpoint(self.checkpoint, skeleton, self.device, _PURPOSE)
         original = Weights.of_source(self.source, _PURPOSE) if self.source else None
-        packed = filter(is_packed, self.checkpoint.entries.values() if self.compute else ())
+        packed = filter(is_packed, self.checkpoint.entries.values() if self.options.compute else ())
         in_fp8 = {entry.name for entry in packed if fp8.takes(entry.packing.scheme)}
-        if self.compute:
+        if self.options.compute:
             self.notes.append(f"The inputs of {len(in_fp8)} weights were rounded to fp8.")
-        if skeleton.is_causal and not inputs:
-            return LanguageCheck(ours, original, in_fp8, text, self.device)
+        if skeleton.is_causal and not self.options.inputs:
+            return LanguageCheck(ours, original, in_fp8, data, self.device)
         if not original:
             raise QuantkitError(
                 f"{skeleton.name} is no causal language model, so it has no perplexity; "
                 "pass --against to compare its outputs with the original's"
             )
-        return OutputCheck(ours, original, in_fp8, inputs or text, self.device)
+        return OutputCheck(ours, original, in_fp8, data, self.device)
 
     def check_tensors(self) -> list[TensorError]:
         checkpoint, errors = self.checkpoint, []
@@ -211,7 +176,7 @@ class _Verification:
             self.checks.append("kernels")
         else:
             self.unchecked.append("the GPU kernels: this ran on a CPU")
-        with progress_bar("Verifying", checkpoint.entries.values(), self.progress) as bar:
+        with progress_bar("Verifying", checkpoint.entries.values(), self.options.progress) as bar:
             for name, entry in checkpoint.entries.items():
                 damage = checkpoint.checksum_faults(entry)
                 self.faults += damage
@@ -228,13 +193,15 @@ class _Verification:
                     if "kernels" in self.checks:
                         weight = checkpoint[name]
                         assert isinstance(weight, QuantizedWeight)
-                        self.faults += kernel_faults(name, weight.to(self.device), self.compute)
+                        self.faults += kernel_faults(
+                            name, weight.to(self.device), self.options.compute
+                        )
                 bar.update(entry.source.nbytes)
         return sorted(errors, key=_worst_first)
 
     def measure(self, scoring: LanguageCheck | OutputCheck) -> Quality | None:
         try:
-            quality = scoring.measure(self.progress)
+            quality = scoring.measure(self.options.progress)
         except QuantkitError as error:
             if not self.faults:
                 raise
@@ -257,38 +224,6 @@ class _Verification:
         return quality
 
 
-def _check_options(
-    against: Location | None,
-    adapter: Location | None,
-    text: Path | None,
-    quality: bool,
-    inputs: Path | None,
-    max_kl: float | None,
-    page: Path | None,
-) -> None:
-    if max_kl is not None and (against is None or not (text or quality or inputs)):
-        raise QuantkitError("--max-kl compares two models; pass --against and --text or --quality")
-    if max_kl is not None and not 0 <= max_kl < math.inf:
-        raise QuantkitError(f"--max-kl must be a number from 0 up, such as 0.1, not {max_kl}")
-    for flag, given in {
-        "--quality": quality and not text,
-        "--inputs": inputs,
-        "--adapter": adapter,
-    }.items():
-        if given and against is None:
-            raise QuantkitError(f"{flag} needs the original model; name it with --against")
-    if text and inputs:
-        raise QuantkitError("pass --text or --inputs, not both")
-    if text and not text.is_file():
-        raise QuantkitError(f"there is no text file {str(text)!r}; name a file on disk")
-    if inputs and not inputs.is_dir():
-        raise QuantkitError(f"there is no folder {str(inputs)!r}; name one with the model's inputs")
-    if page and page.suffix.lower() not in (".html", ".htm"):  # a slip must overwrite no weights
-        raise QuantkitError(f"the report is a web page; end its name in .html, not {page.name!r}")
-    if page and (page.is_dir() or not page.parent.is_dir()):
-        raise QuantkitError(f"{page} cannot be written; name a file in a folder that exists")
-
-
 def _unmatched_tensors(checkpoint: Checkpoint, source: SourceModel) -> list[str]:
     faults = []
     for name, entry in checkpoint.entries.items():
@@ -296,11 +231,10 @@ def _unmatched_tensors(checkpoint: Checkpoint, source: SourceModel) -> list[str]
             faults += [f"{name} is not in the source"] * (entry.role != "buffer")
         elif (spec := source.tensors[name].spec) != entry.source:
             faults.append(f"{name} was made from {entry.source}, but the source has {spec}")
-    absent = [name for name in source.tensors if name not in checkpoint]
-    absent = [name for name in absent if name not in source.copies]
-    if absent and not checkpoint.faults:  # else these would only repeat that a shard is lost
-        absent = [name for name in absent if not _REBUILT.search(name)]
-        faults += [f"{name} of the source is not in the checkpoint" for name in absent]
+    if not checkpoint.faults:  # else these would only repeat that a shard is lost
+        absent = (n for n in source.tensors if n not in checkpoint and n not in source.copies)
+        needed = (name for name in absent if not _REBUILT.search(name))
+        faults += [f"{name} of the source is not in the checkpoint" for name in needed]
     return faults
 
 
