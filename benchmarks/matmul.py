@@ -15,7 +15,7 @@ import quantkit
 from benchmarks import peers
 from benchmarks.plot import draw
 from benchmarks.timing import copies_to_rotate, describe_machine, race, relative_error
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 
 # (N, K) of the Q/K/V, output, gate/up and down projections of Llama 3.
 MODELS = {

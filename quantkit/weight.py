@@ -7,25 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantkit import layout, layout_cpu
 from quantkit.errors import QuantkitError
-from quantkit.layout import ceil_div
-from quantkit.scheme import PER_CHANNEL, Scheme
+from quantkit.schemes import Scheme, layout_cpu
+from quantkit.sizes import ceil_div
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_PADDLE_ARCHS = (70, 75, 80, 86, 89, 90, 100)
 
 
 class QuantizedWeight:
-    """An [N, K] matrix, or [E, N, K] experts, whose values are (code - zero) * scale.
+    """An [N, K] matrix, or [E, N, K] experts, whose values `scheme.decode` gives.
 
-    `qweight` is int8 in the layout of `quantkit.layout`, `scales` is [..., N, G], and `zeros` is
-    uint8 of the same shape, or None where every zero point is 2^(bits-1).
+    `qweight` is int8 in the scheme's stored layout, `scales` is [..., N, G], and `zeros` is uint8
+    of the same shape, or None where every zero point is the scheme's midpoint.
 
     `order` is None, except in weights imported with an activation order. There, stored column j is
     input order[j], and only `codes` and `code_pieces` show the columns as they are stored.
 
-    The codes live in `storage`, on a CPU perhaps in the layout of `quantkit.layout_cpu`, so that
+    The codes live in `storage`, on a CPU perhaps in the scheme's `cpu` layout, so that
     there is no second copy. A product replaces a plain tensor by one in that layout. A Parameter,
     which others can see, changes only when its layer asks. A weight that is `borrowed`, such as a
     view of a larger one, never changes its layout.
@@ -51,12 +49,12 @@ class QuantizedWeight:
         self.storage, self.scales, self.zeros, self.order = qweight, scales, zeros, order
         self.shape, self.scheme, self._borrowed = torch.Size(shape), scheme, borrowed
         groups = (*shape[:-1], scheme.groups(shape[-1]))
-        packed_shape = self.stored_shape = layout.packed_shape(shape, scheme.bits)
+        packed_shape = self.stored_shape = scheme.packed_shape(shape)
         if qweight.ndim == layout_cpu.RANK:
-            blocks, *rest = layout_cpu.packed_shape(shape[-2], shape[-1], scheme, qweight.shape[1])
+            blocks, *rest = _cpu_shape(shape[-2], shape[-1], scheme, qweight.shape[1])
             packed_shape = (blocks * math.prod(shape[:-2]), *rest)
         self._check("qweight", qweight, packed_shape, (torch.int8,))
-        self._check("scales", scales, groups, FLOAT_DTYPES)
+        self._check("scales", scales, groups, scheme.scale_dtypes)
         if zeros is not None:
             self._check("zeros", zeros, groups, (torch.uint8,))
         if order is not None:
@@ -81,8 +79,7 @@ class QuantizedWeight:
     def qweight(self) -> Tensor:
         if self.storage.ndim != layout_cpu.RANK:
             return self.storage
-        stored = self._repacked(lambda codes: layout.pack(codes, self.scheme.bits))
-        stored = stored.view(self.stored_shape)
+        stored = self._repacked(self.scheme.pack).view(self.stored_shape)
         if self._is_private:
             self.storage = stored
         return stored
@@ -95,21 +92,27 @@ class QuantizedWeight:
         """The codes as torch's CPU kernels read them, if they are so or may be made so."""
         if self._is_private:
             self.lay_out_for_device()
-        data = self.storage  # a snapshot, since another thread may turn it back
+        data = self.storage  # a snapshot, since another thread may restore the stored layout
         return data if self._suits_this_cpu(data) else None
 
     def lay_out_for_device(self) -> None:
-        if not self.storage.is_cpu or layout_cpu.why_no_kernel(self.scheme):
+        if not self.storage.is_cpu or self.scheme.why_no_cpu_kernel():
             self.restore_layout()
         elif not self._suits_this_cpu(self.storage):
-            self._replace_storage(self._repacked(lambda codes: layout_cpu.pack(codes, self.scheme)))
+            self._replace_storage(self._repacked(self._pack_for_cpu))
 
     def restore_layout(self) -> None:
         if self.storage.ndim == layout_cpu.RANK:
             self._replace_storage(self.qweight)
 
     def _suits_this_cpu(self, data: Tensor) -> bool:
-        return data.ndim == layout_cpu.RANK and data.shape[1] == layout_cpu.block_rows(self.scheme)
+        return data.ndim == layout_cpu.RANK and data.shape[1] == self.scheme.cpu.block_rows()
+
+    def _pack_for_cpu(self, codes: Tensor) -> Tensor:
+        (n, k), scheme = codes.shape, self.scheme
+        padding = 0, -k % layout_cpu.K_MULTIPLE, 0, -n % layout_cpu.ROW_MULTIPLE
+        data = scheme.cpu.pack(F.pad(codes, padding, value=scheme.midpoint)).contiguous()
+        return data.view(torch.int8).view(_cpu_shape(n, k, scheme, scheme.cpu.block_rows()))
 
     def _repacked(self, pack: Callable[[Tensor], Tensor]) -> Tensor:
         matrices = map(self.expert, range(self.shape[0])) if len(self.shape) == 3 else [self]
@@ -142,9 +145,7 @@ class QuantizedWeight:
     ) -> "QuantizedWeight":
         """Pack unsigned uint8 codes [..., N, K]."""
         zeros = None if zeros is None else zeros.contiguous()
-        return cls(
-            layout.pack(codes, scheme.bits), scales.contiguous(), zeros, codes.shape, scheme, order
-        )
+        return cls(scheme.pack(codes), scales.contiguous(), zeros, codes.shape, scheme, order)
 
     def codes(self) -> Tensor:
         """The unsigned codes, uint8 [..., N, K]."""
@@ -154,17 +155,13 @@ class QuantizedWeight:
         """The rows of an [N, K] weight and their codes, a cache's worth at a time."""
         (n, k), data = self.shape, self.storage.detach()
         step = rows_per_piece(k, self.device)
-        r = (
-            data.shape[1]
-            if data.ndim == layout_cpu.RANK
-            else layout.channels_per_line(self.scheme.bits)
-        )
+        r = data.shape[1] if data.ndim == layout_cpu.RANK else self.scheme.channels_per_line
         for start, piece in zip(range(0, n, step), torch.split(data, step // r), strict=True):
             yield slice(start, start + step), _unpack(piece, (min(step, n - start), k), self.scheme)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense weight, in plain torch. `ops.dequantize` gives the same bits from a kernel."""
-        stored = decode(self.codes(), self.scales, self.zeros, self.scheme, dtype or self.dtype)
+        stored = self.scheme.decode(self.codes(), self.scales, self.zeros, dtype or self.dtype)
         return self.by_input(stored)
 
     def by_input(self, stored: Tensor) -> Tensor:
@@ -173,18 +170,16 @@ class QuantizedWeight:
 
     def lookup(self, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Rows `ids` of the dense weight, as an embedding gives them."""
-        bits, k = self.scheme.bits, self.shape[-1]
-        r = layout.channels_per_line(bits)
-        flat = ids.flatten()
+        flat, k, r = ids.flatten(), self.shape[-1], self.scheme.channels_per_line
         scales = self.scales.index_select(0, flat)  # refuses ids outside the table
         zeros = None if self.zeros is None else self.zeros[flat]
         data = self.storage.detach()
         if data.ndim == layout_cpu.RANK:
-            codes = layout_cpu.gather(data, flat, self.scheme)[:, :k]
+            codes = self.scheme.cpu.gather(data, flat)[:, :k]
         else:
-            lines = layout.unpack(data[flat // r], (len(flat) * r, k), bits)
+            lines = self.scheme.unpack(data[flat // r], (len(flat) * r, k))
             codes = lines[torch.arange(len(flat), device=self.device) * r + flat % r]
-        stored = decode(codes, scales, zeros, self.scheme, dtype or self.dtype)
+        stored = self.scheme.decode(codes, scales, zeros, dtype or self.dtype)
         return self.by_input(stored).view(*ids.shape, k)
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
@@ -207,7 +202,7 @@ class QuantizedWeight:
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
         """A view of a range of output channels, which starts on a line."""
-        r = layout.channels_per_line(self.scheme.bits)
+        r = self.scheme.channels_per_line
         if start % r:
             raise QuantkitError(f"a range of rows must start at a multiple of {r}, not {start}")
         scales = self.scales[..., start:stop, :]
@@ -227,7 +222,7 @@ class QuantizedWeight:
         scales = torch.cat([part.scales for part in parts], -2)
         all_zeros = [part.zeros for part in parts if part.zeros is not None]
         zeros = torch.cat(all_zeros, -2) if all_zeros else None
-        if any(part.shape[-2] % layout.channels_per_line(scheme.bits) for part in parts[:-1]):
+        if any(part.shape[-2] % scheme.channels_per_line for part in parts[:-1]):
             codes = torch.cat([part.codes() for part in parts], -2)
             return cls.from_codes(codes, scales, zeros, scheme, order)
         qweight = torch.cat([part.qweight for part in parts], -3)
@@ -241,12 +236,9 @@ class QuantizedWeight:
 
     def to_paddle(self, arch: int = 80) -> tuple[Tensor, Tensor]:
         """Paddle's int8 [N * bits / 8, K] bytes and its [N] or [G, N] scales."""
-        _check_paddle_holds(self.shape, self.scheme, arch)
-        if self.order is not None:
-            raise QuantkitError("Paddle cannot hold a weight with an activation order")
-        data = layout.pack_sm70(self.codes(), self.scheme.bits) if arch == 70 else self.qweight
-        scale = self.scales[:, 0] if self.scheme.group_size == PER_CHANNEL else self.scales.t()
-        return data.reshape(-1, self.shape[1]), scale.contiguous()
+        from quantkit.formats import paddle
+
+        return paddle.write(self, arch)
 
     @classmethod
     def from_paddle(
@@ -258,23 +250,9 @@ class QuantizedWeight:
         arch: int = 80,
     ) -> "QuantizedWeight":
         """Read what Paddle's `weight_quantize` returned for these options."""
-        scheme = Scheme.of(bits, group_size)
-        if qweight.ndim != 2 or qweight.dtype != torch.int8:
-            raise QuantkitError(
-                f"Paddle's qweight is 2-D int8, not {list(qweight.shape)} {qweight.dtype}"
-            )
-        n, k = shape = (qweight.shape[0] * 8 // bits, qweight.shape[1])
-        _check_paddle_holds(shape, scheme, arch)
-        expected = (n,) if scheme.group_size == PER_CHANNEL else (scheme.groups(k), n)
-        if scale.shape != expected:
-            raise QuantkitError(
-                f"{scheme.name} bytes of shape {list(qweight.shape)} need scales {list(expected)}, "
-                f"not {list(scale.shape)}; check bits and group_size"
-            )
-        scales = scale.reshape(-1, n).t().contiguous()
-        if arch == 70:
-            return cls.from_codes(layout.unpack_sm70(qweight, shape, bits), scales, None, scheme)
-        return cls(qweight.reshape(layout.packed_shape(shape, bits)), scales, None, shape, scheme)
+        from quantkit.formats import paddle
+
+        return paddle.read(qweight, scale, Scheme.of(bits, group_size), arch)
 
 
 def rows_per_piece(k: int, device: torch.device) -> int:
@@ -285,32 +263,11 @@ def rows_per_piece(k: int, device: torch.device) -> int:
 
 def _unpack(data: Tensor, shape: Sequence[int], scheme: Scheme) -> Tensor:
     if data.ndim == layout_cpu.RANK:
-        codes = torch.unflatten(layout_cpu.unpack(data, scheme), 0, (*shape[:-2], -1))
+        codes = torch.unflatten(scheme.cpu.unpack(data), 0, (*shape[:-2], -1))
         return codes[..., : shape[-2], : shape[-1]]
-    return layout.unpack(data, shape, scheme.bits)
+    return scheme.unpack(data, shape)
 
 
-def decode(
-    codes: Tensor, scales: Tensor, zeros: Tensor | None, scheme: Scheme, dtype: torch.dtype
-) -> Tensor:
-    """What a weight means: to_dtype(fp32(code - zero) * fp32(scale))."""
-    k = codes.shape[-1]
-    width = scheme.group_width(k)
-    values = (F.pad(codes, (0, -k % width)) if k % width else codes).float()
-    groups = torch.unflatten(values, -1, (scheme.groups(k), width))
-    groups.sub_(scheme.midpoint if zeros is None else zeros.float()[..., None])
-    groups.mul_(scales.float()[..., None])
-    return values[..., :k].to(dtype).contiguous()
-
-
-def _check_paddle_holds(shape: Sequence[int], scheme: Scheme, arch: int) -> None:
-    if arch not in _PADDLE_ARCHS:
-        raise QuantkitError(f"Paddle's arch is one of {_PADDLE_ARCHS}, not {arch!r}")
-    if scheme.zero_point or scheme.group_size == 32:
-        raise QuantkitError(
-            f"Paddle has no zero points and no groups of 32, so it cannot hold {scheme.name}"
-        )
-    if len(shape) != 2 or shape[0] % 16 or shape[1] % 64:
-        raise QuantkitError(
-            f"Paddle needs [N, K] with N a multiple of 16 and K of 64, not {list(shape)}"
-        )
+def _cpu_shape(n: int, k: int, scheme: Scheme, block: int) -> tuple[int, ...]:
+    n, k = n + -n % layout_cpu.ROW_MULTIPLE, k + -k % layout_cpu.K_MULTIPLE
+    return n // block, block, k * scheme.bits // 8, 1, 1

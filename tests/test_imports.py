@@ -34,4 +34,9 @@ def test_a_folder_imports_only_those_below_it(folder):
 
 def test_plain_data_imports_no_folder():
     modules = [path for path in PACKAGE.glob("*.py") if not path.name.startswith("_")]
-    assert not imports(modules) & set(TOP_DOWN)
+    weight = PACKAGE / "weight.py"
+    assert not imports(set(modules) - {weight}) & set(TOP_DOWN)
+    # The one upward import: the public methods `to_paddle` and `from_paddle` make it when called.
+    assert imports([weight]) & set(TOP_DOWN) == {"schemes", "formats"}
+    upward = re.findall(r".*quantkit\.formats.*", weight.read_text(encoding="utf-8"))
+    assert upward == ["        from quantkit.formats import paddle"] * 2

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from quantkit.errors import QuantkitError
 from quantkit.methods.quantize import quantize
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 from quantkit.weight import QuantizedWeight
 
 PADDLE = load_file(Path(__file__).parent / "data" / "paddle_public.safetensors")
@@ -62,6 +62,6 @@ def test_views_and_joins_keep_the_values(bits):
 def test_parts_that_disagree_are_refused():
     w = quantize(torch.randn(8, 256))
     with pytest.raises(QuantkitError, match=r"scales .* must be \[8, 4\]"):
-        QuantizedWeight(w.qweight, w.scales, None, w.shape, Scheme(4, 64))
+        QuantizedWeight(w.qweight, w.scales, None, w.shape, Scheme.of(4, 64))
     with pytest.raises(QuantkitError, match="needs zero points"):
-        QuantizedWeight(w.qweight, w.scales, None, w.shape, Scheme(4, 128, True))
+        QuantizedWeight(w.qweight, w.scales, None, w.shape, Scheme.of(4, 128, True))

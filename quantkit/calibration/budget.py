@@ -18,13 +18,13 @@ from quantkit.checkpoint.sources.source import Source
 from quantkit.checkpoint.staging import scratch_folder
 from quantkit.checkpoint.writer import ShardWriter, split_into_shards, write_index
 from quantkit.errors import QuantkitError
-from quantkit.layout import ceil_div
 from quantkit.methods.gptq import round_plainly
 from quantkit.methods.rounding import CALIBRATED
 from quantkit.models.joined import joined_name
 from quantkit.models.opening import SourceModel
 from quantkit.running.weights import Weights
-from quantkit.scheme import GROUP_SIZES, Scheme
+from quantkit.schemes import GROUP_SIZES, Scheme
+from quantkit.sizes import ceil_div
 from quantkit.weight import rows_per_piece
 
 Sizes = Sequence[Sequence[int]]  # of each unit, under each of its options
@@ -147,7 +147,7 @@ def _choices(unit: Sequence[Entry], pinned: set[str]) -> list[list[Entry]]:
 
     now = {entry.name: entry.packing.scheme for entry in unit if entry.packing}
     schemes = [scheme for name, scheme in now.items() if name in pinned][:1] or [
-        Scheme(bits, group_size, now[unit[0].name].zero_point)
+        Scheme.of(bits, group_size, now[unit[0].name].zero_point)
         for bits in (4, 8)
         for group_size in GROUP_SIZES
     ]

@@ -16,12 +16,12 @@ from quantkit.calibration import sampling, text
 from quantkit.calibration.inputs import read_inputs
 from quantkit.calibration.options import Calibration
 from quantkit.errors import QuantkitError
-from quantkit.layout import ceil_div
 from quantkit.running import forward
 from quantkit.running.causal import CausalRunner
 from quantkit.running.forward import Inputs
 from quantkit.running.runner import BlockRunner, UnfitError
 from quantkit.running.weights import Weights
+from quantkit.sizes import ceil_div
 
 T = TypeVar("T")
 Remember = Callable[[Callable[[], Tensor]], Tensor]

@@ -18,10 +18,10 @@ from tqdm import tqdm
 from quantkit.calibration import scratch
 from quantkit.calibration.dataflow import owner_of
 from quantkit.calibration.options import Calibration
-from quantkit.layout import ceil_div
 from quantkit.running.forward import Inputs
 from quantkit.running.patching import entered
 from quantkit.running.runner import BlockRunner, autocast, fast_dtype
+from quantkit.sizes import ceil_div
 
 FIRST_POSITIONS = 8  # where attention sinks and class tokens lie
 _BAND = 1024  # channels whose gradients are correlated with each other; memory grows with it

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from quantkit.checkpoint.tensor_file import StoredTensor
+from quantkit.schemes import FORMATS, Scheme
 from quantkit.weight import rows_per_piece
 
 _NARROW_ROW = 128  # a shorter one is padded to a line or a group
 _WIDE_ROW = 1 << 15  # past this, even the fewest rows of a piece are too many
+_WHOLE_LINES = math.lcm(*(Scheme.parse(name).channels_per_line for name in FORMATS))  # in channels
 
 
 class Block(NamedTuple):
@@ -27,7 +29,7 @@ def blocks(shape: Sequence[int], transposed: bool, device: torch.device) -> Iter
     *experts, n, k = shape
     step = rows_per_piece(max(k, _NARROW_ROW), device)
     if k > _WIDE_ROW:
-        step = max(4, step * _WIDE_ROW // k // 4 * 4)  # a line holds up to four channels
+        step = max(1, step * _WIDE_ROW // k // _WHOLE_LINES) * _WHOLE_LINES
     elif transposed and device.type == "cpu":  # a band of columns costs K reads, however narrow
         step *= 8
     for expert in range(math.prod(experts)):

@@ -15,8 +15,7 @@ from torch import Tensor
 from quantkit.checkpoint import tensor_file
 from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorSpec, as_bytes, parse_spec
 from quantkit.errors import QuantkitError
-from quantkit.layout import packed_shape
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 FORMAT_NAME = "quantkit"
@@ -80,7 +79,7 @@ class Entry:
         scheme, shape = self.packing.scheme, self.shape
         groups = (*shape[:-1], scheme.groups(shape[-1]))
         parts = {
-            CODES: TensorSpec(torch.int8, packed_shape(shape, scheme.bits)),
+            CODES: TensorSpec(torch.int8, scheme.packed_shape(shape)),
             SCALE: TensorSpec(self.packing.scale_dtype, groups),
         }
         if scheme.zero_point:
@@ -210,7 +209,7 @@ def _decode_entry(name: str, fields: dict[str, Any], path: Path) -> Entry:
             _typed(fields, "transposed", bool),
             ORDER in checksums,
         )
-        if not can_pack(spec) or packing.scale_dtype not in FLOAT_DTYPES:
+        if not can_pack(spec) or packing.scale_dtype not in packing.scheme.scale_dtypes:
             raise QuantkitError(f"{spec} with {fields['scale_dtype']} scales cannot be packed")
         spec = TensorSpec(spec.dtype, transposed_shape(spec.shape, packing.transposed))
         entry = Entry(name, spec, role, packing, "", checksums, _typed(fields, "record", dict))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantkit import layout
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.blocks import Block
 from quantkit.checkpoint.files import (
@@ -142,24 +141,19 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
     ) -> QuantizedWeight:
         """Some channels, unchecked: call `checksum_faults` first. `inputs` start with a group."""
         scheme, (n, k) = entry.packing.scheme, entry.shape[-2:]
-        inputs, r = inputs or range(k), layout.channels_per_line(scheme.bits)
+        inputs = inputs or range(k)
         shape, parts = (block.stop - block.start, len(inputs)), {}
         for suffix, spec in entry.parts.items():
             stored = self.stored[entry.name + suffix]
             if suffix == ORDER:
                 parts[suffix] = stored.whole()
             elif suffix == CODES:
-                rows, lines, width = layout.packed_shape(shape, scheme.bits)
-                row, stride = (
-                    block.expert * spec.shape[-3] + block.start // r,
-                    spec.shape[-2] * width,
-                )
-                first = (
-                    row * stride + layout.packed_shape((1, inputs.start), scheme.bits)[1] * width
-                )
-                parts[suffix] = stored.read(first, lines * width, rows, stride).view(
-                    rows, lines, -1
-                )
+                rows, lines, width = scheme.packed_shape(shape)
+                row, line, _ = scheme.packed_shape((block.start, inputs.start))
+                stride = spec.shape[-2] * width
+                first = (block.expert * spec.shape[-3] + row) * stride + line * width
+                data = stored.read(first, lines * width, rows, stride)
+                parts[suffix] = data.view(rows, lines, width)
             else:
                 groups = spec.shape[-1]
                 first = (block.expert * n + block.start) * groups

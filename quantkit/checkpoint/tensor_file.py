@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.layout import ceil_div
+from quantkit.sizes import ceil_div
 
 MAX_JSON_BYTES = 200_000_000  # room for an index of MAX_TENSORS
 MAX_TENSORS = 1_000_000  # a trillion-parameter model in FP8 has some 140,000

@@ -9,12 +9,11 @@ from torch import Tensor
 from quantkit.checkpoint.blocks import Block, read_block
 from quantkit.checkpoint.manifest import CODES, PackedEntry, split_parts
 from quantkit.checkpoint.tensor_file import StoredTensor
-from quantkit.layout import channels_per_line
-from quantkit.scheme import PER_CHANNEL
+from quantkit.schemes import PER_CHANNEL
+from quantkit.schemes.layout import LINE_INPUTS
 from quantkit.weight import QuantizedWeight
 
 SLAB = 1 << 19  # inputs: whole lines, and whole groups of any size
-_LINE = 64
 
 
 def is_wide(entry: PackedEntry) -> bool:
@@ -39,8 +38,8 @@ def read_slabs(
         yield from ((inputs, 0, read(inputs)) for inputs in slabs)
         return
     ends = _ends(torch.cat([_ends(read(inputs)) for inputs in slabs], 1))
-    front = F.pad(ends, (0, _LINE - 2))
-    yield from ((inputs, _LINE, torch.cat([front, read(inputs)], 1)) for inputs in slabs)
+    front = F.pad(ends, (0, LINE_INPUTS - 2))
+    yield from ((inputs, LINE_INPUTS, torch.cat([front, read(inputs)], 1)) for inputs in slabs)
 
 
 def _ends(rows: Tensor) -> Tensor:
@@ -55,12 +54,12 @@ def round_in_slabs(
     round_weight: Callable[[Tensor], QuantizedWeight],
 ) -> Iterator[dict[str, Tensor]]:
     """Consecutive pieces of the block's stored tensors, with the bytes that whole rows give."""
-    step = channels_per_line(entry.packing.scheme.bits)
+    step = entry.packing.scheme.channels_per_line
     for start in range(block.start, block.stop, step):
         line, per_group = Block(block.expert, start, min(start + step, block.stop)), []
         for inputs, front, values in read_slabs(entry, tensor, line, device):
             parts = split_parts(round_weight(values))
-            yield {CODES: parts.pop(CODES)[:, front // _LINE :]}
+            yield {CODES: parts.pop(CODES)[:, front // LINE_INPUTS :]}
             if not front or not inputs.start:
                 per_group.append(parts)
         yield {suffix: torch.cat([p[suffix] for p in per_group], 1) for suffix in per_group[0]}

@@ -11,7 +11,7 @@ from quantkit.checkpoint.files import CONFIG, INDEX
 from quantkit.checkpoint.manifest import FORMAT_NAME, ORDER, Entry, Piece, is_packed
 from quantkit.checkpoint.side_files import SideFiles, write_side_files
 from quantkit.checkpoint.tensor_file import TensorFileWriter, as_bytes, read_header, write_json
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 
 SHARD_BYTES = 2 << 30
 SHARD_ENTRIES = 20_000  # keeps a header far below its limit

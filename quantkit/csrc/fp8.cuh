@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads) round_to_fp8(const RoundToFp8Args<T>
 // Two lines of a warp's 16 channels, as four fragments of 32 inputs.
 template <class P, int kChannels> struct Fp8Fragments {
   using W = typename P::W;
-  static_assert(W::kBits == 4);
+  static_assert(W::kChannelChunks == 2);  // `load` takes one element of a line's Words
   static constexpr int kGroups = W::kGroup ? 128 / W::kGroup : 1, kGroupSteps = 4 / kGroups;
 
   Vec<u32, 4> a[4];
@@ -88,25 +88,14 @@ template <class P, int kChannels> struct Fp8Fragments {
     for (int i = 0; i < 16; ++i) {
       const int step = i / 4, channel = i % 2;
       const u32 word = words[step / 2][step % 2 * 2 + channel];
-      a[step][i % 4] = centered(word, i / 2 % 2, groups[step / kGroupSteps].zeros, channel);
+      const u32 zeros = groups[step / kGroupSteps].zeros;
+      a[step][i % 4] = W::Format::template fp8_operands<W::kZeros>(word, i / 2 % 2, zeros, channel);
       pin(a[step][i % 4]);
     }
   }
 
   __device__ float scale(int group, int channel) const {
     return W::kGroup ? groups[group].factor(channel) : 1.f;
-  }
-
- private:
-  // code - zero for a word's four lower or upper nibbles, as sign and magnitude.
-  __device__ static u32 centered(u32 word, bool upper, u32 both_zeros, int channel) {
-    const u32 codes = word >> 4 * upper & 0x0f0f0f0f;
-    if constexpr (W::kZeros) {
-      const u32 zeros = __byte_perm(both_zeros, 0, channel ? 0x2222 : 0x0000);
-      return __vabsdiffu4(codes, zeros) | ~(codes + (0x80808080 - zeros)) & 0x80808080;
-    } else {  // a code's top bit says whether it reaches the midpoint
-      return __vabsdiffu4(codes, 0x08080808) | ~(upper ? word : word << 4) & 0x80808080;
-    }
   }
 };
 

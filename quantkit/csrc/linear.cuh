@@ -6,7 +6,7 @@
 #pragma once
 
 #include "activation.cuh"
-#include "scaling.cuh"
+#include "weight.cuh"
 
 namespace quantkit {
 

@@ -171,7 +171,7 @@ class HopperBlock {
 
   // The scales gain most: later, their loads would queue behind the stages' copies.
   __device__ void prefetch_first_tile() const {
-    constexpr int kLines = W::kBits == 4 && kTokens == 16 && kParts > 1 ? 8 : 4;  // by measurement
+    constexpr int kLines = kTokens == 16 && kParts > 1 ? 32 / W::kBits : 4;  // by measurement
     const Corner first = first_corner_;
     for (int slice = 0; slice < kSlices && first.tokens.first == 0; ++slice)
       args_.linear.weight.prefetch_tile(

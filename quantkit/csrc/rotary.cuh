@@ -95,8 +95,8 @@ __global__ void __launch_bounds__(128) rotary(const RotaryArgs<T, A> args) {
       const int first = kInterleaved ? 2 * j : j, second = kInterleaved ? 2 * j + 1 : j + kCount;
       float &a = values[first / kCount][first % kCount],
             &b = values[second / kCount][second % kCount];
-      const float turned = a * turns[j].cos - b * turns[j].sin;
-      b = b * turns[j].cos + a * turns[j].sin, a = turned;
+      const float rotated = a * turns[j].cos - b * turns[j].sin;
+      b = b * turns[j].cos + a * turns[j].sin, a = rotated;
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) store(start + h * x.head_stride + starts[i], convert<T>(values[i]));

@@ -2,13 +2,12 @@
 // later ones. A thread owns one output channel, and keeps what its inputs aim for in registers.
 #pragma once
 
-#include "common.cuh"
-#include "ptx.cuh"
+#include "schemes.cuh"
 
 namespace quantkit {
 
 struct RoundInOrderArgs {
-  float* levels;  // [inputs, channels]: what to aim for, and then code - zero
+  float* levels;  // [inputs, channels]: what to aim for, and then the level
   float* errors;  // [inputs, channels]: the target, and then what its level falls short by
   const float* shares;  // [inputs, inputs]: row i spreads the error of input i
   const i64* groups;    // [inputs]
@@ -16,7 +15,7 @@ struct RoundInOrderArgs {
   i64 inputs, channels;
 };
 
-template <int kInputs>
+template <class Format, int kInputs>
 __global__ void __launch_bounds__(128) round_in_order(const RoundInOrderArgs args) {
   __shared__ float shares[kInputs][kInputs];
   wait_for_previous_kernel();
@@ -36,8 +35,8 @@ __global__ void __launch_bounds__(128) round_in_order(const RoundInOrderArgs arg
   for (int i = 0; i < kInputs; ++i) {
     if (i >= args.inputs) return;
     const i64 own = i * args.channels + channel, group = args.groups[i] * args.channels + channel;
-    const float nearest = rintf(aims[i] * args.per_step[group]);
-    const float level = fminf(fmaxf(nearest, args.lowest[group]), args.highest[group]);
+    const float aim = aims[i] * args.per_step[group];
+    const float level = Format::nearest(aim, args.lowest[group], args.highest[group]);
     const float error = args.errors[own] - level * args.step[group];
     args.levels[own] = level;
     args.errors[own] = error;

@@ -6,16 +6,17 @@
 // has inputs 2 10 18 26 3 11 19 27, from the lowest nibble up.
 #pragma once
 
-#include "ptx.cuh"
+#include "schemes.cuh"
 
 namespace quantkit {
 
 // kGroup is 0 where a channel has one scale.
-template <class ScaleType, int kBitsValue, int kGroupValue, bool kZerosValue, int kNValue,
+template <class Policy, class ScaleType, int kGroupValue, bool kZerosValue, int kNValue,
           int kKValue>
 struct Weight {
+  using Format = Policy;
   using Scale = ScaleType;
-  static constexpr int kBits = kBitsValue, kGroup = kGroupValue, kN = kNValue, kK = kKValue;
+  static constexpr int kBits = Format::kBits, kGroup = kGroupValue, kN = kNValue, kK = kKValue;
   static constexpr bool kZeros = kZerosValue;
   static constexpr int kGroups = kGroup ? ceil_div(kK, kGroup) : 1;
   static constexpr int kLineChannels = 16 / kBits;
@@ -24,7 +25,6 @@ struct Weight {
   static constexpr int kChunkPairs = kLineChannels;  // in each word
   static constexpr int kChunkInputs = 8 * kChunkPairs;
   static constexpr int kChannelChunks = 64 / kChunkInputs;  // in one line
-  static constexpr int kMidpoint = 1 << (kBits - 1);
 
   const u8* bytes;
   const Scale* scales;  // [N, kGroups]
@@ -62,7 +62,7 @@ struct Weight {
 
   __device__ u32 zero(int n, int group) const {
     if constexpr (kZeros) return zeros[i64(n) * kGroups + group];
-    else return kMidpoint;
+    else return Format::kMidpoint;
   }
 
   __device__ void prefetch_scales(int n, int channels) const {
@@ -84,17 +84,13 @@ struct Weight {
 // kCount (2, 4 or 8) weights of channel n from input k on, a multiple of kCount, in fp32.
 template <int kCount, class W>
 __device__ Vec<f32, kCount> load_weights(const W& weight, u32 n, u32 k) {
-  // The last mantissa bit of 1024 in fp16 is worth 1. A code placed there adds to it, so a mask and
-  // a subtraction stand in for a conversion.
-  constexpr u32 k1024 = 0x64006400, kMask = ((1 << W::kBits) - 1) * 0x00010001;
   const auto words = load<kCount / 2>(reinterpret_cast<const u32*>(weight.chunk(n, k)) + k % 8 / 2);
   const float scale = float(weight.scale(n, W::group_of(k)));
-  const auto offset = bit_cast<Pair<f16>>(weight.zero(n, W::group_of(k)) * 0x00010001 | k1024);
+  const u32 zero = weight.zero(n, W::group_of(k));
   Vec<f32, kCount> values;
 #pragma unroll
   for (int t = 0; t < kCount / 2; ++t) {
-    const u32 fields = words[t] >> W::kBits * (k % W::kChunkInputs / 8);
-    const auto pair = __hsub2(bit_cast<Pair<f16>>(mask_and_flip(fields, kMask, k1024)), offset);
+    const auto pair = W::Format::levels(words[t], k % W::kChunkInputs / 8, zero);
     values[2 * t] = __fmul_rn(float(pair.x), scale);
     values[2 * t + 1] = __fmul_rn(float(pair.y), scale);
   }

@@ -15,7 +15,7 @@ from transformers import DynamicCache, cache_utils
 
 from quantkit.compat import raw_stream_getter
 from quantkit.fusion.tape import NotReplayable, leaves, replace_leaves
-from quantkit.layout import ceil_div
+from quantkit.sizes import ceil_div
 
 _UNDERSTOOD_LAYERS = tuple(
     getattr(cache_utils, name, None)

@@ -27,9 +27,9 @@ from quantkit.formats.foreign import (
     part,
     unpack_words,
 )
-from quantkit.layout import ceil_div
 from quantkit.models.joined import joined_name, joined_sets
-from quantkit.scheme import GROUP_SIZES, PER_CHANNEL, Scheme
+from quantkit.schemes import GROUP_SIZES, PER_CHANNEL, Scheme
+from quantkit.sizes import ceil_div
 
 METHOD, FORMAT = "compressed-tensors", "pack-quantized"
 CODES, SCALE, ZERO, SHAPE = "weight_packed", "weight_scale", "weight_zero_point", "weight_shape"
@@ -162,6 +162,8 @@ def plan_export(
 
 
 def _obstacle(entry: PackedEntry) -> str:
+    if METHOD not in entry.packing.scheme.held_by:
+        return f"it has no type for {entry.packing.scheme.format}"
     if entry.packing.transposed or len(entry.shape) != 2 or not entry.name.endswith(".weight"):
         return "not the weight of an nn.Linear"
     if entry.packing.ordered:
@@ -207,9 +209,7 @@ def _as_exported(entry: PackedEntry, flips: bool, expert_width: int) -> Entry:
     if size not in GROUP_SIZES or (size == PER_CHANNEL and scheme.groups(k) > 1):
         raise QuantkitError(f"no group size fits all experts, such as {entry.name}; use int8")
     zero_point = scheme.zero_point or (flips and scheme.bits == 4 and not _needs_symmetry(entry))
-    return replace(
-        entry, packing=replace(entry.packing, scheme=Scheme(scheme.bits, size, zero_point))
-    )
+    return replace(entry, packing=replace(entry.packing, scheme=type(scheme)(size, zero_point)))
 
 
 def quantization_config(entries: Sequence[Entry], modules: Modules) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from quantkit.checkpoint.manifest import is_packed
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.tensor_file import StoredTensor, TensorSpec
 from quantkit.errors import QuantkitError
-from quantkit.layout import ceil_div
-from quantkit.scheme import PER_CHANNEL
+from quantkit.schemes import PER_CHANNEL
+from quantkit.sizes import ceil_div
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 Tensors = Mapping[str, StoredTensor]

@@ -24,7 +24,6 @@ from quantkit.weight import QuantizedWeight, rows_per_piece
 
 FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _BLOCK = 32  # weights
-_TYPES = {(4, False): "Q4_0", (4, True): "Q4_1", (8, False): "Q8_0"}  # by bits and zero points
 _BLOCK_BYTES = {"Q4_0": 18, "Q4_1": 20, "Q8_0": 34}
 _AUTHOR = "general.quantized_by", "quantkit"
 _CPU = torch.device("cpu")
@@ -50,8 +49,8 @@ def is_ours(path: Path) -> bool:
 
 def obstacle(entry: PackedEntry) -> str:
     scheme = entry.packing.scheme
-    if (scheme.bits, scheme.zero_point) not in _TYPES:
-        return "ggml has no int8 with zero points"
+    if scheme.zero_point not in scheme.ggml_types:
+        return f"ggml has no {scheme.format}{' with zero points' * scheme.zero_point}"
     if entry.shape[-1] % _BLOCK:
         return f"their inputs are no multiple of {_BLOCK}"
     return "they have an activation order" if entry.packing.ordered else ""
@@ -92,7 +91,7 @@ class Rows:
                 self.unplaced[entry.name] = why
                 continue
             scheme, k = entry.packing.scheme, entry.shape[-1]
-            if (kind := (_TYPES[scheme.bits, scheme.zero_point], k)) not in found:
+            if (kind := (scheme.ggml_types[scheme.zero_point], k)) not in found:
                 zeros = torch.zeros(1, _row_bytes(*kind), dtype=torch.uint8)
                 found[kind] = [self._add(torch.zeros(1, k), zeros)]  # converters pad vocabularies
             pieces = [

@@ -18,7 +18,7 @@ from quantkit.formats.foreign import (
     part,
     unpack_words,
 )
-from quantkit.layout import ceil_div
+from quantkit.sizes import ceil_div
 
 _ADVICE = (
     'version 1 stores zero - 1, and some files that say "gptq" are really version 2; '

@@ -25,7 +25,7 @@ from quantkit.formats import awq, compressed_tensors, exporting, foreign, gptq
 from quantkit.formats.foreign import ForeignWeight
 from quantkit.formats.modules import modules_of
 from quantkit.models.skeleton import Skeleton, checkpoint_roles
-from quantkit.scheme import PER_CHANNEL, Scheme
+from quantkit.schemes import PER_CHANNEL, Scheme
 from quantkit.weight import QuantizedWeight
 
 Specs = dict[str, TensorSpec]
@@ -170,14 +170,14 @@ def _scheme(weight: ForeignWeight, zero_point: bool) -> Scheme:
     """A group larger than ours becomes several, which repeat its scale."""
     size = weight.group_size
     if size in (32, 64, 128):
-        return Scheme(weight.bits, size, zero_point)
+        return Scheme.of(weight.bits, size, zero_point)
     if size == PER_CHANNEL or size >= weight.shape[1]:
-        return Scheme(weight.bits, PER_CHANNEL, zero_point)
+        return Scheme.of(weight.bits, PER_CHANNEL, zero_point)
     if size % 32:
         foreign.refuse(
             weight.module, f"its groups of {size} are no multiple of 32; quantize the original"
         )
-    return Scheme(weight.bits, math.gcd(size, 128), zero_point)
+    return Scheme.of(weight.bits, math.gcd(size, 128), zero_point)
 
 
 def _order(weight: ForeignWeight) -> Tensor | None:

@@ -10,10 +10,10 @@ from torch import Tensor, UntypedStorage
 
 from quantkit.fusion.inlining import Operands
 from quantkit.fusion.row_program import RowProgram, prefetch_code
-from quantkit.layout import ceil_div
 from quantkit.ops import decode_attention as attention
 from quantkit.runtime.gpu import describe
 from quantkit.runtime.launch import KernelSpec, instantiate, load_kernel
+from quantkit.sizes import ceil_div
 
 _MOST_PREFETCH_BYTES = 1 << 16
 

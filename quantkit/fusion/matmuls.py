@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantkit import layout_cpu
 from quantkit.fusion.lowering import GELUS, named_arguments
 from quantkit.fusion.tape import Buffer, Node, Tape, View, aten, replace_leaves
 from quantkit.ops import packed
 from quantkit.ops.linear.op import OPS, gated_linear, linear
+from quantkit.schemes import layout_cpu
 
 LINEARS = {op: compute for compute, op in OPS.items()}
 # Where each op has its input, and which axis of each other tensor runs over the output channels.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from quantkit.fusion.index import Index
 from quantkit.fusion.lowering import PRIMITIVES
-from quantkit.layout import ceil_div
 from quantkit.runtime.launch import C_TYPES, instantiate
+from quantkit.sizes import ceil_div
 
 COLUMN_VARIABLES = frozenset("uv")  # the row is r, and the column is count * u + v
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantkit import layout
 from quantkit.checkpoint.manifest import CODES, PackedEntry
 from quantkit.models.compat import Concatenate, WeightConverter
+from quantkit.schemes import Scheme
 
 Build = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
@@ -32,9 +32,9 @@ class Assembler(WeightConverter):
 
     def __deepcopy__(self, memo: object) -> "Assembler":
         """The loader takes a copy for every key, to collect tensors in."""
-        twin = copy.copy(self)
-        twin.collected_tensors = {}
-        return twin
+        duplicate = copy.copy(self)
+        duplicate.collected_tensors = {}
+        return duplicate
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
         target = self.claims.get(source_key)
@@ -56,38 +56,46 @@ def assemble(
     stored: Mapping[str, Tensor],
 ) -> dict[str, dict[str, Tensor]]:
     """Each target's parts by suffix, from those of the sources' parts that are in `stored`."""
-    made: dict[str, dict[str, Tensor]] = {key: {} for key in targets}
-    shapes, bits = [entry.shape for entry in sources], sources[0].packing.scheme.bits
-    for suffix in (suffix for suffix in sources[0].parts if sources[0].name + suffix in stored):
-        parts = [stored[entry.name + suffix] for entry in sources]
-        for key in targets:
-            if channels is None:
-                made[key][suffix] = parts[0]
-            elif suffix == CODES:
-                made[key][suffix] = gather_codes(parts, shapes, bits, channels[key])
-            else:
-                made[key][suffix] = gather_groups(parts, channels[key])
-    return made
+    first = sources[0]
+    parts = {
+        suffix: [stored[entry.name + suffix] for entry in sources]
+        for suffix in first.parts
+        if first.name + suffix in stored
+    }
+    if channels is None:
+        return {key: {suffix: some[0] for suffix, some in parts.items()} for key in targets}
+    shapes = [entry.shape for entry in sources]
+    return {key: gather(parts, shapes, first.packing.scheme, channels[key]) for key in targets}
 
 
-def gather_groups(parts: Sequence[Tensor], channels: Tensor) -> Tensor:
-    """The scales or zero points of `channels`, which count through all the parts."""
-    return _take([part.flatten(0, -2) for part in parts], channels)
+def gather(
+    parts: Mapping[str, list[Tensor]],
+    shapes: Sequence[Sequence[int]],
+    scheme: Scheme,
+    channels: Tensor,
+) -> dict[str, Tensor]:
+    """From several weights' parts, by suffix, those of `channels`, which count through them all."""
+    return {
+        suffix: _gather_codes(some, shapes, scheme, channels)
+        if suffix == CODES
+        else _take(some, -2, channels)
+        for suffix, some in parts.items()
+    }
 
 
-def gather_codes(
-    parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], bits: int, channels: Tensor
+def _gather_codes(
+    parts: list[Tensor], shapes: Sequence[Sequence[int]], scheme: Scheme, channels: Tensor
 ) -> Tensor:
-    """The same for packed codes. Lines move whole where they can, as experts' nearly always do."""
-    r = layout.channels_per_line(bits)
+    """Lines move whole where they can, as experts' nearly always do."""
+    r = scheme.channels_per_line
     lines = channels[..., ::r] // r
     if all(shape[-2] % r == 0 for shape in shapes) and torch.equal(
         channels, (lines[..., None] * r + torch.arange(r, device="cpu")).flatten(-2)
     ):
-        return _take([part.flatten(0, -3) for part in parts], lines)
-    codes = [layout.unpack(part, shape, bits) for part, shape in zip(parts, shapes, strict=True)]
-    return layout.pack(gather_groups(codes, channels), bits)
+        return _take(parts, -3, lines)
+    return scheme.pack(_take(list(map(scheme.unpack, parts, shapes)), -2, channels))
 
 
-def _take(parts: list[Tensor], rows: Tensor) -> Tensor:
+def _take(parts: list[Tensor], axis: int, rows: Tensor) -> Tensor:
+    parts = [part.flatten(0, axis) for part in parts]
     return (torch.cat(parts) if parts[1:] else parts[0])[rows.to(parts[0].device)]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from quantkit.checkpoint.manifest import CODES, join_parts, split_parts, transposed_shape
+from quantkit.checkpoint.manifest import join_parts, split_parts, transposed_shape
 from quantkit.errors import QuantkitError
-from quantkit.hf.assembly import gather_codes, gather_groups
+from quantkit.hf.assembly import gather
 from quantkit.models.key_mapping import Route, Shapes
 from quantkit.weight import QuantizedWeight
 
@@ -45,17 +45,10 @@ def _packed_sources(
     logical = {key: transposed_shape(shapes[key], route.transposed) for key in route.sources}
     sizes = [math.prod(shape[:-1]) for shape in logical.values()]
     places = torch.split(_inverse(route, moved, sum(sizes)), sizes)
-    parts, scheme, found = [split_parts(weight) for weight in weights], weights[0].scheme, {}
+    split, scheme, found = [split_parts(weight) for weight in weights], weights[0].scheme, {}
+    parts = {suffix: [each[suffix] for each in split] for suffix in split[0]}
     for (key, shape), channels in zip(logical.items(), places, strict=True):
-        channels, stored = channels.view(shape[:-1]), {}
-        for suffix in parts[0]:
-            some = [part[suffix] for part in parts]
-            if suffix == CODES:
-                stored[suffix] = gather_codes(
-                    some, [w.shape for w in weights], scheme.bits, channels
-                )
-            else:
-                stored[suffix] = gather_groups(some, channels)
+        stored = gather(parts, [w.shape for w in weights], scheme, channels.view(shape[:-1]))
         found[key] = join_parts(stored, shape, scheme)
     return found
 

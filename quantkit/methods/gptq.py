@@ -17,8 +17,7 @@ from quantkit.methods.in_order import round_in_order
 from quantkit.methods.polish import polish
 from quantkit.methods.rounding import round_to_codes
 from quantkit.methods.scale_search import search_scales
-from quantkit.scheme import Scheme
-from quantkit.weight import decode
+from quantkit.schemes import Scheme
 
 _PASSES = 8
 # Each damping is a floor, and a multiple of the Hessian's width per token seen.
@@ -36,7 +35,7 @@ class Rounded(NamedTuple):
     zeros: Tensor
 
     def values(self, scheme: Scheme) -> Tensor:
-        return decode(self.codes, self.scales, self.zeros, scheme, torch.float32)
+        return scheme.decode(*self, torch.float32)
 
     def take(self, channels: Tensor | slice) -> "Rounded":
         return Rounded(*(part[channels] for part in self))

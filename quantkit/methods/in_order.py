@@ -5,11 +5,10 @@ from ctypes import Structure, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from quantkit.layout import ceil_div
 from quantkit.methods.scale_search import reciprocal
 from quantkit.runtime.gpu import has_kernels
-from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
-from quantkit.scheme import Scheme
+from quantkit.runtime.launch import KernelSpec, fields, instantiate, launch_over
+from quantkit.schemes import Scheme
 
 _RUN = 64  # inputs rounded one by one before a matrix product updates all later ones
 
@@ -21,7 +20,9 @@ class _Arguments(Structure):
     )
 
 
-KERNEL = KernelSpec("round_in_order.cuh", instantiate("round_in_order", _RUN), _Arguments, 128)
+def kernel_spec(scheme: Scheme) -> KernelSpec:
+    instance = instantiate("round_in_order", scheme.policy, _RUN)
+    return KernelSpec("round_in_order.cuh", instance, _Arguments, 128)
 
 
 def round_in_order(
@@ -33,11 +34,12 @@ def round_in_order(
     """
     k = target.shape[1]
     groups = order // scheme.group_width(k)
+    lowest = scheme.lowest_level(zeros)
     # Inputs first, so that each step works on contiguous rows.
-    columns = scales, reciprocal(scales), -zeros, 2 * scheme.midpoint - 1 - zeros
+    columns = scales, reciprocal(scales), lowest, lowest + scheme.span
     tables = torch.stack([table.mT for table in columns]).contiguous()
     errors = target.mT[order].contiguous()  # each row is the target until it is rounded
-    levels = errors.clone()  # each row is what to aim for, until it becomes code - zero
+    levels = errors.clone()  # each row is what to aim for, until it becomes its level
     pivots = factor.diagonal()
     losses = target.new_zeros(len(target))
     round_run = _launch if has_kernels(target) else _reference
@@ -46,25 +48,24 @@ def round_in_order(
         carry = factor[: run.stop, run] / pivots[run]
         inherited = carry[:start].mT @ errors[:start]
         shares = carry[start:].triu(1).contiguous()
-        round_run(levels[run].add_(inherited), errors[run], shares, groups[run], tables)
+        round_run(levels[run].add_(inherited), errors[run], shares, groups[run], tables, scheme)
         unmet = inherited.addmm_(carry[start:].mT, errors[run])
         losses += pivots[run].square() @ unmet.square_()
-    levels += zeros.mT[groups]
-    return levels.to(torch.int16).to(torch.uint8)[order.argsort()].mT.contiguous(), losses
+    return scheme.codes(levels, zeros.mT[groups])[order.argsort()].mT.contiguous(), losses
 
 
 def _reference(
-    levels: Tensor, errors: Tensor, shares: Tensor, groups: Tensor, tables: Tensor
+    levels: Tensor, errors: Tensor, shares: Tensor, groups: Tensor, tables: Tensor, scheme: Scheme
 ) -> None:
     step, per_step, lowest, highest = (table[groups].unbind() for table in tables)
     for i, (level, error, share) in enumerate(zip(levels, errors, shares, strict=True)):
-        level.mul_(per_step[i]).round_().clamp_(lowest[i], highest[i])
+        scheme.nearest(level.mul_(per_step[i]), lowest[i], highest[i], out=level)
         levels.addr_(share, error.addcmul_(level, step[i], value=-1))
 
 
-def _launch(levels: Tensor, errors: Tensor, shares: Tensor, groups: Tensor, tables: Tensor) -> None:
+def _launch(
+    levels: Tensor, errors: Tensor, shares: Tensor, groups: Tensor, tables: Tensor, scheme: Scheme
+) -> None:
     """One launch in place of five for each input, which would leave a GPU waiting for the host."""
     addresses = (tensor.data_ptr() for tensor in (levels, errors, shares, groups, *tables))
-    blocks = ceil_div(levels.shape[1], KERNEL.threads)
-    arguments = _Arguments(*addresses, *levels.shape)
-    load_kernel(KERNEL, levels.get_device()).launch((blocks, 1), arguments)
+    launch_over(levels.shape[1], kernel_spec(scheme), levels, _Arguments(*addresses, *levels.shape))

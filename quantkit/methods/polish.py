@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantkit.methods.scale_search import reciprocal
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 from quantkit.weight import rows_per_piece
 
 _ROUNDS = 2
@@ -20,11 +20,12 @@ def polish(
     k = target.shape[1]
     groups = torch.arange(k, device=target.device) // scheme.group_width(k)
     offsets = zeros.float()[:, groups]
-    levels = codes - offsets
+    levels, lowest = scheme.levels(codes, offsets), scheme.lowest_level(offsets)
     error = target - levels * scales.float()[:, groups]
     slope = error @ hessian
     for _ in range(_ROUNDS):
-        refitted = (scales + _scale_change(levels, slope, hessian, scheme)).to(scales.dtype)
+        change = _scale_change(levels, slope, hessian, scheme)
+        refitted = scheme.nearest_scales(scales + change, scales.dtype)
         new_error = target - levels * refitted.float()[:, groups]
         new_slope = new_error @ hessian
         # The scales' dtype may round the gain away.
@@ -32,39 +33,38 @@ def polish(
         gains &= (refitted.sign() == scales.sign()).all(1, True)
         scales, slope = torch.where(gains, refitted, scales), torch.where(gains, new_slope, slope)
         steps = scales.float()[:, groups]
-        _descend(levels, steps, slope, hessian, -offsets, 2 * scheme.midpoint - 1 - offsets)
+        _descend(levels, steps, slope, hessian, lowest, scheme)
         error = target - levels * steps
-    return (levels + offsets).to(torch.int16).to(torch.uint8), scales
+    return scheme.codes(levels, offsets), scales
 
 
 def _scale_change(levels: Tensor, slope: Tensor, hessian: Tensor, scheme: Scheme) -> Tensor:
     """Least squares for all of a channel's scales together, with its codes fixed."""
     k = levels.shape[1]
     width, count = scheme.group_width(k), scheme.groups(k)
-    padding = (0, -k % width)
-    padded = F.pad(hessian, padding * 2) if k % width else hessian
-    grouped = F.pad(levels, padding).view(-1, count, width)
+    padded = F.pad(hessian, (0, -k % width) * 2) if k % width else hessian
+    grouped = scheme.split_groups(levels)
     curvatures = []
     for piece in torch.split(grouped, rows_per_piece(count * k // 4, levels.device)):
         through = torch.bmm(piece.transpose(0, 1), padded.view(count, width, -1))
         curvatures.append(through.view(count, -1, count, width).mul_(piece).sum(-1).transpose(0, 1))
     curvature = torch.cat(curvatures)
     curvature.diagonal(dim1=1, dim2=2).add_(1e-3)  # for a group whose levels are all zero
-    pull = (F.pad(slope, padding).view_as(grouped) * grouped).sum(-1)
+    pull = (scheme.split_groups(slope) * grouped).sum(-1)
     change: Tensor = torch.linalg.solve_ex(curvature, pull).result
     return change
 
 
 def _descend(
-    levels: Tensor, steps: Tensor, slope: Tensor, hessian: Tensor, lowest: Tensor, highest: Tensor
+    levels: Tensor, steps: Tensor, slope: Tensor, hessian: Tensor, lowest: Tensor, scheme: Scheme
 ) -> None:
     """Greedy coordinate descent, in place: each channel moves the one code that gains most."""
     stiffness = hessian.diagonal() * steps
     per_slope, price = reciprocal(stiffness), stiffness * steps
-    down, up = lowest - levels, highest - levels
+    down, up = lowest - levels, lowest + scheme.span - levels
     for _ in range(min(max(levels.shape[1] // _INPUTS_PER_MOVE, _MOVES[0]), _MOVES[1])):
         ideal = slope * per_slope
-        moves = ideal.round().clamp_(down, up)
+        moves = scheme.nearest(ideal, down, up)
         best = ideal.sub_(moves, alpha=0.5).mul_(moves).mul_(price).max(1, True).indices
         move = moves.gather(1, best)
         levels.scatter_add_(1, best, move)

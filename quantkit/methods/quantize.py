@@ -5,7 +5,7 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import check_method, check_underflow, round_to_codes
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight, rows_per_piece
 
 

@@ -1,18 +1,11 @@
 """Choose each group's scale for the inputs that matter, rather than for its largest weight."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from quantkit.methods.rounding import round_to_codes
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 from quantkit.weight import rows_per_piece
-
-# Multiples of rtn's scale. Those above 1 waste range, but may put a vital weight right on a level.
-_FACTORS = {
-    4: (1.0, *(0.76 + 0.0175 * step for step in range(24))),
-    8: (1.0, 0.97, 0.985, 1.015, 1.03),
-}
 
 
 def search_scales(
@@ -38,16 +31,14 @@ def _search(
     _, widest, points = round_to_codes(weight, scheme, "rtn", dtype)
     widest = widest.float()
     zeros = torch.full_like(widest, scheme.midpoint) if points is None else points.float()
-    width = scheme.group_width(weight.shape[1])
-    padding = (0, -weight.shape[1] % width)
-    groups = F.pad(weight, padding).view(len(weight), -1, width)
-    cost = F.pad(importance / importance.amax(1, True), padding).view(len(importance), -1, width)
+    groups, heights = scheme.split_groups(weight), -scheme.lowest_level(zeros)[..., None]
+    cost = scheme.split_groups(importance / importance.amax(1, True))
     best = widest.expand(len(importance), -1, -1)
     least = torch.full_like(best, torch.inf)
-    for factor in _FACTORS[scheme.bits]:
-        scales = (widest * factor).to(dtype).float()
-        levels = torch.addcmul(zeros[..., None], groups, reciprocal(scales)[..., None])
-        misses = levels.round().clamp_(0, 2 * scheme.midpoint - 1).sub_(levels)
+    for factor in scheme.scale_factors:
+        scales = scheme.nearest_scales(widest * factor, dtype).float()
+        above_lowest = torch.addcmul(heights, groups, reciprocal(scales)[..., None])
+        misses = scheme.nearest(above_lowest, 0, scheme.span).sub_(above_lowest)
         loss = torch.einsum("ngw,cgw->cng", misses.square_(), cost) * (scales / widest).square()
         better = (loss < least) & (scales != 0)  # never true of a scale that overflowed
         best, least = torch.where(better, scales, best), torch.where(better, loss, least)

@@ -13,7 +13,7 @@ from quantkit.nn.readers import wants_dense
 from quantkit.nn.views import DenseView
 from quantkit.ops.dispatch import is_plain_inference
 from quantkit.ops.linear import cpu
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 from quantkit.weight import QuantizedWeight
 
 

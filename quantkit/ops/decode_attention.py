@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantkit.layout import ceil_div
 from quantkit.ops.dispatch import define
 from quantkit.ops.operands import address
 from quantkit.runtime.gpu import describe
 from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
+from quantkit.sizes import ceil_div
 
 MOST_OPERANDS = 24  # of csrc/rows.cuh
 _MOST_SPLITS = 32  # the last block reads all the others' partial results

@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.layout import ceil_div
 from quantkit.ops import packed
 from quantkit.ops.dispatch import is_traced, register
 from quantkit.runtime.gpu import has_kernels
-from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
-from quantkit.weight import FLOAT_DTYPES, QuantizedWeight, decode
-
-_THREADS = 256
+from quantkit.runtime.launch import KernelSpec, fields, instantiate, launch_over
+from quantkit.sizes import ceil_div
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 
 def dequantize(w: QuantizedWeight, dtype: torch.dtype | None = None) -> Tensor:
@@ -32,29 +30,28 @@ class _Arguments(Structure):
 
 def kernel_spec(dtype: torch.dtype, weight_type: str) -> KernelSpec:
     return KernelSpec(
-        "dequantize.cuh", instantiate("dequantize", dtype, weight_type), _Arguments, _THREADS
+        "dequantize.cuh", instantiate("dequantize", dtype, weight_type), _Arguments, 256
     )
 
 
 def stored_columns(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     if not has_kernels(w.scales):
-        return decode(w.codes(), w.scales, w.zeros, w.scheme, dtype)
+        return w.scheme.decode(w.codes(), w.scales, w.zeros, dtype)
     out = torch.empty(w.shape, dtype=dtype, device=w.device)
     n, k = w.shape[-2:]
     spec = kernel_spec(dtype, packed.weight_type(w.scheme, w.dtype, n, k))
-    kernel = load_kernel(spec, out.get_device())
     threads = w.qweight.shape[-3] * ceil_div(k * dtype.itemsize, 16)
     matrices = [w] if out.ndim == 2 else map(w.expert, range(len(out)))
     for matrix, target in zip(matrices, out.view(-1, n, k), strict=True):
         _owner, pointers = packed.addressable(matrix)
-        kernel.launch((ceil_div(threads, _THREADS), 1), _Arguments(*pointers, target.data_ptr()))
+        launch_over(threads, spec, out, _Arguments(*pointers, target.data_ptr()))
     return out
 
 
 _OP = register(
     f"dequantize({packed.SCHEMA}, ScalarType dtype) -> Tensor",
     run=lambda *arguments: stored_columns(packed.from_operands(*arguments[:-1]), arguments[-1]),
-    fake=lambda qweight, scales, zeros, k, bits, group_size, dtype: scales.new_empty(
-        (*scales.shape[:-1], k), dtype=dtype
+    fake=lambda qweight, scales, zeros, k, *rest: scales.new_empty(
+        (*scales.shape[:-1], k), dtype=rest[-1]
     ),
 )

@@ -7,11 +7,11 @@ from ctypes import Structure, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from quantkit.layout import ceil_div
 from quantkit.ops.activation import ACTIVATIONS, activation_constant, check_activation
 from quantkit.ops.dispatch import define
 from quantkit.ops.operands import address, as_rows, check_beside, check_floats, vector_length
 from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
+from quantkit.sizes import ceil_div
 
 
 def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:

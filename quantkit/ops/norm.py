@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.layout import ceil_div
 from quantkit.ops import philox
 from quantkit.ops.dispatch import define
 from quantkit.ops.operands import address, as_rows, check_beside, check_floats, vector_length
-from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
+from quantkit.runtime.launch import KernelSpec, fields, instantiate, launch_over
+from quantkit.sizes import ceil_div
 
 _MODES = ("upscale_in_train", "downscale_in_infer")
 
@@ -40,7 +40,7 @@ def layer_norm(
             t.flatten() if t is not None and t.shape == row else t for t in (weight, bias)
         )
     flat = x.flatten(begin_axis)
-    y, *stats = _normalize(_Call(flat, weight, bias, eps, wants_stats=return_stats))
+    y, *stats = _normalize(_NormInputs(flat, weight, bias, eps, wants_stats=return_stats))
     y = y if len(row) == 1 else y.view(x.shape)
     return (y, *stats) if return_stats else y
 
@@ -52,7 +52,7 @@ def rms_norm(
 
     With a `residual`, that is taken of r = x + residual, and the result is (y, r).
     """
-    outputs = _normalize(_Call(x, weight, None, eps, residual, centered=False))
+    outputs = _normalize(_NormInputs(x, weight, None, eps, residual, centered=False))
     return outputs[0] if residual is None else tuple(outputs)
 
 
@@ -91,14 +91,16 @@ def dropout_add_layer_norm(
         source: dict[str, Any] = {} if generator is None else {"generator": generator}
         seed = torch.randint(2**63 - 1, (1,), device=x.device, **source)
     wants_mask = return_mask and seed is not None
-    call = _Call(x, weight, bias, eps, residual, x_bias, seed, p, factor, wants_mask, return_stats)
+    call = _NormInputs(
+        x, weight, bias, eps, residual, x_bias, seed, p, factor, wants_mask, return_stats
+    )
     outputs = _normalize(call)
     if return_mask and seed is None:
         outputs.insert(2, x.new_ones(x.shape, dtype=torch.uint8))
     return tuple(outputs)
 
 
-class _Call(NamedTuple):
+class _NormInputs(NamedTuple):
     """The registered op's arguments. It returns those of y, r, mask, mean, variance that apply."""
 
     x: Tensor
@@ -115,7 +117,7 @@ class _Call(NamedTuple):
     centered: bool = True
 
 
-def _normalize(call: _Call) -> list[Tensor]:
+def _normalize(call: _NormInputs) -> list[Tensor]:
     x = call.x
     check_floats("x", x)
     check_beside("weight", call.weight, x, x.shape[-1:], any_float=True)
@@ -128,7 +130,7 @@ def _normalize(call: _Call) -> list[Tensor]:
 
 
 def _reference(*arguments: Any) -> list[Tensor]:
-    call = _Call(*arguments)
+    call = _NormInputs(*arguments)
     x, r, extras = call.x, call.x.float(), []
     if call.residual is not None:
         r = (r if call.x_bias is None else r + call.x_bias) * call.factor
@@ -150,7 +152,7 @@ def _reference(*arguments: Any) -> list[Tensor]:
     return [output.contiguous() for output in (y.to(x.dtype), *extras)]
 
 
-def _allocate(call: _Call) -> list[Tensor | None]:
+def _allocate(call: _NormInputs) -> list[Tensor | None]:
     x = call.x
     stats = (x.new_empty(x.shape[:-1], dtype=torch.float32) for _ in range(2))
     return [
@@ -187,7 +189,7 @@ def kernel_spec(
 
 
 def _launch(*arguments: Any) -> list[Tensor]:
-    call = _Call(*arguments)
+    call = _NormInputs(*arguments)
     outputs, width = _allocate(call), call.x.shape[-1]
     x = as_rows(call.x, width)
     residual = None if call.residual is None else as_rows(call.residual, width)
@@ -204,9 +206,7 @@ def _launch(*arguments: Any) -> list[Tensor]:
     pointers = map(address, (x, x_bias, residual, weight, bias, call.seed, *outputs))
     sizes = x.stride(0), 0 if residual is None else residual.stride(0), len(x)
     numbers = call.eps, call.factor, philox.threshold(call.p)
-    load_kernel(spec, x.get_device()).launch(
-        (ceil_div(len(x) * threads, spec.threads), 1), _Arguments(*pointers, *sizes, *numbers)
-    )
+    launch_over(len(x) * threads, spec, x, _Arguments(*pointers, *sizes, *numbers))
     return [output for output in outputs if output is not None]
 
 
@@ -216,5 +216,5 @@ _norm = define(
     "-> Tensor[]",
     _reference,
     _launch,
-    fake=lambda *arguments: [t for t in _allocate(_Call(*arguments)) if t is not None],
+    fake=lambda *arguments: [t for t in _allocate(_NormInputs(*arguments)) if t is not None],
 )

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.runtime.launch import fields, instantiate
-from quantkit.scheme import Scheme
+from quantkit.schemes import FORMATS, Scheme
 from quantkit.weight import QuantizedWeight
 
-SCHEMA = "Tensor qweight, Tensor scales, Tensor? zeros, SymInt k, SymInt bits, SymInt group_size"
+SCHEMA = "Tensor qweight, Tensor scales, Tensor? zeros, SymInt k, str format, SymInt group_size"
 WEIGHT_FIELDS = fields(c_void_p, "bytes scales zeros")  # the `Weight` of csrc/weight.cuh
-Operands = tuple[Tensor, Tensor, Tensor | None, int, int, int]
+Operands = tuple[Tensor, Tensor, Tensor | None, int, str, int]
 
 
 def check_is_weight(w: object) -> None:
@@ -24,20 +24,20 @@ def check_is_weight(w: object) -> None:
 
 def operands(w: QuantizedWeight) -> Operands:
     """The arguments that SCHEMA lists."""
-    return w.storage, w.scales, w.zeros, w.shape[-1], w.scheme.bits, w.scheme.group_size
+    return w.storage, w.scales, w.zeros, w.shape[-1], w.scheme.format, w.scheme.group_size
 
 
 def from_operands(
-    qweight: Tensor, scales: Tensor, zeros: Tensor | None, k: int, bits: int, group_size: int
+    qweight: Tensor, scales: Tensor, zeros: Tensor | None, k: int, format: str, group_size: int
 ) -> QuantizedWeight:
-    scheme = Scheme(bits, group_size, zeros is not None)
+    scheme = FORMATS[format](group_size, zeros is not None)
     return QuantizedWeight(qweight, scales, zeros, (*scales.shape[:-1], k), scheme, borrowed=True)
 
 
 def weight_type(scheme: Scheme, scale_dtype: torch.dtype, n: int, k: int) -> str:
     """The `Weight` of csrc/weight.cuh."""
     group = max(scheme.group_size, 0)
-    return instantiate("Weight", scale_dtype, scheme.bits, group, scheme.zero_point, n, k)
+    return instantiate("Weight", scheme.policy, scale_dtype, group, scheme.zero_point, n, k)
 
 
 def addressable(w: QuantizedWeight) -> tuple[QuantizedWeight, tuple[int, int, int]]:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from quantkit.layout import ceil_div
+from quantkit.sizes import ceil_div
 
 _WORD = 0xFFFFFFFF
 

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.layout import ceil_div
 from quantkit.ops import packed
 from quantkit.ops.dispatch import define
 from quantkit.ops.operands import address, as_rows, describe, vector_length
-from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
+from quantkit.runtime.launch import KernelSpec, fields, instantiate, launch_over
+from quantkit.sizes import ceil_div
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 Table = Tensor | QuantizedWeight
@@ -93,13 +93,13 @@ def _check_table(name: str, table: Table, ids: Tensor, width: int | None) -> Non
         )
 
 
-def _flatten(table: Table | None) -> tuple[Tensor | None, Tensor | None, Tensor | None, int, int]:
+def _flatten(table: Table | None) -> tuple[Tensor | None, Tensor | None, Tensor | None, str, int]:
     if not isinstance(table, QuantizedWeight):
-        return table, None, None, 0, 0
-    return table.storage, table.scales, table.zeros, table.scheme.bits, table.scheme.group_size
+        return table, None, None, "", 0
+    return table.storage, table.scales, table.zeros, table.scheme.format, table.scheme.group_size
 
 
-class _Call(NamedTuple):
+class _Lookup(NamedTuple):
     ids: Tensor
     table: Table
     position_table: Table | None
@@ -111,7 +111,7 @@ class _Call(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, ids: Tensor, *flat: Any) -> "_Call":
+    def of(cls, ids: Tensor, *flat: Any) -> "_Lookup":
         """From the registered op's arguments."""
         table, position_table = (
             data if scales is None else packed.from_operands(data, scales, zeros, flat[10], *scheme)
@@ -128,7 +128,7 @@ def _rows(table: Table, rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _reference(*arguments: Any) -> Tensor:
-    call = _Call.of(*arguments)
+    call = _Lookup.of(*arguments)
     ids = call.ids.flatten().long()
     tokens = torch.arange(len(ids), device=ids.device)
     valid = (ids >= 0) & (ids < call.table.shape[0])
@@ -180,7 +180,7 @@ def kernel_spec(*types_width_and_length: object) -> KernelSpec:
 
 
 def _launch(*arguments: Any) -> Tensor:
-    call = _Call.of(*arguments)
+    call = _Lookup.of(*arguments)
     ids, width = call.ids.contiguous(), call.table.shape[1]
     out = ids.new_empty((*ids.shape, width), dtype=call.dtype)
     tables, types, words = zip(*map(_addressable, (call.table, call.position_table)), strict=True)
@@ -193,13 +193,11 @@ def _launch(*arguments: Any) -> Tensor:
     pointers = *words, *map(address, (ids, *indices, out))
     count = 1 if call.starts is None else call.starts.numel()
     threads = ids.numel() * ceil_div(width, length * _VECTORS)
-    load_kernel(spec, ids.get_device()).launch(
-        (ceil_div(threads, 256), 1), _Arguments(*pointers, ids.numel(), count, call.offset)
-    )
+    launch_over(threads, spec, ids, _Arguments(*pointers, ids.numel(), count, call.offset))
     return out
 
 
-_TABLE = "Tensor? {0}, Tensor? {0}_scales, Tensor? {0}_zeros, SymInt {0}_bits, SymInt {0}_group"
+_TABLE = "Tensor? {0}, Tensor? {0}_scales, Tensor? {0}_zeros, str {0}_format, SymInt {0}_group"
 _embed = define(
     f"ragged_embed(Tensor ids, {_TABLE.format('table')}, {_TABLE.format('positions')}, "
     "SymInt width, Tensor? sequences, Tensor? starts, Tensor? seen, Tensor? live_tokens, "

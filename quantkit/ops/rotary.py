@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.layout import ceil_div
 from quantkit.ops.dispatch import is_traced, records_gradients, register
 from quantkit.ops.operands import address, check_beside, check_floats, describe, vector_length
 from quantkit.runtime.gpu import has_kernels
 from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
+from quantkit.sizes import ceil_div
 
 
 def rotary(

@@ -12,7 +12,7 @@ from quantkit.checkpoint.files import Location, as_path
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import CALIBRATED, check_method
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 
 _CALIBRATION_TOKENS = range(512, (1 << 24) + 1)
 

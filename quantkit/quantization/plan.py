@@ -9,7 +9,7 @@ from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import CALIBRATED
 from quantkit.models.roles import Role
 from quantkit.quantization.options import Recipe
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 
 Specs = Mapping[str, TensorSpec]
 Roles = Mapping[str, Role]

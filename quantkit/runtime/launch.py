@@ -18,6 +18,7 @@ import torch
 from quantkit.compat import raw_stream_getter
 from quantkit.runtime.compiler import cached_binary
 from quantkit.runtime.gpu import describe
+from quantkit.sizes import ceil_div
 
 TensorMap = ctypes.c_uint8 * 128
 C_TYPES = {
@@ -66,7 +67,7 @@ def instantiate(template: str, *arguments: object) -> str:
     return f"{template}<{', '.join(map(spell, arguments))}>"
 
 
-class Kernel:
+class CudaKernel:
     def __init__(self, spec: KernelSpec, device: int) -> None:
         cuda, gpu = _driver(), describe(device)
         binary = cached_binary(spec.source, spec.instance, gpu.arch)
@@ -116,8 +117,15 @@ class Kernel:
 
 
 @functools.cache
-def load_kernel(spec: KernelSpec, device: int) -> Kernel:
-    return Kernel(spec, device)
+def load_kernel(spec: KernelSpec, device: int) -> CudaKernel:
+    return CudaKernel(spec, device)
+
+
+def launch_over(
+    threads: int, spec: KernelSpec, beside: torch.Tensor, arguments: ctypes.Structure
+) -> None:
+    """Launch a row of blocks with at least `threads` threads in all, on the device of `beside`."""
+    load_kernel(spec, beside.get_device()).launch((ceil_div(threads, spec.threads), 1), arguments)
 
 
 def load_kernels(specs: Iterable[KernelSpec], device: int) -> None:

@@ -16,7 +16,7 @@ class QuantkitConfig(QuantizationConfig):
     def __init__(self) -> None:
         super().__init__()
         self.entries: dict[str, Entry] = {}
-        self.tables_built: set[str] = set()
+        self._built_packed_embedding = False
 
     @classmethod
     def get_name(cls) -> str:
@@ -51,13 +51,16 @@ class QuantkitConfig(QuantizationConfig):
         self.entries = self.entries | hf_to_vllm_mapper.apply_dict(self.entries)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        from quantkit.vllm.methods import method_for
+        from quantkit.vllm.methods import TableMethod, method_for
 
-        return method_for(self, layer, prefix)
+        method = method_for(layer, prefix, self.entries, self.packed_modules_mapping)
+        self._built_packed_embedding |= isinstance(method, TableMethod) and not method.is_head
+        return method
 
     def get_checkpoint_weight_mapper(self) -> Any:
         """The first call that follows the building of the model."""
-        from quantkit.vllm.methods import check_tables_built, companion_mapper
+        from quantkit.vllm.methods import companion_mapper, refuse_packed_embeddings
 
-        check_tables_built(self)
+        if not self._built_packed_embedding:
+            refuse_packed_embeddings(self.entries)
         return super().get_checkpoint_weight_mapper() | companion_mapper()

@@ -1,5 +1,6 @@
 """Packed linear layers, embeddings, heads and experts, as vLLM's quantization methods."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,34 +19,33 @@ from vllm.model_executor.models.utils import WeightsMapper
 from quantkit import ops
 from quantkit.checkpoint.manifest import SCALE, ZERO, PackedEntry, is_packed
 from quantkit.vllm import sharding, weights
-from quantkit.vllm.config import QuantkitConfig
+from quantkit.vllm.sharding import Entries
 from quantkit.vllm.weights import Share
 
 _GATED_ACTIVATIONS = "silu", "gelu", "gelu_tanh"
 
 
-def method_for(config: QuantkitConfig, layer: Any, prefix: str) -> Any:
+def method_for(
+    layer: Any, prefix: str, entries: Entries, joined: Mapping[str, Sequence[str]]
+) -> Any:
     if isinstance(layer, LinearBase):
-        entry = sharding.find_linear(config.entries, prefix, config.packed_modules_mapping)
+        entry = sharding.find_linear(entries, prefix, joined)
         return LinearMethod(entry) if entry else UnquantizedLinearMethod()
     if isinstance(layer, VocabParallelEmbedding):
-        shape, is_head = (
-            (layer.org_vocab_size, layer.embedding_dim),
-            isinstance(layer, ParallelLMHead),
-        )
-        if entry := sharding.find_table(config.entries, prefix, shape, is_head):
-            config.tables_built |= set() if is_head else {entry.name}
-            return TableMethod(entry)
-    if isinstance(layer, RoutedExperts) and (pair := sharding.find_experts(config.entries, prefix)):
+        shape = layer.org_vocab_size, layer.embedding_dim
+        is_head = isinstance(layer, ParallelLMHead)
+        if entry := sharding.find_table(entries, prefix, shape, is_head):
+            return TableMethod(entry, is_head)
+    if isinstance(layer, RoutedExperts) and (pair := sharding.find_experts(entries, prefix)):
         return ExpertsMethod(layer.moe_config, *pair)
     return None
 
 
-def check_tables_built(config: QuantkitConfig) -> None:
-    if get_pp_group().is_first_rank and not config.tables_built:
-        for entry in filter(is_packed, config.entries.values()):
-            if entry.role == "embedding":
-                _refuse_table(entry)
+def refuse_packed_embeddings(entries: Entries) -> None:
+    """For a model that built none. Only the first rank of a pipeline has to."""
+    for entry in filter(is_packed, entries.values()):
+        if entry.role == "embedding" and get_pp_group().is_first_rank:
+            _refuse_table(entry)
 
 
 def companion_mapper() -> Any:
@@ -111,6 +111,10 @@ class LinearMethod(LinearMethodBase):
 
 class TableMethod(LinearMethod):
     """An embedding or a head. Ranks share its vocabulary."""
+
+    def __init__(self, entry: PackedEntry, is_head: bool) -> None:
+        super().__init__(entry)
+        self.is_head = is_head
 
     def _loader(self, layer: Any, attributes: dict[str, Any]) -> Any:
         if self.entry.packing.ordered:

@@ -1,6 +1,6 @@
 """Which of a checkpoint's tensors make one of vLLM's layers, and whether ranks can share them.
 
-A line of the layout holds 64 inputs of 16 / bits channels. Packed bytes can be cut only between
+A line of the layout holds 64 inputs of a few channels. Packed bytes can be cut only between
 lines, and along the inputs only between groups too.
 """
 
@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from quantkit.checkpoint.manifest import ORDER, Entry, PackedEntry, is_packed
 from quantkit.errors import QuantkitError
-from quantkit.layout import LINE_INPUTS, channels_per_line
 from quantkit.models.joined import JOINED
-from quantkit.scheme import PER_CHANNEL
+from quantkit.schemes import FORMATS, PER_CHANNEL, Scheme
+from quantkit.schemes.layout import LINE_INPUTS
 
 Entries = Mapping[str, Entry]
 _DOWN = re.compile(r"\.(down_proj|w2|output_linear)\b")
@@ -84,15 +84,14 @@ def _alike(parts: Sequence[Entry]) -> PackedEntry | None:
 
 def check_channels(entry: PackedEntry, pieces: Sequence[int]) -> None:
     """`pieces` are the runs of channels that get cut out or put side by side."""
-    bits = entry.packing.scheme.bits
+    r = entry.packing.scheme.channels_per_line
     for piece in pieces:
-        if piece % channels_per_line(bits):
-            wider = " ".join(f"--set '{pattern}=int8'" for pattern in _patterns([entry]))
-            refuse(
-                entry,
-                f"a rank's {piece} channels are no multiple of {channels_per_line(bits)}",
-                keep_dense(entry) if piece % channels_per_line(8) else wider,
+        if piece % r:
+            fitting = (
+                name for name in FORMATS if piece % Scheme.parse(name).channels_per_line == 0
             )
+            options = f"--set '{_patterns([entry])[0]}={next(fitting, 'dense')}'"
+            refuse(entry, f"a rank's {piece} channels are no multiple of {r}", options)
 
 
 def check_inputs(entry: PackedEntry, share: int) -> None:

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from quantkit import ops
 from quantkit.checkpoint.manifest import CODES, ORDER, SCALE, ZERO, PackedEntry
 from quantkit.checkpoint.tensor_file import TensorSpec
-from quantkit.layout import channels_per_line
-from quantkit.scheme import PER_CHANNEL, Scheme
+from quantkit.schemes import PER_CHANNEL, Scheme
 from quantkit.weight import QuantizedWeight
 
 
@@ -41,9 +40,7 @@ class Share:
                 {"ignore_warning": True} if suffix == ORDER else {"output_dim": 0}
             )
             if suffix == CODES:
-                cuts |= dict(
-                    input_dim=1, packed_dim=0, packed_factor=channels_per_line(scheme.bits)
-                )
+                cuts |= dict(input_dim=1, packed_dim=0, packed_factor=scheme.channels_per_line)
             elif suffix != ORDER and scheme.group_size != PER_CHANNEL:
                 cuts["input_dim"] = 1
             vars(parameter).update(cuts, weight_loader=weight_loader)

@@ -11,7 +11,7 @@ from quantkit.methods.gptq import (
     round_plainly,
 )
 from quantkit.methods.scale_search import search_scales
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 
 SCHEMES = ["int4-g32", "int4-g64-zp", "int4-pc", "int8", "int8-g128-zp"]
 
@@ -38,7 +38,7 @@ def test_outputs_move_far_less_than_under_rounding(name, device):
 
 def test_codes_are_those_of_the_textbook_algorithm_in_float64(device, monkeypatch):
     monkeypatch.setattr(polish, "_ROUNDS", 0)
-    scheme, weight, x = Scheme(4, 32), torch.randn(20, 150), correlated(600, 150)
+    scheme, weight, x = Scheme.of(4, 32), torch.randn(20, 150), correlated(600, 150)
     ours = solve(weight.to(device), x.to(device), scheme)
     factored = FactoredHessian(x.T @ x, len(x), INPUT_DAMPING)
     order, hessian = factored.order, (x.T @ x).double() / factored.unit
@@ -70,7 +70,7 @@ def test_polishing_lowers_the_loss_and_raises_no_channels(name, device):
 
 
 def test_errors_cancel_across_channels_too(device):
-    scheme, weight = Scheme(4, 64), torch.randn(101, 128, device=device)
+    scheme, weight = Scheme.of(4, 64), torch.randn(101, 128, device=device)
     x, g = correlated(2000, 128, device), correlated(4000, 101, device)
     bands = [
         FactoredHessian(part.T @ part, len(g), OUTPUT_DAMPING) for part in g.tensor_split(2, 1)
@@ -89,7 +89,7 @@ def test_solve_inverts_the_damped_hessian(device):
 
 @pytest.mark.parametrize("hazard", ["no token", "one token", "dead inputs", "one huge input"])
 def test_singular_hessians_give_sound_weights(hazard, device):
-    scheme, weight = Scheme(4, 32), torch.randn(16, 96, device=device)
+    scheme, weight = Scheme.of(4, 32), torch.randn(16, 96, device=device)
     x = correlated({"no token": 0, "one token": 1}.get(hazard, 200), 96, device)
     x[:, :40] *= hazard != "dead inputs"
     x[:, 50] *= 1e6 if hazard == "one huge input" else 1
@@ -117,7 +117,7 @@ def test_zero_and_tiny_channels_take_no_error_from_others(name, device):
 
 def test_gptq_ends_with_searched_scales():
     """Inputs are uncorrelated, so error feedback gains nothing here."""
-    scheme, weight, x = Scheme(4, 64), torch.randn(100, 128), torch.randn(8000, 128)
+    scheme, weight, x = Scheme.of(4, 64), torch.randn(100, 128), torch.randn(8000, 128)
     x[:, ::64] *= 30
     results = solve(weight, x, scheme), round_plainly(weight, scheme, torch.bfloat16)
     ours, plain = ((x @ (r.values(scheme) - weight).T).square().sum() for r in results)
@@ -125,7 +125,7 @@ def test_gptq_ends_with_searched_scales():
 
 
 def test_the_scale_search_serves_the_important_input():
-    weight, importance, scheme = torch.randn(200, 64), torch.ones(64), Scheme(4, 64)
+    weight, importance, scheme = torch.randn(200, 64), torch.ones(64), Scheme.of(4, 64)
     importance[5] = 1e4
     (scales,), _ = search_scales(weight, importance[None], scheme, torch.float32)
     ours = (weight / scales).round().clamp(-8, 7) * scales

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from quantkit.checkpoint.manifest import Packing
 from quantkit.errors import QuantkitError
 from quantkit.methods.quantize import quantize
-from quantkit.scheme import GROUP_SIZES
+from quantkit.schemes import GROUP_SIZES
 from quantkit.verification.bounds import element_bound
 from quantkit.weight import FLOAT_DTYPES
 

@@ -12,7 +12,8 @@ import transformers
 from torch import nn
 
 import quantkit
-from quantkit import QuantkitError, layout_cpu
+from quantkit import QuantkitError
+from quantkit.schemes import int4
 from tests.causal import shrunk
 from tests.support import logits, read_all, saved_model, tiny_model
 
@@ -113,8 +114,8 @@ def test_running_exporting_and_saving_leave_the_parameters_as_they_were(checkpoi
 def test_a_model_from_a_cpu_of_another_vector_width(checkpoint, monkeypatch):
     expected, saved = logits(quantkit.load(checkpoint, "cpu")), io.BytesIO()
     with monkeypatch.context() as patch:
-        other = 32 if layout_cpu._int4_block() == 64 else 64
-        patch.setattr(layout_cpu, "_int4_block", lambda: other)
+        other = 32 if int4._block_rows() == 64 else 64
+        patch.setattr(int4, "_block_rows", lambda: other)
         torch.save(quantkit.load(checkpoint, "cpu"), saved)
     saved.seek(0)
     assert torch.equal(logits(torch.load(saved, weights_only=False)), expected)

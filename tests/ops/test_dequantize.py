@@ -3,7 +3,7 @@ import torch
 
 from quantkit import QuantizedWeight, ops, quantize
 from quantkit.errors import QuantkitError
-from quantkit.scheme import GROUP_SIZES, Scheme
+from quantkit.schemes import GROUP_SIZES, Scheme
 from quantkit.weight import FLOAT_DTYPES
 
 
@@ -15,7 +15,7 @@ def same_bits(a, b):
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 @pytest.mark.parametrize("zero_point", [False, True])
 def test_every_scheme_equals_float64_bit_for_bit(bits, group_size, zero_point, device):
-    scheme = Scheme(bits, group_size, zero_point)
+    scheme = Scheme.of(bits, group_size, zero_point)
     shapes = [(80, 576), (1, 1), (37, 203)]  # a short group; the least; N and K off every tile
     for index, (n, k) in enumerate(shapes):
         codes = torch.randint(2**bits, (n, k), dtype=torch.uint8)

@@ -16,7 +16,7 @@ from quantkit.ops.ragged_embed import kernel_spec as ragged_embed_spec
 from quantkit.ops.rotary import kernel_spec as rotary_spec
 from quantkit.runtime import compiler
 from quantkit.runtime.gpu import Gpu
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 
 pytest.importorskip("cuda.bindings", reason="NVRTC comes with the `test` extra on Linux")
 
@@ -28,10 +28,10 @@ GPUS = [
     Gpu(120, 170, 99 << 10),
 ]
 LAYERS = [
-    Layer(4096, 4096, Scheme(4, 128), torch.bfloat16, torch.bfloat16),
-    Layer(1001, 203, Scheme(8, 32, True), torch.float16, torch.float32, "gelu"),
+    Layer(4096, 4096, Scheme.of(4, 128), torch.bfloat16, torch.bfloat16),
+    Layer(1001, 203, Scheme.of(8, 32, True), torch.float16, torch.float32, "gelu"),
 ]
-SMALL = dequantize_spec(torch.float16, weight_type(Scheme(4, 64), torch.float16, 8, 64))
+SMALL = dequantize_spec(torch.float16, weight_type(Scheme.of(4, 64), torch.float16, 8, 64))
 
 
 def kernel_specs(gpu):
@@ -53,7 +53,7 @@ def kernel_specs(gpu):
     yield top_k.kernel_spec(half, 128, 8)
     shape = decode_attention.Shape(half, torch.bool, 1, 32, 8, 128, 128)
     yield decode_attention.kernel_spec(shape, gpu.multiprocessors, False, False)
-    yield in_order.KERNEL
+    yield in_order.kernel_spec(layer.scheme)
     yield elementwise.kernel_spec(half, "gelu_tanh", 3072, 8, True, True)
     yield ragged_embed_spec(half, weight, "DenseTable<f16, 9>", index, index, layer.k, 1)
     yield norm.kernel_spec(half, torch.float32, 1024, 8, 64, *[True] * 6)

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import quantkit
-from quantkit import layout
+from quantkit.schemes import layout
 from tests.language import language_model
 from tests.support import edit_json, plain_source, rewrite
 

@@ -13,7 +13,7 @@ import quantkit
 from quantkit import QuantkitError
 from quantkit.checkpoint.manifest import Entry, Packing, split_parts
 from quantkit.checkpoint.tensor_file import TensorSpec
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
 from quantkit.vllm import sharding, weights
 from quantkit.vllm.weights import Share
 

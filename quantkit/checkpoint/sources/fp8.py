@@ -13,7 +13,7 @@ from quantkit.checkpoint.sources.quantized import import_advice, settings_in
 from quantkit.checkpoint.tensor_file import DerivedTensor, StoredTensor, TensorSpec
 from quantkit.devices import dtype_name
 from quantkit.errors import QuantkitError
-from quantkit.layout import ceil_div
+from quantkit.sizes import ceil_div
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "mxfp8")

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantkit import compat, layout_cpu
+from quantkit import compat
 from quantkit.errors import warn_once
-from quantkit.ops.linear.cpu_kernel import MOST_ROWS, Kernel, by_even_groups, padded
-from quantkit.weight import FLOAT_DTYPES, QuantizedWeight, decode
+from quantkit.ops.linear.cpu_kernel import MOST_ROWS, CpuMatmul, by_even_groups, padded
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 Product = Callable[[Tensor, int | None, Tensor | None], Tensor]  # of x [M, K], an expert and a bias
 
@@ -29,7 +29,7 @@ def linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor:
 def product_with(w: QuantizedWeight, like: Tensor) -> Product:
     """For rows of the dtype and device of `like`, through `w` or through one expert of it."""
     data = w.for_cpu_kernels() if like.is_cpu and like.numel() else None
-    if data is None and like.is_cpu and (reason := layout_cpu.why_no_kernel(w.scheme)):
+    if data is None and like.is_cpu and (reason := w.scheme.why_no_cpu_kernel()):
         warn_once(
             "dequantizing for each product, which is slower than dense: of torch's CPU kernels "
             f"{reason}; they take int4, and int8 with one scale per channel"
@@ -37,7 +37,7 @@ def product_with(w: QuantizedWeight, like: Tensor) -> Product:
 
     def product(x: Tensor, expert: int | None, bias: Tensor | None) -> Tensor:
         if data is not None and x.dtype == torch.bfloat16 and x.shape[0] <= MOST_ROWS:
-            y = Kernel(w, data, expert)(padded(x))
+            y = CpuMatmul(w, data, expert)(padded(x))
             return y if bias is None else y.add_(bias)
         matrix = w if expert is None else w.expert(expert)
         if data is None:
@@ -63,7 +63,7 @@ def takes_decode_step(x: Tensor, w: QuantizedWeight) -> bool:
 
 def decode_step(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor:
     """In bfloat16, whatever x's dtype."""
-    y = Kernel(w, w.storage)(padded(_in_bfloat16(x[:, 0]))).to(x.dtype)
+    y = CpuMatmul(w, w.storage)(padded(_in_bfloat16(x[:, 0]))).to(x.dtype)
     return (y if bias is None else y.add_(bias))[:, None]
 
 
@@ -71,7 +71,7 @@ def bind_decode_step(
     x: Tensor, w: QuantizedWeight, bias: Tensor | None, y: Tensor
 ) -> Callable[[], object]:
     """A function that leaves `decode_step` of what x then holds in y, with the least Python."""
-    kernel, x, y = Kernel(w, w.storage), x[:, 0], y[:, 0]
+    kernel, x, y = CpuMatmul(w, w.storage), x[:, 0], y[:, 0]
     staged = padded(_in_bfloat16(x))
     columns = None if staged is x else staged[:, : x.shape[1]]
 
@@ -96,7 +96,7 @@ def _plain_product(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor
     pieces = []
     for rows, codes in w.code_pieces():  # so that the dense weight never exists
         zeros = None if w.zeros is None else w.zeros[rows]
-        dense = decode(codes, w.scales[rows], zeros, w.scheme, x.dtype)
+        dense = w.scheme.decode(codes, w.scales[rows], zeros, x.dtype)
         pieces.append(F.linear(x, dense, None if bias is None else bias[rows]))
     return torch.cat(pieces, -1)
 
@@ -112,31 +112,15 @@ def _tiled_product(x: Tensor, w: QuantizedWeight, data: Tensor, bias: Tensor | N
         )
     result, (blocks, block, *_) = x.dtype, data.shape
     x, step = x if is_native else x.float(), max(1, _TILE // block // x.shape[1])
-    scales = by_even_groups(w.scales.detach(), w)
-    zeros = None if w.zeros is None else by_even_groups(w.zeros, w)
+    scales, zeros = by_even_groups(w)
     y = x.new_empty(len(x), n := w.shape[0])
     for start in range(0, blocks, step):
         tile, columns = data[start : start + step], slice(start * block, (start + step) * block)
-        if w.scheme.bits == 8:
-            dense = layout_cpu.as_rows(tile).float().mul_(scales[0, columns, None]).t()
-        else:
-            dense = _int4_tile(
-                tile, scales[:, columns], None if zeros is None else zeros[:, columns]
-            )
+        own_zeros = None if zeros is None else zeros[:, columns]
+        dense = w.scheme.cpu.dequantize(tile, scales[:, columns], own_zeros)
         dense = dense[:, : max(n - columns.start, 0)].to(x.dtype)
         if bias is None:
             torch.mm(x, dense, out=y[:, columns])
         else:
             torch.addmm(bias[columns].to(x.dtype), x, dense, out=y[:, columns])
     return y.to(result)
-
-
-def _int4_tile(tile: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-    """[K, channels], in float32."""
-    (blocks, block, *_), wide = tile.shape, torch.complex128  # 16 bytes move as one element
-    pairs = (
-        tile.view(blocks, -1, block // 2).view(wide).transpose(0, 1).contiguous().view(torch.uint8)
-    )
-    codes = torch.stack([(pairs & 15).view(wide), (pairs >> 4).view(wide)], 2).view(torch.uint8)
-    codes = codes.view(len(scales), -1, blocks * block).sub_(8 if zeros is None else zeros[:, None])
-    return codes.view(torch.int8).float().mul_(scales[:, None].float().contiguous()).flatten(0, 1)

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantkit import layout
 from quantkit.errors import warn_once
 from quantkit.ops import packed
 from quantkit.ops.activation import ACTIVATIONS
@@ -18,21 +17,21 @@ from quantkit.ops.linear import fp8
 from quantkit.ops.linear.kernels import DecodeTile, HopperArgs, HopperTile, Layer, LinearArgs
 from quantkit.ops.linear.tiles import choose_tile
 from quantkit.runtime.gpu import describe, why_no_kernels
-from quantkit.runtime.launch import Kernel, load_kernel, load_kernels, tensor_map
-from quantkit.scheme import Scheme
+from quantkit.runtime.launch import CudaKernel, load_kernel, load_kernels, tensor_map
+from quantkit.schemes import FORMATS
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 
 class Plan(NamedTuple):
     """All that follows from shapes and dtypes, worked out once to keep eager calls cheap."""
 
-    kernel: Kernel
+    kernel: CudaKernel
     grid: tuple[int, int]
     m: int
     k: int
     y_shape: tuple[int, ...]
-    box_tokens: int  # the rest is for TMA, and this is 0 for kernels without it
-    weight_matrix: tuple[int, int, int, int]
+    box_tokens: int  # this and the next are for TMA, and empty for kernels without it
+    weight_matrix: tuple[int, ...]
     is_fp8: bool
 
 
@@ -96,7 +95,7 @@ def find_plan(
     return _plan(
         (x.shape, x.dtype, x.get_device()),
         (w.shape, scales.dtype, scales.get_device()),
-        (scheme.bits, scheme.group_size, scheme.zero_point),
+        (scheme.format, scheme.group_size, scheme.zero_point),
         activation,
         gated,
         is_fp8,
@@ -107,7 +106,7 @@ def find_plan(
 def _plan(
     x: tuple[torch.Size, torch.dtype, int],
     w: tuple[torch.Size, torch.dtype, int],
-    scheme: tuple[int, int, bool],
+    scheme: tuple[str, int, bool],
     activation: str | None,
     gated: bool,
     is_fp8: bool,
@@ -124,14 +123,12 @@ def _plan(
             "use float16 or bfloat16 for the fused kernels"
         )
         return None
-    layer = Layer(n, k, Scheme(*scheme), dtype, scale_dtype, activation, fp8=is_fp8)
+    layer = Layer(n, k, FORMATS[scheme[0]](*scheme[1:]), dtype, scale_dtype, activation, fp8=is_fp8)
     tile = choose_tile(m, layer, gpu := describe(device))
     in_halves = isinstance(tile, HopperTile) and n % 8 == 0  # of whole lines
     if tile is None or (gated and not (isinstance(tile, DecodeTile) or in_halves)):
         return None
     layer = layer._replace(gate="halves" if gated else None)
-    rows, lines, line_bytes = layout.packed_shape((n, k), layer.scheme.bits)
-    box_rows = tile.channels // layout.channels_per_line(layer.scheme.bits) // (1 + gated)
     return Plan(
         load_kernel(tile.spec(layer), device),
         tile.grid(m, layer, gpu),
@@ -139,6 +136,6 @@ def _plan(
         k,
         (*x_shape[:-1], n // 2 if gated else n),
         tile.box_tokens(m) if isinstance(tile, HopperTile) else 0,
-        (rows, lines * line_bytes, lines * line_bytes, box_rows),
+        tile.weight_matrix(layer) if isinstance(tile, HopperTile) else (),
         is_fp8,
     )

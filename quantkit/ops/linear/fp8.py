@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError, warn_once
-from quantkit.layout import ceil_div
 from quantkit.runtime.gpu import describe, why_no_kernels
 from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
+from quantkit.sizes import ceil_div
 
 FP8 = "fp8"
 _LARGEST = 448.0
@@ -23,7 +23,7 @@ def check_compute(compute: object) -> None:
 
 def takes(scheme: Scheme) -> bool:
     """With smaller groups, scaling their sums costs more than 8 bits save."""
-    if not (is_taken := scheme.bits == 4 and scheme.group_size != 32):
+    if not (is_taken := scheme.has_fp8_kernel and scheme.group_size != 32):
         _decline(f"it is for int4 in groups of 64 or more, not {scheme.name}")
     return is_taken
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from quantkit.layout import ceil_div
 from quantkit.ops.activation import activation_constant
 from quantkit.ops.packed import WEIGHT_FIELDS, weight_type
 from quantkit.runtime.gpu import Gpu
 from quantkit.runtime.launch import KernelSpec, TensorMap, fields, instantiate
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme
+from quantkit.sizes import ceil_div
 
 
 class Routes(Structure):
@@ -122,6 +122,12 @@ class HopperTile(NamedTuple):
     def box_tokens(self, m: int) -> int:
         """How many tokens each tile really takes."""
         return ceil_div(m, ceil_div(m, self.tokens))
+
+    def weight_matrix(self, layer: Layer, experts: int = 1) -> tuple[int, int, int, int]:
+        """The packed bytes as `tensor_map` takes them: rows, columns, stride and a box's rows."""
+        rows, lines, line_bytes = layer.scheme.packed_shape((layer.n, layer.k))
+        box = self.channels // layer.scheme.channels_per_line // (1 + (layer.gate == "halves"))
+        return experts * rows, lines * line_bytes, lines * line_bytes, box
 
     def stage_bytes(self, layer: Layer) -> int:
         return self.slices * self.stage_lines * layer.line_bytes(self.tokens, self.channels)

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterator
 
-from quantkit.layout import ceil_div
 from quantkit.ops.linear.kernels import BatchTile, DecodeTile, HopperTile, Layer, Tile
 from quantkit.runtime.gpu import Gpu
+from quantkit.sizes import ceil_div
 
 # Those of csrc/wgmma.cuh. Each costs a compile, and the ones left out gained next to nothing.
 TOKEN_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 176, 256)
@@ -28,11 +28,11 @@ def choose_tile(m: int, layer: Layer, gpu: Gpu) -> Tile | None:
 
 def decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
     """Keep as many loads in flight as registers hold, and all blocks in one wave if possible."""
-    int4 = layer.scheme.bits == 4
+    narrow = layer.scheme.bits <= 4
     tokens = 4 if m <= 4 else 8
     crowding = ceil_div(ceil_div(layer.n, 16), gpu.multiprocessors)
     long_rows = layer.k >= 8192
-    if not int4:
+    if not narrow:
         tiles, warps, blocks = (1, 16, 2) if crowding <= 4 or long_rows else (1, 8, 4)
     elif crowding == 3 and tokens < 8:
         tiles, warps, blocks = 1, 8, 3
@@ -44,7 +44,7 @@ def decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
         tiles, warps, blocks = (2, 8, 2) if crowding <= 4 or long_rows else (2, 4, 4)
     rounds = ceil_div(layer.k, 512 // layer.scheme.bits)
     warps = min(warps, 1 << (rounds - 1).bit_length())
-    in_one_wave, in_several = (24, 4) if int4 and m <= 2 else (16, 8)  # lines to prefetch
+    in_one_wave, in_several = (24, 4) if narrow and m <= 2 else (16, 8)  # lines to prefetch
     lines = in_one_wave if blocks < 4 else in_several
     return DecodeTile(tokens, tiles, warps, depth=2, prefetch_lines=lines, blocks=blocks)
 

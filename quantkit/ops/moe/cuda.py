@@ -7,8 +7,6 @@ from ctypes import Structure, c_int, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from quantkit import layout
-from quantkit.layout import ceil_div
 from quantkit.ops import packed
 from quantkit.ops.linear.cuda import aligned_rows
 from quantkit.ops.linear.kernels import (
@@ -24,7 +22,16 @@ from quantkit.ops.moe.gate import Gate
 from quantkit.ops.moe.tiles import choose_tiles, most_token_tiles
 from quantkit.ops.operands import address
 from quantkit.runtime.gpu import describe
-from quantkit.runtime.launch import Kernel, KernelSpec, fields, instantiate, load_kernel, tensor_map
+from quantkit.runtime.launch import (
+    CudaKernel,
+    KernelSpec,
+    fields,
+    instantiate,
+    launch_over,
+    load_kernel,
+    tensor_map,
+)
+from quantkit.sizes import ceil_div
 from quantkit.weight import QuantizedWeight
 
 MOST_EXPERTS = 1024  # one for each thread of the sort
@@ -65,9 +72,7 @@ def moe(
     gate: Gate,
 ) -> Tensor:
     # The tiles fetch each half of a gate by whole lines.
-    in_epilogue = (
-        gate.interleaved or down.shape[2] % layout.channels_per_line(gate_up.scheme.bits) == 0
-    )
+    in_epilogue = gate.interleaved or down.shape[2] % gate_up.scheme.channels_per_line == 0
     first, second = _layer(x, gate_up), _layer(x, down)
     if in_epilogue:
         form = "interleaved" if gate.interleaved else "halves"
@@ -92,7 +97,7 @@ def _layer(x: Tensor, w: QuantizedWeight) -> Layer:
 
 
 @functools.cache
-def _matmul_kernel(tile: Tile, layer: Layer, device: int) -> Kernel:
+def _matmul_kernel(tile: Tile, layer: Layer, device: int) -> CudaKernel:
     return load_kernel(tile.spec(layer), device)
 
 
@@ -116,8 +121,8 @@ class _Routing:
         arguments = _SortArguments(
             self.ids.data_ptr(), self.places, *self.tables, self.pairs, tokens
         )
-        _launch(
-            kernel_spec("sort_by_expert", torch.int64, self.experts), self.device, 1024, arguments
+        launch_over(
+            1024, kernel_spec("sort_by_expert", torch.int64, self.experts), self.ids, arguments
         )
 
     def arrange(self, x: Tensor) -> Tensor:
@@ -129,12 +134,8 @@ class _Routing:
         arguments = _ScatterArguments(
             x.data_ptr(), self.places, ordered.data_ptr(), x.stride(0) // 8, len(x)
         )
-        _launch(
-            kernel_spec("scatter_rows", vectors, self.pairs // len(x)),
-            self.device,
-            len(x) * vectors,
-            arguments,
-        )
+        spec = kernel_spec("scatter_rows", vectors, self.pairs // len(x))
+        launch_over(len(x) * vectors, spec, x, arguments)
         return ordered
 
     def matmul(
@@ -156,19 +157,13 @@ class _Routing:
         columns = ceil_div(layer.n, tile.channels)
         grid = columns, self.token_tiles if self.places else self.pairs
         if isinstance(tile, HopperTile):
-            rows, lines, line_bytes = layout.packed_shape((layer.n, layer.k), layer.scheme.bits)
-            box = (
-                tile.channels
-                // layout.channels_per_line(layer.scheme.bits)
-                // (2 if layer.gate == "halves" else 1)
-            )
             x_map = tensor_map(
                 self.device, x.data_ptr(), 2, self.rows, layer.k, x.stride(0), tile.tokens
             )
-            stack = self.experts * rows, lines * line_bytes, lines * line_bytes
-            arguments = HopperArgs(
-                x_map, tensor_map(self.device, pointers[0], 1, *stack, box), arguments
+            w_map = tensor_map(
+                self.device, pointers[0], 1, *tile.weight_matrix(layer, self.experts)
             )
+            arguments = HopperArgs(x_map, w_map, arguments)
             grid = min(math.prod(grid), describe(self.device).multiprocessors * tile.blocks), 1
         _matmul_kernel(tile, layer, self.device).launch(grid, arguments)
         return y
@@ -183,9 +178,5 @@ def combine(
     share_dtype = torch.float32 if shares is None else shares.dtype
     spec = kernel_spec("combine_experts", y.dtype, ids.dtype, share_dtype, width, count, top_k)
     pointers = results.data_ptr(), ids.data_ptr(), places, address(shares), y.data_ptr()
-    _launch(spec, y.get_device(), y.numel() // count, _CombineArguments(*pointers, tokens, experts))
+    launch_over(y.numel() // count, spec, y, _CombineArguments(*pointers, tokens, experts))
     return y
-
-
-def _launch(spec: KernelSpec, device: int, threads: int, arguments: Structure) -> None:
-    load_kernel(spec, device).launch((ceil_div(threads, spec.threads), 1), arguments)

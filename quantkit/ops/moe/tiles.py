@@ -4,10 +4,10 @@ import math
 import statistics
 from functools import lru_cache
 
-from quantkit.layout import ceil_div
 from quantkit.ops.linear.kernels import BatchTile, HopperTile, Layer, Tile
 from quantkit.ops.linear.tiles import TOKEN_WIDTHS, decode_tile, shared_limit
 from quantkit.runtime.gpu import Gpu
+from quantkit.sizes import ceil_div
 
 _SORTING_BYTES = 24e6  # of weights, which the GPU reads in the time that sorting's kernels take
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 from torch import nn
 
-from quantkit import errors, layout_cpu, ops, quantize, quantize_model
+from quantkit import errors, ops, quantize, quantize_model
 from quantkit.ops.linear import cpu
-from quantkit.scheme import Scheme
+from quantkit.schemes import Scheme, layout_cpu
 from tests.causal import distance, packed_and_dense
 
 pytestmark = pytest.mark.skipif(
-    not layout_cpu.block_rows(Scheme.of(4)), reason="needs AVX2 or AVX-512"
+    Scheme.of(4).why_no_cpu_kernel() is not None, reason="needs AVX2 or AVX-512"
 )
 
 
@@ -75,7 +75,8 @@ def test_a_scheme_without_a_cpu_kernel_says_so():
 def test_a_long_prompt_goes_tile_by_tile(scheme, is_native, monkeypatch):
     monkeypatch.setattr(cpu, "_TILE", 128 * 320)
     monkeypatch.setattr(cpu, "_multiplies_bfloat16", lambda: is_native)
-    w = quantize(torch.randn(300, 290), **vars(Scheme.parse(scheme)))
+    scheme = Scheme.parse(scheme)
+    w = quantize(torch.randn(300, 290), scheme.bits, **vars(scheme))
     x, bias = torch.randn(40, 290).bfloat16(), torch.randn(300).bfloat16()
     exact = x.double() @ w.dequantize().double().t() + bias
     assert distance(ops.linear(x.float(), w, bias.float()), exact) < 1e-6

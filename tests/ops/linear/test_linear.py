@@ -10,7 +10,7 @@ from quantkit.errors import QuantkitError
 from quantkit.ops.linear import cuda, tiles
 from quantkit.ops.linear.op import gated_linear
 from quantkit.runtime.gpu import Gpu, describe
-from quantkit.scheme import GROUP_SIZES
+from quantkit.schemes import GROUP_SIZES
 
 SCHEMES = list(itertools.product((4, 8), GROUP_SIZES, (False, True)))
 ACTIVATIONS = {

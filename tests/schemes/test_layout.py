@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantkit import layout
+from quantkit.schemes import layout
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -1,4 +1,4 @@
-"""The byte layout: CUTLASS's mixed-input `sm80` order, and Paddle's `sm70` for exchange.
+"""The stored layout of 4-bit and 8-bit codes: CUTLASS's mixed-input `sm80` order.
 
 A 128-byte line holds 64 inputs of R = 16 / bits channels, one channel after the other. Within a
 channel, each 16-byte chunk holds 8R consecutive inputs, seen as R x 8 and transposed. Codes are
@@ -11,12 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantkit.sizes import ceil_div
+
 LINE_BYTES = 128
 LINE_INPUTS = 64
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def channels_per_line(bits: int) -> int:
@@ -66,18 +64,3 @@ def _as_words(data: Tensor) -> Tensor:
     flat = data.contiguous().flatten()
     may_be_misaligned = torch.compiler.is_compiling() or flat.storage_offset() % 8
     return (flat.clone() if may_be_misaligned else flat).view(torch.int64)
-
-
-def pack_sm70(codes: Tensor, bits: int) -> Tensor:
-    """Codes [N, K] as flat sm70 bytes: K-major, with each R x 2 run of channels transposed."""
-    flat = codes.t().reshape(-1, channels_per_line(bits), 2).transpose(1, 2).flatten()
-    return (flat[::2] | flat[1::2] << 4 if bits == 4 else flat).view(torch.int8)
-
-
-def unpack_sm70(qweight: Tensor, shape: Sequence[int], bits: int) -> Tensor:
-    """The exact inverse of `pack_sm70`."""
-    flat = qweight.flatten().view(torch.uint8)
-    if bits == 4:
-        flat = torch.stack([flat & 15, flat >> 4], -1)
-    n, k = shape
-    return flat.reshape(-1, 2, channels_per_line(bits)).transpose(1, 2).reshape(k, n).t()
