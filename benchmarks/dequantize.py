@@ -8,6 +8,7 @@ import quantkit
 from benchmarks.matmul import MODELS
 from benchmarks.timing import copies_to_rotate, describe_machine, race
 from quantkit import ops
+from quantkit.schemes import Scheme
 
 
 def main():
@@ -16,7 +17,7 @@ def main():
     # In a graph `copy_` becomes a copy node, which is a fifth slower than this kernel.
     copy_rate = 2 * source.nbytes / race({"": [lambda: torch.neg(source, out=target)]})[""]
     print(f"a 1 GiB copy moves {copy_rate / 1e3:.0f} GB/s, read and written")
-    for bits in (4, 8):
+    for bits in Scheme.widths():
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
             moved = time = 0
             for n, k in MODELS["8B"]:

@@ -15,7 +15,7 @@ import quantkit
 from benchmarks import peers
 from benchmarks.plot import draw
 from benchmarks.timing import copies_to_rotate, describe_machine, race, relative_error
-from quantkit.schemes import Scheme
+from quantkit.schemes import FORMATS, Scheme
 
 # (N, K) of the Q/K/V, output, gate/up and down projections of Llama 3.
 MODELS = {
@@ -140,7 +140,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="M = 1 and 16, beside torch alone")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["8B"])
     parser.add_argument(
-        "--schemes", nargs="+", type=Scheme.parse, default=[Scheme.of(4), Scheme.of(8)]
+        "--schemes", nargs="+", type=Scheme.parse, default=[*map(Scheme.parse, FORMATS)]
     )
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16, 64, 256, 4096])
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
@@ -151,7 +151,7 @@ def main():
     if args.quick:
         args.batches, args.peers = [1, 16], ["tinygemm"]
     if args.compute:
-        args.schemes = [scheme for scheme in args.schemes if scheme.bits == 4]
+        args.schemes = [scheme for scheme in args.schemes if scheme.has_fp8_kernel]
         args.peers = [name for name in args.peers if name == "humming"]
     for name in sorted({"humming", "gemlite"} & set(args.peers)):
         if not importlib.util.find_spec(name):

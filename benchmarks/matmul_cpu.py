@@ -10,12 +10,13 @@ import torch.nn.functional as F
 import quantkit
 from benchmarks.timing import relative_error
 from quantkit import ops
+from quantkit.schemes import Scheme
 
 
 def main():
     print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
     dense = torch.randn(4096, 14336, dtype=torch.bfloat16)
-    for bits in (4, 8):
+    for bits in Scheme.widths():
         w = quantkit.quantize(dense, bits)
         exact = w.dequantize(torch.float32)
         for m in (1, 4, 512):

@@ -10,13 +10,15 @@ import itertools
 import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from copy import deepcopy
 
 import torch
 import torch.nn.functional as F
 
 import quantkit
 from benchmarks.timing import copies_to_rotate, describe_machine, race, relative_error
-from quantkit import QuantizedWeight, ops
+from quantkit import ops
+from quantkit.formats.foreign import pack_words
 from quantkit.ops.moe.cuda import combine
 
 # experts, chosen for each token, hidden, intermediate, group size
@@ -47,10 +49,7 @@ def random_routing(model, tokens, skewed=False):
 
 
 def ours(stacks):
-    own = [
-        QuantizedWeight(w.qweight.clone(), w.scales.clone(), None, w.shape, w.scheme)
-        for w in stacks
-    ]
+    own = deepcopy(stacks)
     return lambda x, ids, shares: {"": lambda: ops.moe(x, *own, ids, shares)}
 
 
@@ -89,9 +88,7 @@ def humming(stacks, modes=("indexed", "grouped_contiguous")):
             layer = HummingLayer(
                 *w.shape[1:], config, num_experts=experts, torch_dtype=w.dtype, **padding
             )
-        codes = w.codes()
-        words = (codes[..., ::2] | codes[..., 1::2] << 4).view(torch.int32)
-        layer.load_from_tensors({"weight": words, "weight_scale": w.scales})
+        layer.load_from_tensors({"weight": pack_words(w.codes(), 4), "weight_scale": w.scales})
         layer.transform()
         layers.append(layer)
 

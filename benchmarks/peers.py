@@ -6,11 +6,13 @@ maps M to {variant: function of x}, and the fastest variant counts.
 
 import functools
 import json
+from copy import deepcopy
 
 import torch
 import torch.nn.functional as F
 
-from quantkit import QuantizedWeight, ops
+from quantkit import ops
+from quantkit.formats.foreign import pack_words
 
 
 def cublas(w):
@@ -23,8 +25,7 @@ def cublas(w):
 
 def quantkit(w, compute=None):
     def copy():
-        zeros = None if w.zeros is None else w.zeros.clone()
-        own = QuantizedWeight(w.qweight.clone(), w.scales.clone(), zeros, w.shape, w.scheme)
+        own = deepcopy(w)
         return lambda m: {"": lambda x: ops.linear(x, own, compute=compute)}
 
     return copy
@@ -52,9 +53,8 @@ def humming(w, compute=None):
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    codes = w.codes().contiguous()
-    words = (codes[:, ::2] | codes[:, 1::2] << 4 if w.scheme.bits == 4 else codes).view(torch.int32)
-    config = {"dtype": f"int{w.scheme.bits}", "group_size": max(w.scheme.group_size, 0)}
+    words = pack_words(w.codes(), w.scheme.bits)
+    config = {"dtype": w.scheme.format, "group_size": max(w.scheme.group_size, 0)}
 
     def copy():
         with torch.device("cuda"):

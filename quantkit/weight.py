@@ -23,10 +23,10 @@ class QuantizedWeight:
     `order` is None, except in weights imported with an activation order. There, stored column j is
     input order[j], and only `codes` and `code_pieces` show the columns as they are stored.
 
-    The codes live in `storage`, on a CPU perhaps in the scheme's `cpu` layout, so that
-    there is no second copy. A product replaces a plain tensor by one in that layout. A Parameter,
-    which others can see, changes only when its layer asks. A weight that is `borrowed`, such as a
-    view of a larger one, never changes its layout.
+    The codes live in `storage`. On a CPU they may take the scheme's `cpu` layout in place of the
+    stored one, so that there is no second copy. A plain tensor changes layout at its first matmul.
+    A Parameter, which others can see, changes only when its layer asks. A `borrowed` weight, such
+    as a view of a larger one, never changes.
     """
 
     def __init__(

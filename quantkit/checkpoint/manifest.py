@@ -25,7 +25,7 @@ LAYOUT = "sm80"
 CODES, SCALE, ZERO, ORDER = "", "_scale", "_zero", "_order"
 IMPORTED = "imported"  # the method of a weight that another tool quantized
 
-Piece = QuantizedWeight | Tensor | dict[str, Tensor]  # the last by what each appends
+Piece = QuantizedWeight | Tensor | dict[str, Tensor]  # a dict holds stored parts, by suffix
 
 new_checksum = xxhash.xxh3_64
 

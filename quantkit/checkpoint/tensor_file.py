@@ -121,7 +121,7 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class DerivedTensor(StoredTensor, ABC):
-    """A source's tensor that does not lie in its file as it reads."""
+    """A source's tensor whose values are computed from its file's bytes, or gathered from them."""
 
     @abstractmethod
     def window(self, rows: range, columns: range) -> Tensor:

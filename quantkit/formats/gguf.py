@@ -130,7 +130,7 @@ class Rows:
                 return kind, places[at]
         return None
 
-    def name_the_rest(self) -> None:
+    def note_unplaced(self) -> None:
         placed = np.sort(np.concatenate([*self._placed, _hashes(torch.zeros(1, 1))]))
         for name, hashes in self._by_name.items():
             if (placed[np.searchsorted(placed, hashes).clip(max=len(placed) - 1)] != hashes).any():
@@ -178,7 +178,7 @@ def write(dense: Path, rows: Rows, dtype: torch.dtype, output: Path) -> None:
                     rows.store.seek(place)
                     target.write(rows.store.read(size))
             target.write(bytes(-target.tell() % int(reader.alignment)))
-    rows.name_the_rest()
+    rows.note_unplaced()
 
 
 def _find(

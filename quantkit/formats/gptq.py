@@ -89,7 +89,7 @@ def _read_layer(
 def _add_one(zeros: StoredTensor, bits: int, borrows: bool) -> Tensor:
     """Version 1 stores zero - 1, so a field of all ones is a zero point of 0 that wrapped around.
 
-    GPTQModel subtracts from the whole word, so there such a field has `borrowed` from the next.
+    GPTQModel subtracts from the whole word, so there such a field has borrowed from the next.
     """
     words, all_ones = zeros.whole(), (1 << bits) - 1
     if borrows:

@@ -51,7 +51,7 @@ def import_checkpoint(
     check_output(output, source.files, overwrite)
     skeleton = Skeleton.of(source.config)
     weights, others = _find_weights(source, skeleton, settings)
-    # AWQ has zero points even if they say nothing, and the kernels are quicker without.
+    # AWQ stores zero points even if all are the midpoint, and the kernels are quicker without.
     has_zeros = [_has_zero_points(weight) for weight in weights]
     needed = {w.bits for w, has in zip(weights, has_zeros, strict=True) if has}
     layers = {

@@ -20,8 +20,8 @@ Build = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 class Assembler(WeightConverter):
     """Claims the keys in `claims`: renamed key -> parameter. `builds` then makes the parameters.
 
-    A build is removed once it has run, so any that remain were never loaded. Builds that
-    read the source themselves get no tensors from the loader, which moves their results for them.
+    A build is removed once it has run, so any that remain were never loaded. With
+    `read_themselves`, the loader reads no tensors for the builds, and only moves their results.
     """
 
     def __init__(

@@ -45,7 +45,7 @@ class Rounded(NamedTuple):
         return Rounded(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
-# Given a way to round some channels, and how many there are: all of them, rounded.
+# Spreads channels over processes: it takes a function that rounds a slice of them, and their count.
 Share = Callable[[Callable[[slice], Rounded], int], Rounded]
 
 
@@ -56,7 +56,7 @@ class FactoredHessian:
         diagonal = hessian.diagonal()
         self.unit = float(diagonal.mean()) or 1.0  # an expert may have seen no token
         self.order = diagonal.argsort(descending=True, stable=True)
-        # Fewer samples earn less trust. Half of the damping is the same for every axis, which
+        # Fewer samples get more damping. Half of the damping is the same for every axis, which
         # keeps dead channels and singular Hessians solvable.
         share = damping[0] + damping[1] * len(hessian) / max(samples, 1)
         backwards = self.order.flip(0)

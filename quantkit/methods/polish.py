@@ -1,4 +1,4 @@
-"""Lower the loss of rounded channels further, by turns over their scales and their codes."""
+"""Lower the loss of rounded channels further, alternating between their scales and codes."""
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +9,8 @@ from quantkit.schemes import Scheme
 from quantkit.weight import rows_per_piece
 
 _ROUNDS = 2
-_INPUTS_PER_MOVE = 96  # about how rare the codes are that gain by moving
-_MOVES = 8, 48
+_INPUTS_PER_MOVE = 96  # about one code in this many gains by moving
+_MOVES = 8, 48  # the fewest and the most in a round
 
 
 def polish(

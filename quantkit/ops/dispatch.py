@@ -32,6 +32,20 @@ def is_plain_inference(x: Tensor) -> bool:
     return not (is_traced(x) or torch.is_grad_enabled() or is_any_autocast_enabled())
 
 
+def autocast(x: Tensor, *biases: Tensor | None) -> tuple[Any, ...]:
+    """A matmul's dense operands, cast as autocast would cast those of `F.linear`."""
+    if is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        return tuple(None if t is None else t.to(dtype) for t in (x, *biases))
+    return x, *biases
+
+
+def needs_gradient(*arguments: object) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(argument, Tensor) and argument.requires_grad for argument in arguments
+    )
+
+
 def define(
     schema: str, reference: Callable[..., T], launch: Callable[..., T], fake: Callable[..., Any]
 ) -> Callable[..., T]:
@@ -55,9 +69,7 @@ def define(
 
 def records_gradients(name: str, arguments: tuple[Any, ...]) -> bool:
     """Whether autograd needs the op's torch reference in place of its kernel."""
-    needed = torch.is_grad_enabled() and any(
-        isinstance(argument, Tensor) and argument.requires_grad for argument in arguments
-    )
+    needed = needs_gradient(*arguments)
     if needed and arguments[0].is_cuda and not torch.compiler.is_compiling():
         warn_once(f"{name} runs as plain torch while it records gradients")
     return needed

@@ -1,4 +1,4 @@
-"""Greedy decoding's choice of a token, told to the device and the host by one kernel."""
+"""Greedy decoding's argmax, which one kernel writes to both device and host memory."""
 
 import functools
 from ctypes import Structure, c_void_p
@@ -26,9 +26,7 @@ def pick_token(logits: Tensor, token: Tensor, on_host: Tensor) -> None:
     if not has_kernels(logits):
         on_host[0], on_host[1] = token.copy_(logits.argmax())[0], logits.max().isfinite()
         return
-    logits = logits.contiguous()
-    spec = kernel_spec(
-        logits.dtype, len(logits), vector_length(len(logits), logits.itemsize, logits)
-    )
+    logits, width = logits.contiguous(), len(logits)
+    spec = kernel_spec(logits.dtype, width, vector_length(width, logits.itemsize, logits))
     arguments = _Arguments(logits.data_ptr(), token.data_ptr(), on_host.data_ptr())
     load_kernel(spec, logits.get_device()).launch((1, 1), arguments)

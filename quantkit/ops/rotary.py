@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from ctypes import Structure, c_double, c_int64, c_uint64
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from quantkit.errors import QuantkitError
 from quantkit.ops.dispatch import is_traced, records_gradients, register
 from quantkit.ops.operands import address, check_beside, check_floats, describe, vector_length
 from quantkit.runtime.gpu import has_kernels
-from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
+from quantkit.runtime.launch import KernelSpec, fields, instantiate, launch_over
 from quantkit.sizes import ceil_div
 
 
@@ -26,11 +26,11 @@ def rotary(
     base: float = 10000.0,
     frequencies: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Turn q [B, H, S, D] and k [B, any H, S, D] in place, and return them. Any strides will do.
+    """Rotate q [B, H, S, D] and k [B, any H, S, D] in place, and return them. Any strides will do.
 
     `positions` is the first token's, as an int or a 0-D tensor, or ids of shape [S] or [B, S]. Of
     the first R = `rotary_dim` channels, pair i is (i, i + R/2), or (2i, 2i + 1) if `interleaved`.
-    It turns by position * base^(-2i/R), or by position * frequencies[i].
+    Its angle is position * base^(-2i/R), or position * frequencies[i].
     """
     for name, x in (("q", q), ("k", q if k is None else k)):
         check_floats(name, x)
@@ -43,7 +43,7 @@ def rotary(
         ):
             raise QuantkitError(f"{name} is expanded, so it cannot change in place; clone it")
     if k is q:
-        raise QuantkitError("q and k are one tensor, which would turn twice; leave k out")
+        raise QuantkitError("q and k are one tensor, which would rotate twice; leave k out")
     batch, _, tokens, channels = q.shape
     check_beside("k", k, q, (batch, 0 if k is None else k.shape[1], tokens, channels))
     if rotary_dim is None:
@@ -63,15 +63,24 @@ def rotary(
         _check_table("positions", ids, shapes, (torch.int32, torch.int64), q.device)
     if not rotary_dim:
         return q, k
-    arguments = q, k, ids, offset, frequencies, base, rotary_dim // 2, interleaved
+    angles = _Angles(ids, offset, frequencies, base, rotary_dim // 2, interleaved)
     if records_gradients("rotary", (q, k)):
-        _reference(*arguments)
+        _reference(q, k, angles)
     elif is_traced(q):
-        for x, turned in zip(_present(q, k), _OP(*arguments), strict=True):
-            x.copy_(turned)
+        for x, rotated in zip(_present(q, k), _OP(q, k, *angles), strict=True):
+            x.copy_(rotated)
     else:
-        _run(*arguments)
+        _run(q, k, angles)
     return q, k
+
+
+class _Angles(NamedTuple):
+    ids: Tensor | None
+    offset: int
+    frequencies: Tensor | None
+    base: float
+    pairs: int
+    interleaved: bool
 
 
 def _present(q: Tensor, k: Tensor | None) -> list[Tensor]:
@@ -92,62 +101,21 @@ def _check_table(
         )
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
-    pairs = cos.shape[-1]
-    if interleaved:
-        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-    else:
-        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
-    a, b = x[..., first].float(), x[..., second].float()
-    x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
-
-
-def _reference(
-    q: Tensor,
-    k: Tensor | None,
-    ids: Tensor | None,
-    offset: int,
-    frequencies: Tensor | None,
-    base: float,
-    pairs: int,
-    interleaved: bool,
-) -> None:
+def _reference(q: Tensor, k: Tensor | None, angles: _Angles) -> None:
+    ids, offset, frequencies, base, pairs, interleaved = angles
     if ids is None or not ids.ndim:
         ids = torch.arange(q.shape[2], device=q.device) + (offset if ids is None else ids)
     if frequencies is None:
         frequencies = base ** (-torch.arange(pairs, dtype=torch.float64, device=q.device) / pairs)
-    angles = ids.double()[..., None, :, None] * frequencies.detach()
-    for x in _present(q, k):
-        _turn(x, angles.cos().float(), angles.sin().float(), interleaved)
-
-
-def _launch(
-    q: Tensor,
-    k: Tensor | None,
-    ids: Tensor | None,
-    offset: int,
-    frequencies: Tensor | None,
-    base: float,
-    pairs: int,
-    interleaved: bool,
-) -> None:
-    frequencies = None if frequencies is None else frequencies.contiguous()
-    types = (
-        t.dtype if t is not None else d
-        for t, d in ((ids, torch.int64), (frequencies, torch.float32))
-    )
-    if ids is not None and ids.ndim:
-        positions = (ids.data_ptr(), *ids.expand(len(q), -1).stride(), 0, 0)
+    radians = ids.double()[..., None, :, None] * frequencies.detach()
+    cos, sin = radians.cos().float(), radians.sin().float()
+    if interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     else:
-        positions = (0, 0, 0, address(ids), offset)
-    angles = *positions, address(frequencies), base ** (-1 / pairs)
-    heads = [q, q[:, :0] if k is None else k]
-    dense = [x if x.stride(-1) == 1 else x.contiguous() for x in heads]
-    angles_type = instantiate("Angles", *types)
-    _launch_kernel(dense[0], dense[1], angles_type, angles, pairs, interleaved)
-    for x, turned in zip(heads, dense, strict=True):
-        if turned is not x:
-            x.copy_(turned)
+        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    for x in _present(q, k):
+        a, b = x[..., first].float(), x[..., second].float()
+        x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
 
 
 class _Arguments(Structure):
@@ -165,36 +133,52 @@ def kernel_spec(dtype: torch.dtype, angles_type: str, *shape: int | bool) -> Ker
     return KernelSpec("rotary.cuh", instance, _Arguments, 128)
 
 
-def _launch_kernel(
-    q: Tensor, k: Tensor, angles_type: str, angles: tuple[float, ...], pairs: int, interleaved: bool
-) -> None:
+def _launch(q: Tensor, k: Tensor, angles: _Angles) -> None:
+    """For a q and a k whose channels are contiguous."""
+    ids, offset, frequencies, base, pairs, interleaved = angles
+    frequencies = None if frequencies is None else frequencies.contiguous()
+    id_type = torch.int64 if ids is None else ids.dtype
+    kind = instantiate(
+        "Angles", id_type, torch.float32 if frequencies is None else frequencies.dtype
+    )
     batch, q_heads, tokens, _ = q.shape
+    if ids is not None and ids.ndim:
+        positions = (ids.data_ptr(), *ids.expand(batch, -1).stride(), 0, 0)
+    else:
+        positions = (0, 0, 0, address(ids), offset)
     length = vector_length(pairs, q.itemsize, q, k)
     heads = 4 if batch * tokens > 128 else 1  # for each thread: few tokens wait for latency
     groups = ceil_div(q_heads, heads) + ceil_div(k.shape[1], heads)
-    threads = batch * tokens * groups * pairs // length
     views = ((x.data_ptr(), *x.stride()[:3]) for x in (q, k))
-    spec = kernel_spec(q.dtype, angles_type, pairs, interleaved, length, q_heads, k.shape[1], heads)
-    arguments = _Arguments(*views, batch, tokens, *angles)
-    load_kernel(spec, q.get_device()).launch((ceil_div(threads, 128), 1), arguments)
+    spec = kernel_spec(q.dtype, kind, pairs, interleaved, length, q_heads, k.shape[1], heads)
+    ratio = base ** (-1 / pairs)
+    arguments = _Arguments(*views, batch, tokens, *positions, address(frequencies), ratio)
+    launch_over(batch * tokens * groups * pairs // length, spec, q, arguments)
     torch.autograd.graph.increment_version((q, k))
 
 
-def _run(q: Tensor, *rest: Any) -> None:
-    (_launch if q.numel() and has_kernels(q) else _reference)(q, *rest)
+def _run(q: Tensor, k: Tensor | None, angles: _Angles) -> None:
+    if not (q.numel() and has_kernels(q)):
+        return _reference(q, k, angles)
+    given = [q, q[:, :0] if k is None else k]
+    dense = [x if x.stride(-1) == 1 else x.contiguous() for x in given]
+    _launch(dense[0], dense[1], angles)
+    for x, rotated in zip(given, dense, strict=True):
+        if rotated is not x:
+            x.copy_(rotated)
 
 
-def _turned_copies(q: Tensor, k: Tensor | None, *options: Any) -> list[Tensor]:
+def _rotated_copies(q: Tensor, k: Tensor | None, *angles: Any) -> list[Tensor]:
     copies = [x.clone(memory_format=torch.contiguous_format) for x in _present(q, k)]
-    _run(copies[0], None if k is None else copies[1], *options)
+    _run(copies[0], None if k is None else copies[1], _Angles(*angles))
     return copies
 
 
 # The registered op changes nothing in place. With dynamic shapes, Inductor drops the offset of a
-# view that a custom op mutates, so for two slices of one tensor it would turn Q twice and K never.
+# view that a custom op mutates, so for two slices of one tensor it would rotate Q twice, and not K.
 _OP = register(
     "rotary(Tensor q, Tensor? k, Tensor? ids, SymInt offset, Tensor? frequencies, float base, "
     "SymInt pairs, bool interleaved) -> Tensor[]",
-    _turned_copies,
+    _rotated_copies,
     fake=lambda q, k, *_: [x.new_empty(x.shape) for x in _present(q, k)],
 )

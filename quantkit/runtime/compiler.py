@@ -55,21 +55,21 @@ def compile_kernel(source: str, instance: str, arch: str) -> tuple[Binary, str]:
     from cuda.bindings import nvrtc
 
     names, texts = zip(*_headers(), strict=True)
-    program = _checked(
+    program = checked(
         nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
     )
     try:
-        _checked(nvrtc.nvrtcAddNameExpression(program, instance.encode()))
+        checked(nvrtc.nvrtcAddNameExpression(program, instance.encode()))
         flags = [flag.encode() for flag in (*_FLAGS, f"-arch={arch}", f"-I{cuda_headers()}")]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
         report = log.rstrip(b"\0").decode(errors="replace")
         if status:
             raise RuntimeError(f"NVRTC could not compile {instance} for {arch}:\n{report}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        symbol = _checked(nvrtc.nvrtcGetLoweredName(program, instance.encode()))
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        symbol = checked(nvrtc.nvrtcGetLoweredName(program, instance.encode()))
         return Binary(symbol.decode(), bytes(cubin)), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -80,7 +80,7 @@ def why_cannot_compile(capability: int) -> str | None:
     try:
         from cuda.bindings import nvrtc
 
-        supported = _checked(nvrtc.nvrtcGetSupportedArchs())
+        supported = checked(nvrtc.nvrtcGetSupportedArchs())
         headers = cuda_headers()
     except (ImportError, RuntimeError) as error:
         return f"NVRTC, which PyTorch's CUDA wheels bring, did not load ({error})"
@@ -103,7 +103,8 @@ def _headers() -> list[tuple[bytes, bytes]]:
     return sorted((f.name.encode(), f.read_bytes()) for f in files if f.name.endswith(".cuh"))
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a call of NVRTC or the CUDA driver returns after its status."""
     if result[0]:
-        raise RuntimeError(f"NVRTC failed with {result[0].name}")
+        raise RuntimeError(f"CUDA failed with {result[0].name}")
     return result[-1]

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from quantkit.compat import raw_stream_getter
-from quantkit.runtime.compiler import cached_binary
+from quantkit.runtime.compiler import cached_binary, checked
 from quantkit.runtime.gpu import describe
 from quantkit.sizes import ceil_div
 
@@ -72,10 +72,10 @@ class CudaKernel:
         cuda, gpu = _driver(), describe(device)
         binary = cached_binary(spec.source, spec.instance, gpu.arch)
         with _in_context(device):
-            module = _checked(cuda.cuModuleLoadData(binary.cubin))
-            self._function = _checked(cuda.cuModuleGetFunction(module, binary.symbol.encode()))
+            module = checked(cuda.cuModuleLoadData(binary.cubin))
+            self._function = checked(cuda.cuModuleGetFunction(module, binary.symbol.encode()))
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(cuda.cuFuncSetAttribute(self._function, limit, spec.shared_bytes))
+            checked(cuda.cuFuncSetAttribute(self._function, limit, spec.shared_bytes))
         self._spec, self.device, self._overlaps = spec, device, gpu.capability >= 90
         self._cuda, self._context = cuda, int(_context(device))
         self._stream = raw_stream_getter()
@@ -94,17 +94,15 @@ class CudaKernel:
 
     def _make_config(self, grid: tuple[int, int], stream: int) -> Any:
         cuda, spec = self._cuda, self._spec
-        attributes = []
+        attributes, ids = [], cuda.CUlaunchAttributeID
         if self._overlaps:
             overlap = cuda.CUlaunchAttribute()
-            overlap.id = (
-                cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            )
+            overlap.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
             attributes.append(overlap)
         if spec.cluster > 1:
             cluster = cuda.CUlaunchAttribute()
-            cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            cluster.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             size = cluster.value.clusterDim
             size.x, size.y, size.z = spec.cluster, 1, 1
             attributes.append(cluster)
@@ -143,12 +141,10 @@ def tensor_map(
     The result depends on these numbers alone, so it stays right when the memory is reused.
     """
     cuda = _driver()
-    kinds, u32, u64 = cuda.CUtensorMapDataType, cuda.cuuint32_t, cuda.cuuint64_t
+    u32, u64 = cuda.cuuint32_t, cuda.cuuint64_t
     with _in_context(device):
         result = cuda.cuTensorMapEncodeTiled(
-            kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16
-            if item_bytes == 2
-            else kinds.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * item_bytes}"),
             2,
             address,
             [u64(columns), u64(rows)],
@@ -160,7 +156,7 @@ def tensor_map(
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-    return TensorMap.from_buffer_copy(ctypes.string_at(_checked(result).getPtr(), 128))
+    return TensorMap.from_buffer_copy(ctypes.string_at(checked(result).getPtr(), 128))
 
 
 @functools.cache
@@ -174,19 +170,13 @@ def _driver() -> Any:
 def _context(device: int) -> Any:
     """The device's primary context, which torch uses too."""
     cuda = _driver()
-    return _checked(cuda.cuDevicePrimaryCtxRetain(_checked(cuda.cuDeviceGet(device))))
+    return checked(cuda.cuDevicePrimaryCtxRetain(checked(cuda.cuDeviceGet(device))))
 
 
 @contextmanager
 def _in_context(device: int) -> Iterator[None]:
-    _checked(_driver().cuCtxPushCurrent(_context(device)))
+    checked(_driver().cuCtxPushCurrent(_context(device)))
     try:
         yield
     finally:
-        _checked(_driver().cuCtxPopCurrent())
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
-    return result[-1]
+        checked(_driver().cuCtxPopCurrent())

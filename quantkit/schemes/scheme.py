@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.schemes import layout
+from quantkit.schemes.layout import LineLayout
 from quantkit.schemes.layout_cpu import CpuLayout
 from quantkit.sizes import ceil_div
 
@@ -21,7 +21,7 @@ FORMATS: dict[str, type["Scheme"]] = {}  # by name
 
 
 @dataclass(frozen=True)
-class Scheme(ABC):
+class Scheme(LineLayout, ABC):
     """A subclass is a number format, and an instance says which weights share a scale.
 
     An unsigned code stands for a level, and a weight is its level times its group's scale. Groups
@@ -32,7 +32,6 @@ class Scheme(ABC):
     zero_point: bool = False
 
     format: ClassVar[str]
-    bits: ClassVar[int]
     span: ClassVar[float]  # from the lowest level to the highest
     default_group_size: ClassVar[int]
     group_sizes: ClassVar[Sequence[int]] = GROUP_SIZES
@@ -99,13 +98,6 @@ class Scheme(ABC):
         whole = F.pad(rows, (0, -k % width)) if k % width else rows
         return torch.unflatten(whole, -1, (self.groups(k), width))
 
-    # Levels and scales
-
-    @property
-    def midpoint(self) -> int:
-        """The zero point of a scheme that stores none."""
-        return 1 << (self.bits - 1)
-
     @abstractmethod
     def levels(self, codes: Tensor, zeros: Tensor | int) -> Tensor:
         """The float32 levels of uint8 codes."""
@@ -115,7 +107,8 @@ class Scheme(ABC):
         """The inverse of `levels`. It may overwrite them."""
 
     @abstractmethod
-    def lowest_level(self, zeros: Tensor) -> Tensor: ...
+    def lowest_level(self, zeros: Tensor) -> Tensor:
+        """That of groups with these float32 zero points."""
 
     @abstractmethod
     def nearest(self, x: Tensor, lowest: Any, highest: Any, out: Tensor | None = None) -> Tensor:
@@ -143,21 +136,6 @@ class Scheme(ABC):
         offsets = self.midpoint if zeros is None else zeros.float()[..., None]
         groups = self.levels(self.split_groups(codes), offsets).mul_(scales.float()[..., None])
         return groups.flatten(-2)[..., : codes.shape[-1]].to(dtype).contiguous()
-
-    # Layouts
-
-    @property
-    def channels_per_line(self) -> int:
-        return layout.channels_per_line(self.bits)
-
-    def packed_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return layout.packed_shape(shape, self.bits)
-
-    def pack(self, codes: Tensor) -> Tensor:
-        return layout.pack(codes, self.bits)
-
-    def unpack(self, qweight: Tensor, shape: Sequence[int]) -> Tensor:
-        return layout.unpack(qweight, shape, self.bits)
 
     def why_no_cpu_kernel(self) -> str | None:
         return f"none takes {self.name}"

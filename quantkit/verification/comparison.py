@@ -84,7 +84,7 @@ def compare_packed(
     largest = math.nan if any(map(math.isnan, peaks)) else max(peaks)
     relative = math.sqrt(sum(noise) / sum(signal)) if sum(signal) else math.inf if largest else 0.0
     if packing.method == "gptq":
-        faults = faults or _unlike_record(entry, relative_error=relative, max_error=largest)
+        faults = faults or _check_record(entry, relative_error=relative, max_error=largest)
     elif packing.method not in ("rtn", "absmax"):
         faults = [f"{entry.name} was made by {packing.method!r}, whose bound is unknown"]
     sqnr = -20 * math.log10(relative) if relative else math.inf
@@ -93,13 +93,13 @@ def compare_packed(
     return error, faults
 
 
-def _unlike_record(entry: PackedEntry, **measured: float) -> list[str]:
-    """gptq records its errors before packing, which tells of any later change on either side."""
+def _check_record(entry: PackedEntry, **measured: float) -> list[str]:
+    """gptq records its errors before packing, so a later change to weight or source shows."""
     for figure, value in measured.items():
         recorded, words = entry.record.get(figure), figure.replace("_", " ")
         if not isinstance(recorded, float):
             return [f"{entry.name} has no record of its {words}"]
-        if not math.isclose(value, recorded, rel_tol=1e-4, abs_tol=1e-30):  # devices sum unalike
+        if not math.isclose(value, recorded, rel_tol=1e-4, abs_tol=1e-30):  # sums vary by device
             return [
                 f"{entry.name} has a {words} of {value:.5g} against this source, "
                 f"but had {recorded:.5g} when it was quantized"

@@ -1,6 +1,9 @@
 """Check our kernels on a checkpoint's real weights, against plain torch."""
 
+from collections.abc import Iterator
+
 import torch
+from torch import Tensor
 
 from quantkit import ops
 from quantkit.checkpoint.blocks import blocks
@@ -30,45 +33,40 @@ def kernel_faults(name: str, weight: QuantizedWeight, compute: str | None = None
     ]
 
 
+def _references(weight: QuantizedWeight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    for _, start, stop in blocks(weight.shape, False, weight.device):
+        yield slice(start, stop), weight.rows(start, stop).dequantize(dtype)
+
+
 def _dequantizes_exactly(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
-    dense = ops.dequantize(weight, dtype)
-    return all(
-        torch.equal(
-            dense[start:stop].contiguous().view(torch.uint8),
-            weight.rows(start, stop).dequantize(dtype).view(torch.uint8),
-        )
-        for _, start, stop in blocks(weight.shape, False, weight.device)
-    )
+    found, expected = ops.dequantize(weight, dtype).view(torch.uint8), _references(weight, dtype)
+    return all(torch.equal(found[rows], dense.view(torch.uint8)) for rows, dense in expected)
 
 
 def _multiplies_closely(weight: QuantizedWeight, rows: int) -> bool:
     dtype = torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
     generator = torch.Generator().manual_seed(rows)
     x = torch.randn(rows, weight.shape[1], generator=generator).to(weight.device, dtype)
-    y = ops.linear(x, weight)
-    limits = torch.finfo(dtype)
-    for _, start, stop in blocks(weight.shape, False, weight.device):
-        dense = weight.rows(start, stop).dequantize(torch.float32).double()
-        expected = x.double() @ dense.t()
+    y, limits = ops.linear(x, weight), torch.finfo(dtype)
+    for channels, dense in _references(weight, torch.float32):
+        expected = x.double() @ (dense := dense.double()).t()
         # Rounding the weights to 16 bits adds noise of deviation under eps / 3 times a channel's
         # norm, as x has unit variance. Rounding the output adds at most eps / 2 of its value.
         allowed = limits.eps * (3 * dense.norm(dim=1) + expected.abs()) + limits.smallest_normal
-        if not ((y[:, start:stop] - expected).abs() <= allowed).all():
+        if not ((y[:, channels] - expected).abs() <= allowed).all():
             return False
     return True
 
 
 def _multiplies_closely_in_fp8(weight: QuantizedWeight) -> bool:
     """Integers up to 7 scale to e4m3 exactly, so the plain product is the reference."""
-    shape, generator = (
-        (fp8.fewest_tokens(weight.scheme), weight.shape[1]),
-        torch.Generator().manual_seed(0),
-    )
-    x = torch.randint(-7, 8, shape, generator=generator).to(weight.device, torch.bfloat16)
+    shape = fp8.fewest_tokens(weight.scheme), weight.shape[1]
+    x = torch.randint(-7, 8, shape, generator=torch.Generator().manual_seed(0))
     x[:, 0] = 7
+    x = x.to(weight.device, torch.bfloat16)
     y = ops.linear(x, weight, compute=fp8.FP8)
-    for _, start, stop in blocks(weight.shape, False, weight.device):
-        expected = x.double() @ weight.rows(start, stop).dequantize(torch.float32).double().t()
-        if not ((y[:, start:stop] - expected).norm(dim=0) <= 0.01 * expected.norm(dim=0)).all():
+    for channels, dense in _references(weight, torch.float32):
+        expected = x.double() @ dense.double().t()
+        if not ((y[:, channels] - expected).norm(dim=0) <= 0.01 * expected.norm(dim=0)).all():
             return False
     return True

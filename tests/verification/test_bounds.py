@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import quantkit
 from quantkit.checkpoint.manifest import Packing
-from quantkit.methods import rounding
+from quantkit.schemes.integer import Integer
 from quantkit.verification.bounds import element_bound
 from tests.support import plain_source
 
@@ -31,8 +31,8 @@ def test_every_sound_weight_is_within_its_bound(rule, bits, group, dtype, expone
 @pytest.mark.parametrize("factor", [16, 1.05, 0.9])
 @pytest.mark.parametrize(("method", "zero_point"), RULES)
 def test_a_fault_in_the_scale_rule(tmp_path, monkeypatch, method, zero_point, factor):
-    right = rounding._choose_scales
-    monkeypatch.setattr(rounding, "_choose_scales", lambda *args: right(*args) * factor)
+    right = Integer.choose_scales
+    monkeypatch.setattr(Integer, "choose_scales", lambda *args: right(*args) * factor)
     source, output = plain_source(tmp_path / "source"), tmp_path / "out"
     quantkit.quantize_checkpoint(source, output, method=method, zero_point=zero_point)
     assert f"where {method} allows" in quantkit.verify(output, source, device="cpu").faults[0]

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import quantkit
-from quantkit.schemes import layout
+from quantkit.schemes.layout import LineLayout
 from tests.language import language_model
 from tests.support import edit_json, plain_source, rewrite
 
@@ -76,10 +76,10 @@ def test_what_load_refuses_fails(pair):
 
 @pytest.mark.parametrize("is_undone", [False, True])
 def test_a_fault_in_the_packer(tmp_path, monkeypatch, is_undone):
-    pack, unpack = layout.pack, layout.unpack
-    monkeypatch.setattr(layout, "pack", lambda codes, bits: pack(codes, bits).flip(-1))
+    pack, unpack = LineLayout.pack, LineLayout.unpack
+    monkeypatch.setattr(LineLayout, "pack", lambda *args: pack(*args).flip(-1))
     if is_undone:
-        monkeypatch.setattr(layout, "unpack", lambda data, *args: unpack(data.flip(-1), *args))
+        monkeypatch.setattr(LineLayout, "unpack", lambda s, data, n: unpack(s, data.flip(-1), n))
     quantkit.quantize_checkpoint(source := plain_source(tmp_path / "source"), tmp_path / "out")
     words = "not read as the format says" if is_undone else "differs from its source"
     assert words in faults(tmp_path / "out", source)[0]

@@ -6,12 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantkit.compat import is_any_autocast_enabled
 from quantkit.errors import QuantkitError
 from quantkit.ops import packed
 from quantkit.ops.activation import ACTIVATIONS, check_activation
 from quantkit.ops.dequantize import stored_columns
-from quantkit.ops.dispatch import is_traced, register
+from quantkit.ops.dispatch import autocast, is_traced, register
 from quantkit.ops.elementwise import gated
 from quantkit.ops.linear import cpu, cuda, fp8
 from quantkit.ops.operands import check_beside
@@ -34,9 +33,7 @@ def linear(
     """
     if compute is not None:
         fp8.check_compute(compute)
-    if is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-        bias = None if bias is None else bias.to(x.dtype)
+    x, bias = autocast(x, bias)
     if isinstance(w, QuantizedWeight) and w.order is not None:
         _check(x, w, bias, activation)
         x = x.index_select(-1, w.order)
@@ -90,9 +87,8 @@ def _run(
 ) -> Tensor:
     packed.check_is_weight(w)
     is_fp8 = compute is not None and fp8.applies(x, w.scheme)
-    if x.is_cuda and (
-        plan := cuda.find_plan(x, w, activation, False, is_fp8)
-    ):  # none for bad input
+    # Bad input has no plan, so the checks below still see it.
+    if x.is_cuda and (plan := cuda.find_plan(x, w, activation, False, is_fp8)):
         _check_bias(bias, x, w)
         return cuda.launch(plan, x, w, bias)
     _check(x, w, bias, activation)

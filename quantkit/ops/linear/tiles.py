@@ -7,7 +7,7 @@ from quantkit.ops.linear.kernels import BatchTile, DecodeTile, HopperTile, Layer
 from quantkit.runtime.gpu import Gpu
 from quantkit.sizes import ceil_div
 
-# Those of csrc/wgmma.cuh. Each costs a compile, and the ones left out gained next to nothing.
+# The widths that csrc/wgmma.cuh has. Each costs a compile, and more would gain next to nothing.
 TOKEN_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 176, 256)
 # Tokens and channels of each fp8 tile, and its relative time for one product on an H100.
 FP8_COSTS = {(256, 128): 1.0, (128, 128): 1.15, (128, 192): 1.15}

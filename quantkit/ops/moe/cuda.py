@@ -87,9 +87,8 @@ def moe(
 def expert_linear(x: Tensor, w: QuantizedWeight, ids: Tensor, bias: Tensor | None) -> Tensor:
     routing = _Routing(ids, w.shape[0], (_layer(x, w),))
     y = routing.matmul(0, routing.arrange(x.flatten(0, -2)), w, bias, Gate("silu"))
-    return combine(y, routing.ids.view(-1, 1), routing.experts, routing.places, None).view(
-        *ids.shape, -1
-    )
+    y = combine(y, routing.ids.view(-1, 1), routing.experts, routing.places, None)
+    return y.view(*ids.shape, -1)
 
 
 def _layer(x: Tensor, w: QuantizedWeight) -> Layer:
@@ -121,9 +120,8 @@ class _Routing:
         arguments = _SortArguments(
             self.ids.data_ptr(), self.places, *self.tables, self.pairs, tokens
         )
-        launch_over(
-            1024, kernel_spec("sort_by_expert", torch.int64, self.experts), self.ids, arguments
-        )
+        spec = kernel_spec("sort_by_expert", torch.int64, self.experts)
+        launch_over(spec.threads, spec, self.ids, arguments)
 
     def arrange(self, x: Tensor) -> Tensor:
         """Rows as the first matmul reads them."""

@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantkit import compat
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.ops import packed
 from quantkit.ops.activation import check_activation
 from quantkit.ops.dequantize import stored_columns
-from quantkit.ops.dispatch import is_traced, register
+from quantkit.ops.dispatch import autocast, is_traced, needs_gradient, register
 from quantkit.ops.linear import cpu
 from quantkit.ops.moe import cuda
 from quantkit.ops.moe.gate import Gate
@@ -47,7 +46,7 @@ def moe(
     `limit` and up at both ±limit. silu is gate * sigmoid(alpha * gate). An id out of range adds 0.
     """
     gate = Gate(activation, interleaved, float(limit), float(alpha), float(up_offset))
-    x, gate_up_bias, down_bias = _autocast(x, gate_up_bias, down_bias)
+    x, gate_up_bias, down_bias = autocast(x, gate_up_bias, down_bias)
     check_activation(activation)
     _check("gate_up", x, gate_up, topk_ids, gate_up_bias)
     packed.check_is_weight(down)
@@ -67,7 +66,7 @@ def moe(
             f"the limit must be positive and alpha goes with silu, not so in {gate}"
         )
     biases = gate_up_bias, down_bias
-    if _needs_gradient(x, topk_weights, *biases) or down.order is not None:
+    if needs_gradient(x, topk_weights, *biases) or down.order is not None:
         h = gate(expert_linear(x, gate_up, topk_ids, gate_up_bias))
         return combine(expert_linear(h, down, topk_ids, down_bias), topk_ids, topk_weights, experts)
     x = x if gate_up.order is None else x.index_select(-1, gate_up.order)
@@ -80,10 +79,10 @@ def moe(
 
 def expert_linear(x: Tensor, w: QuantizedWeight, ids: Tensor, bias: Tensor | None) -> Tensor:
     """[M, T, N]: x[m], or x[m, t], through expert ids[m, t]. An id out of range gives zeros."""
-    x, bias = _autocast(x, bias)
+    x, bias = autocast(x, bias)
     _check("the weight", x, w, ids, bias)
     x = x if w.order is None else x.index_select(-1, w.order)
-    if _needs_gradient(x, bias) or is_traced(x):
+    if needs_gradient(x, bias) or is_traced(x):
         y: Tensor = _EXPERT_LINEAR(x, *packed.operands(w), ids, bias)
         return y
     return _run_linear(x, w, ids, bias)
@@ -123,17 +122,6 @@ def by_expert(x: Tensor, ids: Tensor, shape: tuple[int, ...], product: ExpertPro
     """`expert_linear` as one product for each expert that has tokens. `shape` is [E, N]."""
     pairs = _Sorted(ids)
     return pairs.unsorted(pairs.through(pairs.rows_of(x), shape, product))
-
-
-def _autocast(x: Tensor, *biases: Tensor | None) -> tuple[Any, ...]:
-    if compat.is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        return tuple(None if t is None else t.to(dtype) for t in (x, *biases))
-    return x, *biases
-
-
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def _check(name: str, x: Tensor, w: QuantizedWeight, ids: Tensor, bias: Tensor | None) -> None:
