@@ -51,8 +51,7 @@ class QuantizedWeight:
         groups = (*shape[:-1], scheme.groups(shape[-1]))
         packed_shape = self.stored_shape = scheme.packed_shape(shape)
         if qweight.ndim == layout_cpu.RANK:
-            blocks, *rest = _cpu_shape(shape[-2], shape[-1], scheme, qweight.shape[1])
-            packed_shape = (blocks * math.prod(shape[:-2]), *rest)
+            packed_shape = _cpu_shape(shape, scheme, qweight.shape[1])
         self._check("qweight", qweight, packed_shape, (torch.int8,))
         self._check("scales", scales, groups, scheme.scale_dtypes)
         if zeros is not None:
@@ -112,7 +111,7 @@ class QuantizedWeight:
         (n, k), scheme = codes.shape, self.scheme
         padding = 0, -k % layout_cpu.K_MULTIPLE, 0, -n % layout_cpu.ROW_MULTIPLE
         data = scheme.cpu.pack(F.pad(codes, padding, value=scheme.midpoint)).contiguous()
-        return data.view(torch.int8).view(_cpu_shape(n, k, scheme, scheme.cpu.block_rows()))
+        return data.view(torch.int8).view(_cpu_shape((n, k), scheme, scheme.cpu.block_rows()))
 
     def _repacked(self, pack: Callable[[Tensor], Tensor]) -> Tensor:
         matrices = map(self.expert, range(self.shape[0])) if len(self.shape) == 3 else [self]
@@ -268,6 +267,7 @@ def _unpack(data: Tensor, shape: Sequence[int], scheme: Scheme) -> Tensor:
     return scheme.unpack(data, shape)
 
 
-def _cpu_shape(n: int, k: int, scheme: Scheme, block: int) -> tuple[int, ...]:
+def _cpu_shape(shape: Sequence[int], scheme: Scheme, block: int) -> tuple[int, ...]:
+    *experts, n, k = shape
     n, k = n + -n % layout_cpu.ROW_MULTIPLE, k + -k % layout_cpu.K_MULTIPLE
-    return n // block, block, k * scheme.bits // 8, 1, 1
+    return math.prod(experts) * (n // block), block, k * scheme.bits // 8, 1, 1

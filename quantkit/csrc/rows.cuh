@@ -11,8 +11,6 @@
 
 namespace quantkit {
 
-template <class T> __device__ float round_to(float x) { return float(T(x)); }
-
 template <class T> __device__ auto widen(T x) {
   if constexpr (kSame<T, f16> || kSame<T, bf16>) return float(x);
   else return x;

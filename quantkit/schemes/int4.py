@@ -43,7 +43,8 @@ class _Nibbles(CpuLayout):
 
     def table(self, scales: Tensor, zeros: Tensor | None) -> Tensor:
         """[groups, N, 2], for weights of (code - 8) * scale + offset."""
-        return torch.stack([scales, (0 if zeros is None else 8 - zeros) * scales], -1).bfloat16()
+        offsets = (0 if zeros is None else 8 - zeros.float()) * scales
+        return torch.stack([scales, offsets], -1).bfloat16()
 
     def matmul(self, x: Tensor, rows: Tensor, table: Tensor) -> Tensor:
         return compat.int4_matmul_on_cpu(x, rows, x.shape[1] // table.shape[0], table)

@@ -40,7 +40,7 @@ class CpuLayout(ABC):
 
     @abstractmethod
     def table(self, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        """Float32 scales and zero points as `matmul` takes them."""
+        """Float32 scales and uint8 zero points, as `matmul` takes them."""
 
     @abstractmethod
     def matmul(self, x: Tensor, rows: Tensor, table: Tensor) -> Tensor:

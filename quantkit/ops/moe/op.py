@@ -94,34 +94,18 @@ def combine(results: Tensor, ids: Tensor, weights: Tensor, experts: int) -> Tens
     return (results * weights[..., None]).sum(1).to(results.dtype)
 
 
-class _Sorted:
-    """The pairs of a token and an expert, sorted by expert on the host."""
-
-    def __init__(self, ids: Tensor) -> None:
-        ordered, self._pairs = ids.flatten().sort(stable=True)
-        self._shape, self._counts = ids.shape, Counter(ordered.tolist())
-
-    def rows_of(self, x: Tensor) -> Tensor:
-        """x has a row for each token, or for each pair."""
-        copies = 1 if x.ndim == 3 else max(self._shape[1], 1)
-        return x.flatten(0, -2).index_select(0, self._pairs // copies)
-
-    def through(self, rows: Tensor, shape: tuple[int, ...], product: ExpertProduct) -> Tensor:
-        parts = rows.split_with_sizes([*self._counts.values()])
-        outputs = [
-            product(part, e) if 0 <= e < shape[0] else rows.new_zeros(len(part), shape[1])
-            for e, part in zip(self._counts, parts, strict=True)
-        ]
-        return torch.cat(outputs) if outputs else rows.new_empty(0, shape[1])
-
-    def unsorted(self, y: Tensor) -> Tensor:
-        return torch.empty_like(y).index_copy_(0, self._pairs, y).view(*self._shape, y.shape[1])
-
-
 def by_expert(x: Tensor, ids: Tensor, shape: tuple[int, ...], product: ExpertProduct) -> Tensor:
     """`expert_linear` as one product for each expert that has tokens. `shape` is [E, N]."""
-    pairs = _Sorted(ids)
-    return pairs.unsorted(pairs.through(pairs.rows_of(x), shape, product))
+    ordered, pairs = ids.flatten().sort(stable=True)
+    counts = Counter(ordered.tolist())
+    copies = 1 if x.ndim == 3 else max(ids.shape[1], 1)  # x has a row for each pair, or each token
+    parts = x.flatten(0, -2).index_select(0, pairs // copies).split_with_sizes([*counts.values()])
+    outputs = [
+        product(part, e) if 0 <= e < shape[0] else x.new_zeros(len(part), shape[1])
+        for e, part in zip(counts, parts, strict=True)
+    ]
+    y = torch.cat(outputs) if outputs else x.new_empty(0, shape[1])
+    return torch.empty_like(y).index_copy_(0, pairs, y).view(*ids.shape, shape[1])
 
 
 def _check(name: str, x: Tensor, w: QuantizedWeight, ids: Tensor, bias: Tensor | None) -> None:
@@ -152,15 +136,14 @@ def _uses_kernels(x: Tensor, w: QuantizedWeight, ids: Tensor) -> bool:
 def _run_linear(x: Tensor, w: QuantizedWeight, ids: Tensor, bias: Tensor | None) -> Tensor:
     if _uses_kernels(x, w, ids):
         return cuda.expert_linear(x, w, ids, bias)
-    return by_expert(x, ids, w.shape[:2], _host_product(w, x, bias))
 
-
-def _host_product(w: QuantizedWeight, like: Tensor, bias: Tensor | None) -> ExpertProduct:
     def dequantized(rows: Tensor, expert: Any, own_bias: Tensor | None) -> Tensor:
-        return F.linear(rows, stored_columns(w.expert(expert), like.dtype), own_bias)
+        return F.linear(rows, stored_columns(w.expert(expert), x.dtype), own_bias)
 
-    product = dequantized if has_kernels(like) else cpu.product_with(w, like)
-    return lambda rows, expert: product(rows, expert, None if bias is None else bias[expert])
+    product = dequantized if has_kernels(x) else cpu.product_with(w, x)
+    return by_expert(
+        x, ids, w.shape, lambda rows, e: product(rows, e, None if bias is None else bias[e])
+    )
 
 
 def _run_moe(
@@ -175,10 +158,8 @@ def _run_moe(
 ) -> Tensor:
     if _uses_kernels(x, gate_up, ids):
         return cuda.moe(x, gate_up, down, ids, weights, gate_up_bias, down_bias, gate)
-    pairs = _Sorted(ids)
-    h = pairs.through(pairs.rows_of(x), gate_up.shape, _host_product(gate_up, x, gate_up_bias))
-    y = pairs.through(gate(h), down.shape, _host_product(down, x, down_bias))
-    return combine(pairs.unsorted(y), ids, weights, down.shape[0])
+    h = gate(_run_linear(x, gate_up, ids, gate_up_bias))
+    return combine(_run_linear(h, down, ids, down_bias), ids, weights, down.shape[0])
 
 
 def _moe_from_operands(x: Tensor, *flat: Any) -> Tensor:
