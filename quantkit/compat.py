@@ -4,6 +4,7 @@ The rest of the code also reads the registries that nn.Module documents for its 
 `_parameters`, and overrides the methods that it offers them, such as `_apply`.
 """
 
+import ctypes
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._weights_only_unpickler import Unpickler as WeightsOnlyUnpickler
+from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
@@ -55,6 +57,12 @@ def parameter_without_data(cls: Any, shape: Any, dtype: torch.dtype, device: tor
 def caller_of_module() -> FrameType:
     """For a function that calls are routed to: the frame that called the module."""
     return sys._getframe(3)
+
+
+def set_own_thread_count(count: int) -> None:
+    """For the calling thread alone. `torch.set_num_threads` also sets that of all later threads."""
+    torch.get_num_threads()  # a thread's first call would reset the count
+    ctypes.CDLL(torch._C.__file__).omp_set_num_threads(count)
 
 
 def raw_stream_getter() -> Callable[[int], int]:
@@ -118,6 +126,23 @@ def cudnn_causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None)
     forward = torch.ops.aten._scaled_dot_product_cudnn_attention
     y: Tensor = forward(q, k, v, None, False, 0.0, True, scale=scale)[0]
     return y
+
+
+def takes_cudnn(*args: Any, **kwargs: Any) -> bool:
+    """Whether torch's attention would give a call with these arguments to cuDNN."""
+    with without_dispatch_modes():
+        return bool(torch._fused_sdp_choice(*args, **kwargs) == SDPBackend.CUDNN_ATTENTION.value)
+
+
+def sdpa_in_flash(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None) -> Tensor:
+    return torch._scaled_dot_product_flash_attention(q, k, v, 0.0, is_causal, scale=scale)[0]
+
+
+def sdpa_in_efficient(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
+    forward = torch._scaled_dot_product_efficient_attention
+    return forward(q, k, v, bias, False, 0.0, is_causal, scale=scale)[0]
 
 
 def is_composite(op: Any) -> bool:

@@ -4,8 +4,11 @@ import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from quantkit.display import printable
+
+_RECORD: ContextVar[list[str] | None] = ContextVar("record", default=None)
 
 
 class QuantkitError(ValueError):
@@ -13,6 +16,8 @@ class QuantkitError(ValueError):
 
 
 def warn(message: str) -> None:
+    if (record := _RECORD.get()) is not None:
+        record.append(message)
     warnings.warn(f"quantkit: {printable(message)}", stacklevel=2)
 
 
@@ -24,11 +29,10 @@ def warn_once(message: str) -> None:
 
 @contextmanager
 def repeated_warnings() -> Iterator[list[str]]:
-    """Afterwards the list holds the block's warnings, even those that were given before."""
+    """The list collects the block's warnings of ours, even those that were given before."""
     warn_once.cache_clear()
-    texts: list[str] = []
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    token = _RECORD.set(texts := list[str]())
+    try:
         yield texts
-    for each in caught:
-        texts.append(str(each.message))
-        warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    finally:
+        _RECORD.reset(token)

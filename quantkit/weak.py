@@ -10,7 +10,7 @@ from torch import nn
 class WeakMethod:
     """`function`, bound to `module`, to be kept among that module's attributes.
 
-    In `load(...).save_pretrained(...)` the module is gone before the call starts. A shallow twin,
+    In `load(...).save_pretrained(...)` the module is gone before the call starts. A shallow copy,
     which shares its children and parameters, then stands in for it.
     """
 
@@ -19,16 +19,16 @@ class WeakMethod:
         self._class, self._state = type(module), _state_of(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self._module_or_twin(), *args, **kwargs)
+        return self._function(self._module_or_copy(), *args, **kwargs)
 
-    def _module_or_twin(self) -> nn.Module:
+    def _module_or_copy(self) -> nn.Module:
         if (module := self._module()) is None:
             module = object.__new__(self._class)
             vars(module).update(self._state)
         return module
 
     def __reduce__(self) -> tuple[Any, ...]:
-        module = self._module_or_twin()  # its copy is still empty when the method is rebuilt
+        module = self._module_or_copy()  # its copy is still empty when the method is rebuilt
         return WeakMethod, (self._function, module), {"_state": _state_of(module)}
 
 

@@ -8,10 +8,11 @@ from typing import TypeVar
 
 import torch
 
+from quantkit import compat
+
 Result = TypeVar("Result")
 
 MAX_WORKERS = 4  # each holds a block, and more would mostly wait for the interpreter
-_LARGEST_LEARNT_BYTES = 31 << 20
 
 
 @contextmanager
@@ -26,10 +27,6 @@ def in_order(
     threads = torch.get_num_threads()
     workers = MAX_WORKERS if device.type == "cuda" else min(threads, MAX_WORKERS)
 
-    def take_share_of_threads() -> None:
-        torch.get_num_threads()  # a thread's first call would reset the count
-        torch.set_num_threads(max(threads // workers, 1))
-
     def results() -> Iterator[Result]:
         ahead: deque[Future[Result]] = deque()
         for job in jobs:
@@ -39,12 +36,9 @@ def in_order(
         while ahead:
             yield ahead.popleft().result()
 
-    # glibc hands freed memory back past twice the largest block it has seen freed. Show it a large
-    # one, or every job's temporaries are faulted in afresh, which takes longer than the work.
-    torch.empty(_LARGEST_LEARNT_BYTES, dtype=torch.uint8, device="cpu")
-    pool = ThreadPoolExecutor(workers, initializer=take_share_of_threads)
+    share = max(threads // workers, 1)
+    pool = ThreadPoolExecutor(workers, initializer=compat.set_own_thread_count, initargs=(share,))
     try:
         yield results()
     finally:
         pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)

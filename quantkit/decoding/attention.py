@@ -8,6 +8,7 @@ from torch import Tensor
 from quantkit import compat
 from quantkit.decoding.attention_hook import decode_settings, sdpa_arguments
 from quantkit.decoding.cache import StaticCache, StaticLayer
+from quantkit.decoding.prompt_attention import without_cudnn
 from quantkit.fusion.tape import NoHostReads
 from quantkit.ops.decode_attention import Context, decode_attention, first_visible, has_kernel
 
@@ -38,6 +39,7 @@ class CachedAttention(NoHostReads):
             if not (dropout or is_causal) and (layer := self._layer(q, keys, values, mask)):
                 y = self._attend(layer, q, mask, None, scale or q.shape[-1] ** -0.5, 0.0)
                 return y[:, :, None]
+            return without_cudnn(*args, **kwargs or {})
         return super().__torch_function__(func, types, args, kwargs)
 
     def _layer(self, q: Any, keys: Any, values: Any, mask: Any) -> StaticLayer | None:

@@ -1,61 +1,89 @@
 """Stand in for a model's attention function, once it is known to compute what ours does.
 
-Models fetch that function from transformers' AttentionInterface, by the name in their config. That
-name stays as it is, since their masks and some of their code depend on it.
+Models fetch that function from transformers' AttentionInterface, by the name in their config. Ours
+is registered there as "quantkit", and for the length of one call the model's config names it.
 """
 
 import itertools
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from quantkit.checkpoint.manifest import FORMAT_NAME
 from quantkit.models import compat
 from quantkit.ops.decode_attention import Context, reference
 
 # It gets the model's own function, and then that function's arguments.
 Handler = Callable[..., Any]
 POSITIONS = "position_ids", "cache_position"  # models pass them on, for other kinds of attention
+_HANDLER: ContextVar[Handler | None] = ContextVar("handler", default=None)
 _SDPA_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale"
 
 
-class _Interception:
-    """The interface is shared by all threads, so it is changed only while one of them needs it."""
+class _Redirected(str):
+    """Our name, in place of `original`. Code that asks whether it is "sdpa" gets the old answer."""
 
-    def __init__(self) -> None:
-        self._lock, self._users, self._local = threading.Lock(), 0, threading.local()
+    original: str
+    __hash__ = str.__hash__
 
-    @contextmanager
-    def __call__(self, handler: Handler) -> Iterator[None]:
-        outer, self._local.handler = getattr(self._local, "handler", None), handler
-        with self._lock:
-            if not self._users:
-                vars(compat.ALL_ATTENTION_FUNCTIONS)["get_interface"] = self._get_interface
-                self.cudnn_was_on = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
-                torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length
-            self._users += 1
-        try:
-            yield
-        finally:
-            self._local.handler = outer
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    del vars(compat.ALL_ATTENTION_FUNCTIONS)["get_interface"]
-                    torch.backends.cuda.enable_cudnn_sdp(self.cudnn_was_on)
+    def __eq__(self, other: object) -> bool:
+        return other in (str(self), self.original)
 
-    def _get_interface(self, *args: Any, **kwargs: Any) -> Any:
-        interface = compat.ALL_ATTENTION_FUNCTIONS
-        function = type(interface).get_interface(interface, *args, **kwargs)
-        handler = getattr(self._local, "handler", None)
-        return partial(handler, function) if handler else function
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
-attention_through = _Interception()
+@cache
+def _redirected(original: str) -> _Redirected:
+    AttentionInterface.register(FORMAT_NAME, _attend)
+    AttentionMaskInterface.register(FORMAT_NAME, _mask)
+    name = _Redirected(FORMAT_NAME)
+    name.original = original
+    return name
+
+
+@contextmanager
+def attention_through(model: nn.Module, handler: Handler, *kinds: str) -> Iterator[None]:
+    """The handler gets this thread's attention, in the parts whose own is one of `kinds`."""
+    configs = [(config, compat.attention_name(config)) for config in _configs(model.config)]
+    changed = [(config, name) for config, name in configs if type(name) is str and name in kinds]
+    token = _HANDLER.set(handler)
+    try:
+        for config, name in changed:
+            compat.set_attention_name(config, _redirected(name))
+        yield
+    finally:
+        for config, name in changed:
+            compat.set_attention_name(config, name)
+        _HANDLER.reset(token)
+
+
+def _configs(config: Any) -> Iterator[Any]:
+    if isinstance(config, PreTrainedConfig):
+        yield config
+        for name in config.sub_configs:
+            yield from _configs(getattr(config, name, None))
+
+
+def _own_name(config: Any) -> str:
+    name = compat.attention_name(config)
+    return str(getattr(name, "original", name))
+
+
+def _attend(module: Any, *args: Any, **options: Any) -> Any:
+    function = compat.attention_function(module, _own_name(module.config))
+    handler = _HANDLER.get()
+    return (partial(handler, function) if handler else function)(module, *args, **options)
+
+
+def _mask(*args: Any, config: Any, **options: Any) -> Any:
+    return compat.ALL_MASK_ATTENTION_FUNCTIONS[_own_name(config)](*args, config=config, **options)
 
 
 def sdpa_arguments(args: Any, kwargs: Any) -> list[Any]:

@@ -25,8 +25,8 @@ _UNDERSTOOD_LAYERS = tuple(
     )
 )
 _NO_WINDOW = 1 << 30
-_WINDOW_SLACK = 256  # steps between two moves of a window, at least
-_HOST_MEMORY = 4 << 30  # what a model on a CPU counts on
+_WINDOW_SLACK = 256  # the fewest steps between two shifts of a sliding window's buffer
+_HOST_MEMORY = 4 << 30  # stands for the device's memory where the model is on a CPU
 _GROWING = "keys", "values", "cumulative_length"
 
 
@@ -105,48 +105,49 @@ class StaticLayer:
 
 
 class StaticCache:
-    """`twin` is what the model gets in place of the user's cache."""
+    """`for_model` is what the model gets in place of the user's cache."""
 
     def __init__(self, user_cache: Any, capacity: int, device: torch.device, lock: Any) -> None:
         self.signature, self.capacity, self.length = signature(user_cache), capacity, 0
-        self.twin, self._lock = copy.copy(user_cache), lock
+        self.for_model, self._lock = copy.copy(user_cache), lock
         self._borrowers: list[weakref.ref[Any]] = []
-        self.is_read_whole = False  # by the model's own attention, where 0 * NaN would be NaN
+        self.is_read_whole = False  # then unused slots must be zero, as 0 * NaN is NaN
         self._stream: Any = None  # that of the last use
         windows = {self._window(layer) for layer in user_cache.layers if _has_keys(layer)}
         self.counters = torch.zeros(1 + len(windows), dtype=torch.int64, device=device)
         slots = torch.split(self.counters[1:], 1)
         self._spans = {w: Span(w, capacity, slots[i]) for i, w in enumerate(sorted(windows))}
-        self.twin.layers = [self._twin_of(layer) for layer in user_cache.layers]
+        self.for_model.layers = [self._static_copy_of(layer) for layer in user_cache.layers]
 
     def _window(self, layer: Any) -> int:
         return int(min(getattr(layer, "sliding_window", _NO_WINDOW), _NO_WINDOW))
 
-    def _twin_of(self, layer: Any) -> Any:
-        twin = copy.copy(layer)
-        vars(twin).update(replace_leaves(Tensor, torch.clone, _states(layer)))
+    def _static_copy_of(self, layer: Any) -> Any:
+        static = copy.copy(layer)
+        vars(static).update(replace_leaves(Tensor, torch.clone, _states(layer)))
         if _has_keys(layer):
-            twin.__class__ = _with_mixin(StaticLayer, layer.__class__)
-            twin.span, twin.length = self._spans[self._window(layer)], self.counters[0]
-            twin.keys, twin.values = (
-                t.new_zeros(*t.shape[:2], twin.span.slots, t.shape[3])
+            static.__class__ = _with_mixin(StaticLayer, layer.__class__)
+            static.span, static.length = self._spans[self._window(layer)], self.counters[0]
+            static.keys, static.values = (
+                t.new_zeros(*t.shape[:2], static.span.slots, t.shape[3])
                 for t in (layer.keys, layer.values)
             )
-        return twin
+        return static
 
     @property
     def attention_layers(self) -> list[StaticLayer]:
-        return [layer for layer in self.twin.layers if isinstance(layer, StaticLayer)]
+        return [layer for layer in self.for_model.layers if isinstance(layer, StaticLayer)]
 
     @property
     def states(self) -> list[Tensor]:
-        """What a step changes that running it again would not mend."""
-        return [self.counters, *(t for layer in self.twin.layers for t in _tensors(layer))]
+        """Counters and recurrent states: unlike keys, these go wrong if a step runs twice."""
+        return [self.counters, *(t for layer in self.for_model.layers for t in _tensors(layer))]
 
     def structure(self) -> list[Any]:
-        """It changes if model code replaces anything in the twin, which a replay would not."""
+        """The identity of each tensor. A replay cannot repeat code that replaces one."""
         return [
-            replace_leaves(Tensor, id, dict(vars(part))) for part in (self.twin, *self.twin.layers)
+            replace_leaves(Tensor, id, dict(vars(part)))
+            for part in (self.for_model, *self.for_model.layers)
         ]
 
     @property
@@ -162,7 +163,7 @@ class StaticCache:
 
     @cached_property
     def has_recurrent_state(self) -> bool:
-        return any(hasattr(layer, "recurrent_states") for layer in self.twin.layers)
+        return any(hasattr(layer, "recurrent_states") for layer in self.for_model.layers)
 
     def follow_current_stream(self) -> None:
         """Each thread may have a stream of its own."""
@@ -190,26 +191,26 @@ class StaticCache:
                 span.first_on_device.fill_(span.first)
         counts = [length, *(length - span.first for span in self._spans.values())]
         self.counters.copy_(torch.tensor(counts), non_blocking=True)
-        for layer, twin in zip(user_cache.layers, self.twin.layers, strict=True):
-            if isinstance(twin, StaticLayer):
-                kept = self._kept(twin)
+        for layer, static in zip(user_cache.layers, self.for_model.layers, strict=True):
+            if isinstance(static, StaticLayer):
+                kept = self._kept(static)
                 if (
                     layer.get_seq_length() != length
                     or layer.keys.shape[2] != kept.stop - kept.start
                 ):
                     raise NotReplayable("the layers of its cache differ in length")
-                for source, target in ((layer.keys, twin.keys), (layer.values, twin.values)):
+                for source, target in ((layer.keys, static.keys), (layer.values, static.values)):
                     (target.zero_() if self.is_read_whole else target)[:, :, kept] = source
-            for source, target in zip(_tensors(layer), _tensors(twin), strict=False):
+            for source, target in zip(_tensors(layer), _tensors(static), strict=False):
                 target.copy_(source)
 
-    def _kept(self, twin: StaticLayer) -> slice:
+    def _kept(self, static: StaticLayer) -> slice:
         """The slots that the user's layer would hold."""
-        first = max(self.length - twin.span.window + 1, 0)
-        return slice(first - twin.span.first, self.length - twin.span.first)
+        first = max(self.length - static.span.window + 1, 0)
+        return slice(first - static.span.first, self.length - static.span.first)
 
     def lend_to(self, user_cache: Any) -> None:
-        """From now on, what is here is that cache's contents."""
+        """Take that cache's tensors away. Until `give_back`, its contents are the ones here."""
         for layer in user_cache.layers:
             names = [n for n, v in vars(layer).items() if n in _GROWING or _holds_tensors(v)]
             for name in names:
@@ -222,16 +223,16 @@ class StaticCache:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             borrowers, self._borrowers = self._borrowers, []
             self.follow_current_stream()
-            for borrower, twin in zip(borrowers, self.twin.layers, strict=False):
+            for borrower, static in zip(borrowers, self.for_model.layers, strict=False):
                 if (layer := borrower()) is not None:
-                    self._restore(layer, twin)
+                    self._restore(layer, static)
 
-    def _restore(self, layer: Any, twin: Any) -> None:
+    def _restore(self, layer: Any, static: Any) -> None:
         names = vars(layer).pop("_lent")[1]
         object.__setattr__(layer, "__class__", type(layer).__bases__[0])
-        values = {name: getattr(twin, name) for name in names}
-        if isinstance(twin, StaticLayer):
-            values |= {name: values[name][:, :, self._kept(twin)] for name in ("keys", "values")}
+        values = {name: getattr(static, name) for name in names}
+        if isinstance(static, StaticLayer):
+            values |= {name: values[name][:, :, self._kept(static)] for name in ("keys", "values")}
             values |= {"cumulative_length": self.length} if "cumulative_length" in values else {}
         vars(layer).update(replace_leaves(Tensor, torch.clone, values))
 

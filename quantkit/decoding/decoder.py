@@ -28,7 +28,7 @@ class _Differs(NotReplayable):
 
 
 def run_own_code(model: nn.Module, arguments: dict[Any, Any]) -> Any:
-    with attention_through(PromptAttention()):
+    with attention_through(model, PromptAttention(), "sdpa"):
         return call_module(model, arguments)
 
 

@@ -28,11 +28,11 @@ from quantkit.ops.linear.cpu import is_large
 from quantkit.ops.linear.cuda import compile_for
 from quantkit.runtime.gpu import has_kernels
 
-_FEWEST_TO_FUSE = 512  # tokens in a call: fewer wait for the host, fused or not
+_FEWEST_TO_FUSE = 512  # tokens in a call; below this, Python limits the speed even when fused
 
 
 def install(module: nn.Module) -> None:
-    """For each outermost transformers model in it, packed or dense. A call does the rest."""
+    """Turn the fast path on for each outermost transformers model in it, packed or dense."""
     if isinstance(module, PreTrainedModel):
         _path_of(module).is_on = True
         for layer in module.modules():
@@ -45,7 +45,7 @@ def install(module: nn.Module) -> None:
 
 @contextmanager
 def enabled(module: nn.Module) -> Iterator["_Thread"]:
-    """For this thread, which promises not to change the model meanwhile."""
+    """Turn the fast path on for this thread, which must not change the model meanwhile."""
     thread = _path_of(next(m for m in module.modules() if isinstance(m, PreTrainedModel))).thread
     thread.is_trusted, thread.replayed = True, False
     try:
@@ -74,8 +74,8 @@ def gains_by_replay(model: nn.Module) -> bool:
 class _Thread(threading.local):
     is_trusted = False
     replayed = False  # in its last call
-    loop: "weakref.ref[Any] | None" = None  # alive while the `generate` that it is in runs
-    loop_is_quiet = False
+    loop: "weakref.ref[Any] | None" = None  # alive while this thread's `generate` runs
+    loop_has_no_user_code = False
 
 
 class FastPath:
@@ -110,7 +110,7 @@ class FastPath:
                 self._is_first_call = False
                 self._compile_matmuls(model, x)
             if call:
-                is_unchanged = self.thread.is_trusted or self._is_in_quiet_loop(
+                is_unchanged = self.thread.is_trusted or self._is_in_library_loop(
                     compat.caller_of_module()
                 )
                 output, self.thread.replayed = self.decoder(model, call, is_unchanged, fuses)
@@ -137,7 +137,7 @@ class FastPath:
         ):
             yield
 
-    def _is_in_quiet_loop(self, caller: FrameType) -> bool:
+    def _is_in_library_loop(self, caller: FrameType) -> bool:
         """Whether only the libraries' code has run in this thread since the model's last step.
 
         Looking at every module takes longer than a small model's step, and is needless then.
@@ -145,10 +145,10 @@ class FastPath:
         if not hf_compat.is_sampling_loop(caller):
             return False
         if self.thread.loop and self.thread.loop() is not None:
-            return self.thread.loop_is_quiet
-        witness, callbacks = hf_compat.callbacks_of(caller)
-        self.thread.loop = weakref.ref(witness)
-        self.thread.loop_is_quiet = all(map(is_library_object, callbacks))
+            return self.thread.loop_has_no_user_code
+        criteria, callbacks = hf_compat.callbacks_of(caller)
+        self.thread.loop = weakref.ref(criteria)
+        self.thread.loop_has_no_user_code = all(map(is_library_object, callbacks))
         return False
 
     def _compile_matmuls(self, model: nn.Module, x: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from quantkit import compat as torch_compat
-from quantkit.decoding.attention_hook import POSITIONS, attention_through, sdpa_arguments
+from quantkit.decoding.attention_hook import POSITIONS, sdpa_arguments
 from quantkit.models import compat
 from quantkit.runtime.gpu import describe
 
@@ -26,22 +26,21 @@ class PromptAttention:
         if function is not compat.sdpa_attention_forward or len(args) != 5:
             return function(*args, **options)
         _, q, k, v, mask = args
-        fits = q.itemsize == 2 and q.shape[-1] == v.shape[-1] <= 256 and q.shape[-1] % 8 == 0
-        if not (fits and q.is_cuda and q.shape[2] >= _FEWEST_FOR_FLASH):
+        if not (q.is_cuda and q.itemsize == 2):
             return function(*args, **options)
-        if mask is None and _suits_cudnn(q):
-            with _CausalInCudnn():
-                return function(*args, **options)
+        fits = q.shape[-1] == v.shape[-1] <= 256 and q.shape[-1] % 8 == 0
         tensors = {name for name, value in options.items() if isinstance(value, Tensor)}
         if (
-            tensors - {*POSITIONS}
+            not (fits and q.shape[2] >= _FEWEST_FOR_FLASH)
+            or tensors - {*POSITIONS}
             or options.get("dropout")
             or options.get("softcap")
             or mask is None
             or mask.shape[-2:] != (q.shape[2], k.shape[2])
             or not (window := self._window(mask))
         ):
-            return function(*args, **options)
+            with _KernelChoice(pads_for_cudnn=fits and _suits_cudnn(q)):
+                return function(*args, **options)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # flash takes a window, but no mask
         return torch_compat.flash_attention(q, k, v, options.get("scaling"), window), None
 
@@ -68,21 +67,53 @@ def band_width(mask: Tensor) -> int | None:
 
 def _suits_cudnn(q: Tensor) -> bool:
     """On Hopper it is twice as fast as flash attention."""
-    is_on = attention_through.cudnn_was_on and torch.backends.cudnn.is_available()  # type: ignore[no-untyped-call]
+    is_on = torch.backends.cuda.cudnn_sdp_enabled() and torch.backends.cudnn.is_available()  # type: ignore[no-untyped-call]
     fits = q.shape[2] >= _FEWEST_FOR_CUDNN and q.shape[3] <= 128
     return is_on and fits and describe(q.get_device()).capability == 90
 
 
-class _CausalInCudnn(TorchFunctionMode):
-    """cuDNN plans 60 ms for each new length, so it sees few: no causal query looks at padding."""
+class _KernelChoice(TorchFunctionMode):
+    """cuDNN plans 60 ms for each new length. So it gets only long causal prompts, in few lengths.
+
+    Padding them is harmless, since no causal query looks at a later key.
+    """
+
+    def __init__(self, pads_for_cudnn: bool) -> None:
+        super().__init__()
+        self._pads_for_cudnn = pads_for_cudnn
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention:
-            q, k, v, mask, dropout, is_causal, scale = sdpa_arguments(args, kwargs)
-            if is_causal and mask is None and not dropout and (length := q.shape[2]) == k.shape[2]:
-                q, k, v = (_padded(x, padded_length(length)) for x in (q, k, v))
-                return torch_compat.cudnn_causal_attention(q, k, v, scale)[:, :, :length]
-        return func(*args, **kwargs or {})
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **kwargs or {})
+        q, k, v, mask, dropout, is_causal, scale = sdpa_arguments(args, kwargs)
+        is_plain = is_causal and mask is None and not dropout
+        if self._pads_for_cudnn and is_plain and (length := q.shape[2]) == k.shape[2]:
+            q, k, v = (_padded(x, padded_length(length)) for x in (q, k, v))
+            return torch_compat.cudnn_causal_attention(q, k, v, scale)[:, :, :length]
+        return without_cudnn(*args, **kwargs or {})
+
+
+def without_cudnn(*args: Any, **kwargs: Any) -> Tensor:
+    """torch's attention, in the kernel that it would take with its cuDNN switch off."""
+    q, k, v, mask, dropout, is_causal, scale = sdpa_arguments(args, kwargs)
+    if q.is_cuda and not dropout and q.ndim == 4 and q.shape[-1] % 8 == 0:
+        cuda, is_causal = torch.backends.cuda, bool(is_causal)
+        call = cuda.SDPAParams(q, k, v, mask, 0.0, is_causal, kwargs.get("enable_gqa", False))
+        if torch_compat.takes_cudnn(*args, **kwargs):
+            if cuda.can_use_flash_attention(call):
+                return torch_compat.sdpa_in_flash(q, k, v, is_causal, scale)
+            if cuda.can_use_efficient_attention(call):
+                bias = None if mask is None else as_bias(mask, q, k.shape[2])
+                return torch_compat.sdpa_in_efficient(q, k, v, bias, is_causal, scale)
+    return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+def as_bias(mask: Tensor, q: Tensor, keys: int) -> Tensor:
+    """A mask as the memory-efficient kernel takes it: added to the scores, in aligned rows."""
+    if mask.dtype == torch.bool:
+        mask = q.new_zeros(mask.shape).masked_fill(~mask, -torch.inf)
+    padded = F.pad(mask.expand(*mask.shape[:-1], keys), (0, 16 - keys % 16))
+    return padded[..., :keys].expand(*q.shape[:3], keys)
 
 
 def padded_length(length: int) -> int:

@@ -108,7 +108,7 @@ class Step:
         except NotReplayable:
             if call.arguments.get(_MASK) is not None or not self.cache.attention_layers:
                 raise
-            # Some models make a mask of ones for themselves, as long as they read the cache to be.
+            # Some models make a mask of ones for themselves, sized by the cache's length.
             batch = len(self.cache.attention_layers[0].keys)
             self._mask = self.cache.counters.new_ones(batch, self.cache.capacity)
             tape, output = self._record(model, call)
@@ -119,7 +119,7 @@ class Step:
         self.cache.is_read_whole = any(tape.view(t.keys).buffer not in written for t in layers)
         parts, self._structure = compat.tree_flatten(output)
         for part in parts:
-            if not (isinstance(part, (Tensor, *SCALARS)) or part is self.cache.twin):
+            if not (isinstance(part, (Tensor, *SCALARS)) or part is self.cache.for_model):
                 raise NotReplayable(f"it returns a {type(part).__name__}")
         self._parts = [Tensor if isinstance(part, Tensor) else part for part in parts]
         outputs = [tape.view(part) for part in parts if isinstance(part, Tensor)]
@@ -146,13 +146,13 @@ class Step:
 
     def _record(self, model: nn.Module, call: Call) -> tuple[Tape, Any]:
         arguments = {
-            k: self.cache.twin if v is call.cache else v for k, v in call.arguments.items()
+            k: self.cache.for_model if v is call.cache else v for k, v in call.arguments.items()
         }
         arguments |= self._inputs if self._mask is None else self._inputs | {_MASK: self._mask}
         tape, attention = Tape(self._device, self.cache.tensors), CachedAttention(self.cache)
         states = [(t, t.clone()) for t in self.cache.states]
         try:
-            with attention_through(attention), attention, tape:
+            with attention_through(model, attention, "sdpa", "eager"), attention, tape:
                 output = call_module(model, arguments)
                 self.cache.counters.add_(1)
         except (NotReplayable, torch.OutOfMemoryError):
@@ -208,9 +208,9 @@ class Step:
         if self._graph:
             self._graph.replay()
         tensors = iter(self._outputs if self._graph else self.program.run())
-        twin = self.cache.twin
+        static = self.cache.for_model
         parts = [
-            next(tensors).clone() if p is Tensor else user_cache if p is twin else p
+            next(tensors).clone() if p is Tensor else user_cache if p is static else p
             for p in self._parts
         ]
         return compat.tree_unflatten(parts, self._structure)

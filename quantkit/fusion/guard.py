@@ -26,7 +26,7 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("einops", "numpy", "packaging", "typing_extensions"),
     "transformers_modules",  # a repository's own model code
 }
-# Whatever these call is their own business, and no part of the model.
+# Code that these modules call is not the model's, so it is not recorded.
 _SEALED = "importlib", "warnings", "logging", "quantkit.ops"
 Calls = dict[CodeType, dict[str, Any]]  # the functions that ran, and their globals
 _thread = threading.local()
@@ -155,7 +155,9 @@ class Guard:
         code = self._read_code()
         if len(code) != len(self._code):
             return False
-        return all(map(operator.is_, code, self._code)) or all(map(_is_as_good, self._code, code))
+        return all(map(operator.is_, code, self._code)) or all(
+            map(_is_equivalent, self._code, code)
+        )
 
     def state_holds(self, module: nn.Module, read: frozenset[int] | None = None) -> bool:
         """A tensor may be replaced by a like one, unless its address is among those `read`."""
@@ -163,7 +165,7 @@ class Guard:
         if len(values) != len(self._values):
             return False
         if not all(map(operator.is_, values, self._values)):
-            if not all(map(_is_as_good, self._values, values, repeat(read))):
+            if not all(map(_is_equivalent, self._values, values, repeat(read))):
                 return False
             self._values = values
         return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
@@ -173,12 +175,12 @@ _IDLE = compat.IDLE_REGISTRIES | {"_quantkit", "generation_config"}
 
 
 def _attributes(module: nn.Module) -> list[Any]:
-    """But for our own, which may lead back to a guard."""
+    """A module's attribute values, less those that we added: they may refer to this guard."""
     own = vars(module).items()
     return [v for k, v in own if k not in _IDLE and not isinstance(v, WeakMethod)]
 
 
-def _is_as_good(old: Any, new: Any, read: frozenset[int] | None = None) -> bool:
+def _is_equivalent(old: Any, new: Any, read: frozenset[int] | None = None) -> bool:
     old, new = (x.function if isinstance(x, StandIn) else x for x in (old, new))
     if old is new or type(old) is not type(new):
         return old is new

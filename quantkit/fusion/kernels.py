@@ -22,7 +22,7 @@ class _RowsArguments(Structure):
     _fields_ = (("operands", c_void_p * attention.MOST_OPERANDS), ("rows", c_uint32))
 
 
-class Kernel:
+class FusedKernel:
     """Its first argument is the list of the storages that its operands lie in."""
 
     spec: KernelSpec
@@ -32,7 +32,7 @@ class Kernel:
         self._dtypes = [dtype for _, dtype in operands]
         storages = (buffer.storage() if buffer.storage else None for buffer, _ in operands)
         sizes = {n: storage.nbytes() for n, storage in enumerate(storages) if storage is not None}
-        # Such as a norm's weight, which would else come from device memory while all waits for it.
+        # Small operands, such as a norm's weight, are prefetched so that no thread waits for them.
         self._prefetch = prefetch_code(
             {n: size for n, size in sizes.items() if 256 <= size <= _MOST_PREFETCH_BYTES}
         )
@@ -42,7 +42,7 @@ class Kernel:
         return [torch.empty(0, dtype=dtype, device=s.device).set_(s) for s, dtype in pairs]
 
 
-class RowKernel(Kernel):
+class RowKernel(FusedKernel):
     def __init__(self, program: RowProgram, operands: Operands, device: torch.device) -> None:
         super().__init__(operands, device)
         self.program = program
@@ -74,7 +74,7 @@ class RowKernel(Kernel):
         return outputs
 
 
-class AttentionKernel(Kernel):
+class AttentionKernel(FusedKernel):
     """Decode attention that computes its own query, and key and value if it has their programs.
 
     Each of `rows` is a program and the number of the value that it is run for.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from quantkit.fusion.kernels import Kernel
+from quantkit.fusion.kernels import FusedKernel
 from quantkit.fusion.lowering import named_arguments
 from quantkit.fusion.matmuls import fold_gates, join_matmuls
 from quantkit.fusion.schedule import schedule
@@ -38,7 +38,7 @@ class Program:
     def compile(self) -> None:
         if self.device.type == "cuda":
             ops: list[object] = [step.op for step in self.steps]
-            specs = (op.spec for op in ops if isinstance(op, Kernel))
+            specs = (op.spec for op in ops if isinstance(op, FusedKernel))
             load_kernels(specs, self.device.index)
 
     def run(self) -> list[Tensor]:

@@ -273,7 +273,7 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
         is_whole = isinstance(tensor, Tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
         if not is_whole or view != self.view(tensor) or view.buffer.is_external:
             return None
-        return _functional_twin(node.op) if view.is_dense else None
+        return _out_of_place(node.op) if view.is_dense else None
 
 
 class NoHostReads(TorchFunctionMode):
@@ -307,7 +307,7 @@ def _traits(op: Any) -> tuple[bool, bool, list[tuple[int, str]]]:
 
 
 @cache
-def _functional_twin(op: Any) -> Any:
+def _out_of_place(op: Any) -> Any:
     name, _, overload = op.__name__.partition(".")
     if name.endswith("_") and (torch.Tag.pointwise in op.tags or op is aten.copy_.default):
         return getattr(getattr(aten, name[:-1], None), overload, None)

@@ -39,7 +39,10 @@ def run_ahead(on_token: Callable[[int], object]) -> Callable[..., Tensor]:
     ) -> Tensor:
         start, end = input_ids.shape[1], generation_config.max_length
         text = F.pad(input_ids, (0, end - start))
-        text_on_host, told = text.cpu(), torch.zeros(2, dtype=torch.int64, pin_memory=text.is_cuda)
+        text_on_host, on_host = (
+            text.cpu(),
+            torch.zeros(2, dtype=torch.int64, pin_memory=text.is_cuda),
+        )
         steps = _Steps(
             model, compat.prefill(model, input_ids, generation_config, inputs), inputs, end
         )
@@ -48,9 +51,9 @@ def run_ahead(on_token: Callable[[int], object]) -> Callable[..., Tensor]:
             if logits_processor or generation_config.do_sample:
                 scores = logits_processor(text[:, :length], _without_nan(logits))
                 token.copy_(_choose(scores, generation_config.do_sample))
-                told.copy_(torch.cat([token, logits.amax(-1).isfinite()]), non_blocking=True)
+                on_host.copy_(torch.cat([token, logits.amax(-1).isfinite()]), non_blocking=True)
             else:
-                pick_token(logits[0], token, told)
+                pick_token(logits[0], token, on_host)
             arrived = (
                 torch.cuda.current_stream(text.device).record_event() if text.is_cuda else None
             )
@@ -60,7 +63,7 @@ def run_ahead(on_token: Callable[[int], object]) -> Callable[..., Tensor]:
                 steps.advance(text[:, : length + 1])
             if arrived:
                 arrived.synchronize()
-            chosen, is_sound = told.tolist()
+            chosen, is_sound = on_host.tolist()
             if not is_sound:
                 raise unsound_logits(length - start + 1)
             text_on_host[0, length] = chosen

@@ -1,7 +1,6 @@
 """Ready a packed model for PEFT, and stop PEFT where it would misread a weight or drop a part."""
 
 from collections.abc import Iterable
-from functools import cache
 from typing import Any, NoReturn
 
 from torch import nn
@@ -9,42 +8,58 @@ from transformers import PreTrainedModel
 
 from quantkit.errors import QuantkitError
 from quantkit.models import compat
-from quantkit.models.merging import INITS_THAT_KEEP_THE_BASE
 from quantkit.nn.experts import PackedExperts
-from quantkit.nn.layers import PackedLayer
+from quantkit.nn.layers import PackedEmbedding, PackedLayer, PackedLinear, unpack_layer
 from quantkit.weak import WeakMethod
 
-_IN_PACKED_MODEL = "quantkit_in_packed_model"
 _REMEDY = "save the adapter, and run `quantkit quantize ORIGINAL OUTPUT --adapter ADAPTER`"
 
 
 def guard_adapters(model: nn.Module) -> None:
-    _watch_wrappers()
-    for owner in model.modules():
-        vars(owner)[_IN_PACKED_MODEL] = True
-    for owner in model.modules():
+    for owner in list(model.modules()):
         if isinstance(owner, PreTrainedModel):
             compat.mark_quantized_for_peft(owner)
             vars(owner)["num_parameters"] = WeakMethod(_count_parameters, owner)
-        _guard_wrapper(owner, "base_layer", getattr(owner, "base_layer", None))
+        _guard_wrapper(owner)
+        if owner._modules:
+            owner._modules = _Children(owner._modules)
         if any(isinstance(child, PackedExperts) for child in owner.children()):
             owner.register_load_state_dict_pre_hook(_refuse_for_experts)  # type: ignore[no-untyped-call]
 
 
-@cache
-def _watch_wrappers() -> None:
-    """PEFT asks a layer nothing before it merges, but each wrapper holds it as `base_layer`."""
-    nn.modules.module.register_module_module_registration_hook(_guard_wrapper)
+class _Children(dict[str, Any]):
+    """A module's children. PEFT asks a model nothing, but it must put each wrapper in here."""
+
+    def __setitem__(self, name: str, child: nn.Module | None) -> None:
+        if child is not None and name in self:
+            _check_adapter(child, any(getattr(child, "use_dora", {}).values()))
+            _guard_wrapper(child)
+            if "modules_to_save" in child._modules:
+                copies = child.get_submodule("modules_to_save")
+                copies._modules, earlier = _TrainedCopies(), copies._modules
+                for adapter, module in earlier.items():
+                    copies.add_module(adapter, module)
+        super().__setitem__(name, child)
 
 
-def _guard_wrapper(wrapper: nn.Module, name: str, layer: nn.Module | None) -> None:
+class _TrainedCopies(dict[str, Any]):
+    """PEFT trains a whole copy of each of its `modules_to_save`, so a copy must be dense."""
+
+    def __setitem__(self, name: str, copy: nn.Module) -> None:
+        for layer in copy.modules() if vars(copy) else ():  # it is empty while it is unpickled
+            if isinstance(layer, PackedLinear | PackedEmbedding):
+                unpack_layer(layer)
+        super().__setitem__(name, copy)
+
+
+def _guard_wrapper(wrapper: nn.Module) -> None:
     # Dense layers refuse too, or PEFT would merge and drop theirs before it met a packed one.
-    if name in ("base_layer", "original_module") and hasattr(layer, _IN_PACKED_MODEL):
+    if wrapper._modules.keys() & {"base_layer", "original_module"}:
         vars(wrapper)["merge"] = _refuse_merge
         if hasattr(wrapper, "unload_and_optionally_merge_module"):
             vars(wrapper)["unload_and_optionally_merge_module"] = WeakMethod(_unload, wrapper)
-    if name == "base_layer" and isinstance(layer, PackedLayer) and hasattr(wrapper, "update_layer"):
-        vars(wrapper)["update_layer"] = WeakMethod(_add_adapter, wrapper)
+        if hasattr(wrapper, "update_layer"):
+            vars(wrapper)["update_layer"] = WeakMethod(_add_adapter, wrapper)
 
 
 def _unload(wrapper: Any, merge: bool, **options: Any) -> Any:
@@ -55,18 +70,16 @@ def _unload(wrapper: Any, merge: bool, **options: Any) -> Any:
 
 def _add_adapter(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     settings = vars(kwargs["config"]) if "config" in kwargs else kwargs
-    start = settings.get("init_lora_weights")
-    if settings.get("use_dora"):
+    _check_adapter(wrapper, settings.get("use_dora", False))
+    return type(wrapper).update_layer(wrapper, *args, **kwargs)
+
+
+def _check_adapter(wrapper: nn.Module, uses_dora: bool) -> None:
+    if uses_dora and isinstance(wrapper._modules.get("base_layer"), PackedLayer):
         raise QuantkitError(
             "DoRA does not run on packed weights; use plain LoRA, or train on the original model, "
             f"{_REMEDY}"
         )
-    if start not in INITS_THAT_KEEP_THE_BASE:
-        raise QuantkitError(
-            f"init_lora_weights={start!r} changes the base weights, as PiSSA does, and these are "
-            "packed; use the default, or train on the original model"
-        )
-    return type(wrapper).update_layer(wrapper, *args, **kwargs)
 
 
 def _count_parameters(
@@ -75,7 +88,7 @@ def _count_parameters(
     """As the dense model counts them: weights, not their bytes and scales."""
     counts, excluded = dict[int, int](), set()
     for layer in model.modules():
-        own = {name: p for name, p in dict.items(layer._parameters) if p is not None}
+        own = {name: p for name, p in layer._parameters.items() if p is not None}
         sizes = {id(p): p.numel() for p in own.values() if p.requires_grad or not only_trainable}
         if isinstance(layer, PackedLayer):
             sizes = {key: size for key, size in sizes.items() if key == id(own.get("bias"))}

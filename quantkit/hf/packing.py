@@ -34,8 +34,9 @@ def pack_parameter(
         pack_experts(owner, leaf, weight, role.transposed)
         owner = owner.get_submodule(leaf)
     else:
-        pack_layer(owner, weight, role.transposed, role.read_directly)
+        pack_layer(owner, weight, role.transposed)
     assert isinstance(owner, PackedLayer)
+    owner.read_directly = role.read_directly
     owner.origin = entry.source.dtype, entry.packing.method, entry.record
 
 

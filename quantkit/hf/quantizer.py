@@ -27,7 +27,7 @@ from quantkit.hf.provenance import LOADED_FROM, Provenance
 from quantkit.models.key_mapping import find_routes, match_keys, renamed_keys
 from quantkit.models.loadable import packed_sources
 from quantkit.models.roles import Role, roles_in
-from quantkit.nn.layers import ExposedLinear, PackedEmbedding, PackedLayer, as_parameters
+from quantkit.nn.layers import PackedEmbedding, PackedLayer, as_parameters
 from quantkit.weight import QuantizedWeight
 
 
@@ -156,9 +156,9 @@ def _placeholder(
 
 
 def _settle(name: str, layer: PackedLayer) -> None:
-    layer.weight_scale.requires_grad_(False)  # the loader makes every float trainable
+    layer.weight_scale.requires_grad = False  # the loader makes every float trainable
     if layer.weight_scale.is_meta:  # accelerate brings the weight in for each call
-        if isinstance(layer, PackedEmbedding | ExposedLinear):
+        if isinstance(layer, PackedEmbedding) or layer.read_directly:
             raise QuantkitError(f"{name} cannot be offloaded; give it a device in the device_map")
         layer.offloaded = True
     if isinstance(layer, PackedEmbedding):

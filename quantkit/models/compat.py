@@ -4,6 +4,7 @@ No other module uses one, so a release that moves a name is mended here alone.
 """
 
 import copy
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from types import FrameType
@@ -29,8 +30,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.auto import modeling_auto
 
 __all__ = [
-    "ALL_ATTENTION_FUNCTIONS",
     "ALL_EXPERTS_FUNCTIONS",
+    "ALL_MASK_ATTENTION_FUNCTIONS",
     "Concatenate",
     "Transpose",
     "WeightConverter",
@@ -42,8 +43,6 @@ __all__ = [
     "rename_source_key",
     "sdpa_attention_forward",
 ]
-
-IS_QUANTIZED = "_is_quantized"  # model code that tests this attribute expects packed weights
 
 
 def read_config(cls: Any, config: Mapping[str, Any]) -> Any:
@@ -82,6 +81,22 @@ def registries() -> list[dict[str, Any]]:
     """The tables in which a model looks its functions up as it runs."""
     tables = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS
     return [part for table in tables for part in (table._global_mapping, table._local_mapping)]
+
+
+def attention_name(config: Any) -> Any:
+    return config._attn_implementation
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    """Of this config alone, and without the checks that would cost more than a layer's call."""
+    vars(config)["_attn_implementation_internal"] = name
+
+
+def attention_function(module: nn.Module, name: str) -> Any:
+    """What an attention module runs under that name. Each model's file has its own eager one."""
+    if name in ALL_ATTENTION_FUNCTIONS:
+        return ALL_ATTENTION_FUNCTIONS[name]
+    return inspect.unwrap(type(module).forward).__globals__["eager_attention_forward"]
 
 
 def set_experts_implementation(config: Any, name: str) -> None:
@@ -145,7 +160,7 @@ def may_be_missing(model: Any) -> list[str]:
 
 
 def names_as_saved(model: Any, dense: Any) -> dict[str, tuple[int, ...]]:
-    """The keys and shapes that transformers would save. `dense` is a meta twin of the model."""
+    """The keys and shapes that transformers would save. `dense` is the dense model, on meta."""
     dense._weight_conversions = getattr(model, "_weight_conversions", None)
     state = revert_weight_conversion(dense, dense.state_dict())
     return {key: tuple(tensor.shape) for key, tensor in state.items()}

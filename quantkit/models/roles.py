@@ -1,11 +1,8 @@
 """What each tensor is for, learnt from the module that owns it or, failing that, from its name."""
 
-import dis
-import inspect
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -16,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from quantkit.models import compat
-from quantkit.nn.readers import is_setup
+from quantkit.models.probing import weight_uses
 
 _ROUTER = re.compile(r"(^|\.)((router|gate)(\.\w+)?|shared_expert_gate)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|output|embed_out|classifier|score|qa_outputs)\.weight$")
@@ -54,6 +51,7 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
         for path, module in modules.items()
         for name in getattr(module, "adapter_layer_names", ())  # PEFT's wrappers list them
     )
+    uses = _uses_of_weights(modules)
     first_key: dict[int, str] = {}
     ties: dict[str, dict[str, Role]] = {}
     for key, tensor in state.items():
@@ -65,7 +63,9 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
             role = _role_of_other(f"{type(module).__name__}.{key}", getattr(tensor, "shape", ()))
         else:
             is_head = module in heads or (key.count(".") == 1 and bool(_HEAD.search(key)))
-            role = _role_of_layer(key, module, is_head, _uses_by_ancestors(path, modules))
+            steps = path.split(".")
+            around = (uses[".".join(steps[:n])].get(steps[-1], ()) for n in range(len(steps)))
+            role = _role_of_layer(key, module, is_head, set().union(*around))
         if key.startswith(adapters):
             role = Role("adapter", "it belongs to an adapter, which stays trainable")
         if not role.obstacle and any(re.search(name, key) for name in keep_in_fp32):
@@ -88,7 +88,7 @@ def _role_of_layer(key: str, module: nn.Module, is_head: bool, uses: set[str]) -
     else:
         is_router = _ROUTER.search(key) or re.search("Router|Gate", type(module).__name__)
         name = "head" if is_head else "router" if is_router else "linear"
-    if isinstance(module, nn.Linear) and _only_reads_its_weight(type(module)):
+    if isinstance(module, nn.Linear) and _only_reads_its_weight(module):
         uses = {*uses, "read"}
     elif type(module) not in (nn.Linear, Conv1D, nn.Embedding) and not _wraps_a_lookup(module):
         obstacle = f"{type(module).__name__} is a layer of its own kind"
@@ -125,11 +125,10 @@ class _UsesOf(TorchFunctionMode):
         return result
 
 
-def _only_reads_its_weight(cls: type[nn.Linear]) -> bool:
+def _only_reads_its_weight(layer: nn.Linear) -> bool:
     """Whether one of transformers' own kinds of Linear can run its forward on a packed weight."""
-    names = inspect.unwrap(cls.forward).__code__.co_names
-    changes = any(name == "data" or name.endswith("_") for name in names)
-    return cls.__module__.startswith("transformers.") and "weight" in names and not changes
+    uses = type(layer).__module__.startswith("transformers.") and weight_uses(layer).get("weight")
+    return bool(uses and "changed" not in uses)
 
 
 def _is_expert_stack(module: nn.Module, leaf: str) -> bool:
@@ -140,9 +139,9 @@ def _is_expert_stack(module: nn.Module, leaf: str) -> bool:
 
 def _multiplies_from_the_right(experts: nn.Module) -> bool:
     """Whether the matrices are [K, N]. Where they were guessed wrong, results stay right."""
-    names = inspect.unwrap(type(experts).forward).__code__.co_names
-    guess = not {"linear", "transpose", "t", "T", "mT"} & set(names)
-    return bool(getattr(experts, "is_transposed", guess))
+    if hasattr(experts, "is_transposed"):
+        return bool(experts.is_transposed)
+    return not any("transposed" in uses for uses in weight_uses(experts).values())
 
 
 def _role_of_other(description: str, shape: Sequence[int]) -> Role:
@@ -178,33 +177,23 @@ def _tie(tie: str, group: dict[str, Role]) -> dict[str, Role]:
     }
 
 
-def _uses_by_ancestors(path: str, modules: dict[str, nn.Module]) -> set[str]:
-    steps = path.split(".")
-    ancestors: list[type] = [type(modules[".".join(steps[:n])]) for n in range(len(steps))]
-    return {use for cls in ancestors for child, use in _direct_uses(cls) if child == steps[-1]}
+def _uses_of_weights(modules: dict[str, nn.Module]) -> dict[str, dict[str, set[str]]]:
+    """For each module's path, what it does with the weights inside it, by their layers' names.
 
-
-@cache
-def _direct_uses(cls: type) -> set[tuple[str, str]]:
-    """Each child whose weight a method has "read", if only for its dtype, or "changed"."""
-    uses = set()
-    for base in cls.__mro__:
-        if base is PreTrainedModel or not issubclass(base, nn.Module):
-            continue
-        for name, method in vars(base).items():
-            if not inspect.isfunction(method) or is_setup(name):
-                continue
-            reads = [
-                step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
-                for step in dis.get_instructions(inspect.unwrap(method))
-            ]
-            if "int8" in reads or compat.IS_QUANTIZED in reads:  # it expects packed weights
-                continue
-            for child, attribute, then in zip(reads, reads[1:], reads[2:], strict=False):
-                if child and attribute == "weight" and then != "device":
-                    in_place = then is not None and (then == "data" or then.endswith("_"))
-                    uses.add((child, "changed" if in_place else "read"))
-    return uses
+    Like modules run once. A use counts for every layer of that name, as a run may miss some.
+    """
+    known: dict[object, dict[str, set[str]]] = {}
+    by_path = {}
+    for path, module in modules.items():
+        if (kind := (type(module), *module._modules)) not in known:
+            known[kind] = {}
+            # PEFT's wrappers change a weight only to merge, which packed layers refuse.
+            is_probed = module._modules and not hasattr(module, "adapter_layer_names")
+            for key, uses in weight_uses(module).items() if is_probed else ():
+                if key.endswith(".weight"):
+                    known[kind].setdefault(key.split(".")[-2], set()).update(uses)
+        by_path[path] = known[kind]
+    return by_path
 
 
 def guess_role(key: str, shape: Sequence[int]) -> Role:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from quantkit import ops
-from quantkit.nn.readers import wants_dense
+from quantkit.errors import QuantkitError
 from quantkit.nn.views import DenseView
 from quantkit.ops.dispatch import is_plain_inference
 from quantkit.ops.linear import cpu
@@ -21,7 +21,8 @@ class PackedLayer(nn.Module):
     """Owns a packed weight as the parameters `weight`, `weight_scale`, `_zero` and `_order`.
 
     Those are the checkpoint's own names, so transformers loads, ties and places them like any
-    others. A model's own code finds a DenseView in their place.
+    others. The attribute `weight` is a DenseView, since code that reads it was written for the
+    dense layer.
     """
 
     weight_scale: Tensor
@@ -31,7 +32,8 @@ class PackedLayer(nn.Module):
     dense_dtype: torch.dtype  # it follows `.to(dtype)`, which the scales do not
     transposed: bool  # the dense weight was [K, N]
     _packed: QuantizedWeight
-    exposed = False  # `weight` is the dense view outside the model's code too
+    dense_class: type
+    read_directly = False  # the model's code uses `weight` outside this layer's call
     offloaded = False
     compute: str | None = None  # as in `ops.linear`
     takes_cpu_shortcut = False  # `cpu.decode_step`, which may round to bfloat16
@@ -40,21 +42,41 @@ class PackedLayer(nn.Module):
         """Take the tensors of `as_parameters(...)`. Layers that hold one weight are tied."""
         self.scheme, self.logical_shape, self._packed = weight.scheme, weight.shape, weight
         self.dense_dtype, self.transposed = dense_dtype, transposed
-        self._parameters = _Parameters(self)
-        parts = weight.storage, weight.scales, weight.zeros, weight.order
-        self._parameters.update(zip(_PARTS, parts, strict=True))
+        # Models take their first parameter's dtype for their own, so the floats come first.
+        held = {name: p for name, p in self._parameters.items() if name != "weight"}
+        parts = weight.scales, weight.storage, weight.zeros, weight.order
+        self._parameters = _Parameters(held)
+        for name, part in zip(_PARTS, parts, strict=True):
+            self._parameters[name] = part
 
     @property
     def weight(self) -> Any:
-        if torch.compiler.is_dynamo_compiling() or wants_dense(self.exposed):
+        """The dense view, unless a loader, an offloader or a sharder has taken the codes away."""
+        codes = self._parameters["weight"]
+        if torch.compiler.is_dynamo_compiling() or not (codes is None or _is_away(codes)):
             return self.dense_view()
-        return self._parameters["weight"]
+        return codes
 
     def dense_view(self) -> Tensor:
-        if not torch.compiler.is_dynamo_compiling():
-            return DenseView(self, None, self.transposed)
-        dense = ops.dequantize(self.packed(), self.dense_dtype)  # dropped if only looked at
-        return dense.mT if self.transposed else dense
+        if torch.compiler.is_dynamo_compiling():
+            dense = ops.dequantize(self.packed(), self.dense_dtype)  # dropped if only looked at
+            return dense.mT if self.transposed else dense
+        codes: Any = self._parameters["weight"]
+        key = id(codes), codes.device, self.dense_dtype, self.transposed, self.compute
+        return _VIEWS.setdefault(key, DenseView(self, codes, None, self.transposed, codes.device))
+
+    def codes_on(self, device: torch.device) -> Tensor:
+        """For a tool that moves parameters one at a time. They travel in the stored layout."""
+        codes: Any = self._parameters["weight"]
+        if device.type == "meta":
+            if self.read_directly:
+                raise QuantkitError(f"{self} cannot be offloaded, as the model reads its .weight")
+            self.offloaded, stored = True, codes.new_empty(self._packed.stored_shape, device=device)
+            self._packed = _on_meta(self._packed, stored)
+        else:
+            old = self._packed
+            stored = (old.qweight if old.storage is codes else codes).to(device)
+        return nn.Parameter(stored, False)
 
     def product(self, x: Tensor, expert: int | None) -> Tensor:
         return ops.linear(x, self.packed(), compute=self.compute)
@@ -71,7 +93,7 @@ class PackedLayer(nn.Module):
             and cached.order is held["weight_order"]
         ):
             return cached
-        codes, scales, zeros, order = (held[name] for name in _PARTS)
+        scales, codes, zeros, order = (held[name] for name in _PARTS)
         weight = QuantizedWeight(codes, scales, zeros, self.logical_shape, self.scheme, order)
         # Tensors lent for one call, by an offloader or a tracer, must not outlive it.
         if type(codes) is nn.Parameter and not self.offloaded:
@@ -110,33 +132,43 @@ class PackedLayer(nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
         self.settle()
 
-    def __getstate__(self) -> Any:
-        state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"_parameters": dict(dict.items(self._parameters))}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._parameters = _Parameters(self)
         self.settle()
 
     def extra_repr(self) -> str:
         return f"{list(self.logical_shape)}, {self.scheme.name}"
 
 
-_PARTS = "weight", "weight_scale", "weight_zero", "weight_order"
+_PARTS = "weight_scale", "weight", "weight_zero", "weight_order"
+# Tied layers give one object, as dense ones do.
+_VIEWS: weakref.WeakValueDictionary[object, DenseView] = weakref.WeakValueDictionary()
+
+
+def _is_away(codes: Tensor) -> bool:
+    return codes.is_meta or hasattr(codes, "placements")  # as a DTensor has
+
+
+def _on_meta(weight: QuantizedWeight, codes: Tensor) -> QuantizedWeight:
+    zeros, order = (None if t is None else t.to("meta") for t in (weight.zeros, weight.order))
+    scales = weight.scales.to("meta")
+    return QuantizedWeight(codes, scales, zeros, weight.shape, weight.scheme, order)
 
 
 class _Parameters(dict[str, Any]):
-    """`parameters()` lists these, so that a model's code finds the dense layer's there too."""
+    """Tools tie, move and restore a parameter by assigning what they read from the attribute."""
 
-    def __init__(self, layer: PackedLayer) -> None:
-        super().__init__(dict.items(layer._parameters))
-        self._layer = weakref.ref(layer)
+    def __setitem__(self, name: str, value: Any) -> None:
+        if isinstance(value, DenseView):
+            has_moved = value.device != value.codes.device
+            value = value.layer.codes_on(value.device) if has_moved else value.codes
+        if name in _PARTS and type(value) is nn.Parameter:
+            vars(value)["requires_grad_"] = _stay_frozen
+        super().__setitem__(name, value)
 
-    def items(self) -> Any:
-        if torch.compiler.is_compiling() or not wants_dense(False) or not (layer := self._layer()):
-            return super().items()
-        return [("weight", layer.dense_view()), ("bias", self.get("bias"))]
+
+def _stay_frozen(requires_grad: bool = True) -> None:
+    """Unfreezing a module passes over its codes and scales, which have no gradient."""
 
 
 class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
@@ -182,19 +214,16 @@ class PackedEmbedding(PackedLayer, nn.Embedding):  # type: ignore[override]
         super()._load_from_state_dict({**state, prefix + "like": self.like}, prefix, *args)
 
 
-class ExposedLinear(PackedLayer):
-    """Goes in front of a layer's own class, whose forward then runs on the dense view."""
-
-    exposed = True
-
-
 @cache
 def _packed_class(original: type) -> Any:
-    """For a layer with code of its own. An embedding's finds ours as `super().forward`."""
-    is_table = issubclass(original, nn.Embedding)
-    bases = (original, PackedEmbedding) if is_table else (ExposedLinear, original)
+    """For a layer with code of its own.
 
-    def reduce(layer: PackedLayer, protocol: object) -> tuple[Any, ...]:
+    A linear layer's runs on the dense view. An embedding's finds ours as `super().forward`.
+    """
+    is_table = issubclass(original, nn.Embedding)
+    bases = (original, PackedEmbedding) if is_table else (PackedLayer, original)
+
+    def reduce(layer: Any, protocol: object) -> tuple[Any, ...]:
         return _blank, (original,), layer.__getstate__()
 
     return type(f"Packed{original.__name__}", bases, {"__reduce_ex__": reduce})
@@ -213,7 +242,7 @@ def as_parameters(weight: QuantizedWeight) -> QuantizedWeight:
     return QuantizedWeight(qweight, scales, zeros, weight.shape, weight.scheme, order)
 
 
-def pack_layer(module: nn.Module, weight: QuantizedWeight, transposed: bool, exposed: bool) -> None:
+def pack_layer(module: nn.Module, weight: QuantizedWeight, transposed: bool) -> None:
     """Turn a Linear, Conv1D or Embedding into a packed layer.
 
     The object stays the same, so its bias, its hooks and every reference to it survive.
@@ -223,7 +252,18 @@ def pack_layer(module: nn.Module, weight: QuantizedWeight, transposed: bool, exp
     if isinstance(module, nn.Embedding):
         module.__class__ = PackedEmbedding if original is nn.Embedding else _packed_class(original)
     else:
-        module.__class__ = _packed_class(original) if exposed else PackedLinear
+        is_plain = original is nn.Linear or not isinstance(module, nn.Linear)
+        module.__class__ = PackedLinear if is_plain else _packed_class(original)
     assert isinstance(module, PackedLayer)
+    module.dense_class = original
     module.hold(weight, dtype, transposed)
     module.settle()
+
+
+def unpack_layer(layer: PackedLayer) -> None:
+    """Undo `pack_layer`, with the dequantized weight as a trainable parameter."""
+    dense = ops.dequantize(layer.packed(), layer.dense_dtype)
+    weight = nn.Parameter(dense.mT.contiguous() if layer.transposed else dense)
+    others = {name: p for name, p in layer._parameters.items() if name not in (*_PARTS, "like")}
+    del layer._packed
+    layer.__class__, layer._parameters = layer.dense_class, {"weight": weight, **others}

@@ -1,7 +1,7 @@
 """A packed weight that passes for the dense one, for model code that computes with it directly."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +9,30 @@ from torch import Tensor
 
 from quantkit import compat, ops
 from quantkit.errors import QuantkitError, warn_once
-
-if TYPE_CHECKING:
-    from quantkit.nn.layers import PackedLayer
+from quantkit.weight import QuantizedWeight
 
 _PRODUCTS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__)
 _SWAPS = (Tensor.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
 _TRANSPOSES = (torch.transpose, Tensor.transpose)
 _ALIASES = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_READ_ONLY = (
+    "{} would change a packed weight, as PiSSA and merging do; keep its layer dense, or train on "
+    "the original model"
+)
+
+
+class Layer(Protocol):
+    """What a view needs of a packed layer."""
+
+    logical_shape: torch.Size
+    dense_dtype: torch.dtype
+
+    def packed(self) -> QuantizedWeight: ...
+
+    def product(self, x: Tensor, expert: int | None) -> Tensor: ...
+
+    def codes_on(self, device: torch.device) -> Tensor: ...
 
 
 class DenseView(Tensor):
@@ -25,29 +41,48 @@ class DenseView(Tensor):
     Products run on the packed weight. Any other use dequantizes it, and says so.
     """
 
-    layer: "PackedLayer"
+    layer: Layer
+    codes: Tensor  # the parameter that it stands for
     expert: int | None
     transposed: bool
 
-    def __new__(cls, layer: "PackedLayer", expert: int | None, transposed: bool) -> Self:
+    def __new__(
+        cls, layer: Layer, codes: Tensor, expert: int | None, transposed: bool, device: torch.device
+    ) -> Self:
         *stack, n, k = layer.logical_shape
         shape = (*(stack if expert is None else ()), *((k, n) if transposed else (n, k)))
-        device = layer.weight_scale.device
         view: Self = compat.parameter_without_data(cls, shape, layer.dense_dtype, device)
-        view.layer, view.expert, view.transposed = layer, expert, transposed
+        view.layer, view.codes, view.expert, view.transposed = layer, codes, expert, transposed
         return view
+
+    def __getattr__(self, name: str) -> Any:
+        """Libraries leave marks on parameters, such as that one is loaded."""
+        if name not in vars(self.codes):
+            raise AttributeError(name)
+        return vars(self.codes)[name]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"DenseView({list(self.shape)}, {self.dtype}, {self.device})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dense().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def data_ptr(self) -> int:
+        return self.codes.data_ptr()
 
     def after(self, x: Tensor) -> Tensor:
         """x times the transpose of each [N, K] matrix."""
-        return self.layer.product(x, self.expert)
+        if self.device == self.codes.device or self.codes.is_meta:  # an offloader brings those in
+            return self.layer.product(x, self.expert)
+        return self.layer.product(x.to(self.codes.device), self.expert).to(self.device)
 
     def swapped(self) -> "DenseView":
-        return DenseView(self.layer, self.expert, not self.transposed)
+        return DenseView(self.layer, self.codes, self.expert, not self.transposed, self.device)
 
     def dense(self) -> Tensor:
         weight = self.layer.packed()
         weight = weight if self.expert is None else weight.expert(self.expert)
-        dense = ops.dequantize(weight, self.dtype)
+        dense = ops.dequantize(weight, self.dtype).to(self.device)
         return dense.mT if self.transposed else dense
 
     @classmethod
@@ -63,7 +98,7 @@ class DenseView(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if compat.schema_of(func).is_mutable and isinstance(args[0], DenseView):
-            raise QuantkitError(f"{func} would change a packed weight; keep its layer dense")
+            raise QuantkitError(_READ_ONLY.format(func))
         warn_once(f"dequantizing a weight for each call of {func}, which has no packed kernel")
         args, kwargs = compat.tree_map_only(DenseView, DenseView.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -72,6 +107,13 @@ class DenseView(Tensor):
 def _on_packed(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor | None:
     """The result, if it needs no dense weight."""
     match args:
+        case (DenseView(), _) if func == _SET_DATA:
+            raise QuantkitError(_READ_ONLY.format("setting .data"))
+        case (DenseView() as w, str() | int() | torch.device() as place) if func is Tensor.to:
+            if kwargs.keys() - {"non_blocking"}:
+                return None
+            device = torch.empty(0, device=place).device  # with its index
+            return DenseView(w.layer, w.codes, w.expert, w.transposed, device)
         case (Tensor() as x, DenseView(ndim=2, transposed=False) as w, *rest) if func is F.linear:
             bias = rest[0] if rest else kwargs.get("bias")
             return w.after(x) if bias is None else w.after(x) + bias
@@ -88,5 +130,5 @@ def _on_packed(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor
         case (DenseView() as w, int(a), int(b)) if func in _TRANSPOSES:
             return w.swapped() if {a % w.ndim, b % w.ndim} == {w.ndim - 2, w.ndim - 1} else None
         case (DenseView(ndim=3) as w, int() | Tensor(ndim=0) as e) if func is Tensor.__getitem__:
-            return DenseView(w.layer, range(len(w))[int(e)], w.transposed)
+            return DenseView(w.layer, w.codes, range(len(w))[int(e)], w.transposed, w.device)
     return None

@@ -36,14 +36,14 @@ def decoding_faults(
     model.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]
     prompt, dtype = window[None, :-steps], model.dtype
     mask = torch.ones_like(prompt)
-    with repeated_warnings() as said:
+    with repeated_warnings() as warned:
         ids = model.generate(prompt, attention_mask=mask, max_new_tokens=steps, do_sample=False)
         found = [logits[0].float() for logits in _step_through(model, ids, prompt.shape[1])]
     del model
     exact, plain = (reference(ids, each)[0].float() for each in (torch.float32, dtype))
     start, allowed = prompt.shape[1], allowance(plain, exact)
     faults = mismatch("over a prompt", found[0], exact[:start], allowed)
-    if any(_IN_BFLOAT16 in text for text in said):
+    if any(_IN_BFLOAT16 in text for text in warned):
         allowed = max(allowed, allowance(reference(ids, torch.bfloat16)[0].float(), exact))
     if found[1:]:
         faults += mismatch("in decode steps", torch.cat(found[1:]), exact[start:], allowed)
@@ -52,7 +52,7 @@ def decoding_faults(
     if not _typical(shortfall / rows.nan_to_num(neginf=0).std(-1)) <= _MARGIN * allowed:
         faults.append("the loaded model's generate picks other tokens than its weights call for")
     # The fast path compares its first step too, and a model that it gave up on computes rightly.
-    return faults + [f"the fused step is wrong: {text}" for text in said if _DIFFERS in text]
+    return faults + [f"the fused step is wrong: {text}" for text in warned if _DIFFERS in text]
 
 
 def _step_through(model: Any, ids: Tensor, start: int) -> Iterator[Tensor]:

@@ -39,7 +39,7 @@ def test_only_causal_attention_is_padded(device, is_causal, cudnn_lengths):
         q, k, v = q[..., 1:], k[..., 1:], v[..., 1:].contiguous()
         if not is_causal:  # torch's own call gives cuDNN misaligned rows, and gets garbage
             q, k = q.contiguous(), k.contiguous()
-        with prompt_attention._CausalInCudnn():
+        with prompt_attention._KernelChoice(pads_for_cudnn=True):
             y = F.scaled_dot_product_attention(q, k, v, **options)
         exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), **options)
         assert distance(y, exact.cpu()) < 1e-3
@@ -61,3 +61,26 @@ def test_a_long_prompt_takes_cudnn_unless_the_user_has_turned_it_off(kind, cudnn
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         model(ids.cuda())
     assert not cudnn_lengths
+
+
+def test_a_mask_as_a_bias_means_the_same_and_has_aligned_rows():
+    q, k = torch.randn(2, 4, 5, 8), torch.randn(2, 4, 13, 8)
+    for mask in (torch.rand(2, 1, 5, 13) > 0.3, torch.randn(5, 13)):
+        bias = prompt_attention.as_bias(mask, q, 13)
+        assert bias.shape == (2, 4, 5, 13) and not any(n % 16 for n in bias.stride()[:3])
+        found, expected = (F.scaled_dot_product_attention(q, k, k, m) for m in (bias, mask))
+        torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["causal", "masked", "one token"])
+def test_attention_without_cudnn_is_torchs_with_the_switch_off(kind):
+    q = torch.randn(2, 4, 1 if kind == "one token" else 37, 64).cuda().half()
+    k, v = (torch.randn(2, 4 if kind == "masked" else 2, 37, 64).cuda().half() for _ in range(2))
+    mask = torch.rand(2, 1, 37, 37).cuda() > 0.3 if kind == "masked" else None
+    options = dict(attn_mask=mask, is_causal=kind == "causal", enable_gqa=mask is None, scale=0.2)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        y = prompt_attention.without_cudnn(q, k, v, **options)
+    assert not any("cudnn" in event.name for event in profile.events())
+    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), **options)
+    assert distance(y, exact.cpu()) < 2e-3

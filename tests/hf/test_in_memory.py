@@ -24,7 +24,7 @@ def test_a_lone_linear_keeps_its_hooks(device):
     expected = -(x @ quantkit.quantize(layer.weight).dequantize().t() + layer.bias)
     layer.register_forward_hook(lambda module, inputs, y: -y)
     quantkit.quantize_model(layer)
-    assert layer.weight.dtype == torch.int8
+    assert layer.state_dict()["weight"].dtype == torch.int8
     torch.testing.assert_close(layer(x), expected)
 
 

@@ -36,7 +36,9 @@ def test_logits_match_the_dequantized_dense_model(tmp_path, device, kind, option
     assert {parameter.device.type for parameter in model.parameters()} == {device}
     packed = [tensor for tensor in quantkit.inspect(checkpoint).tensors if tensor.method]
     assert sum(parameter.dtype == torch.int8 for parameter in model.parameters()) == len(packed)
-    assert (model.get_output_embeddings().weight.dtype == torch.int8) == bool(options)
+    assert (model.get_output_embeddings().state_dict()["weight"].dtype == torch.int8) == bool(
+        options
+    )
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

@@ -39,7 +39,8 @@ def test_there_and_back(tmp_path, device, place, embeddings):
         fresh = Net() if place == "meta" else Net().bfloat16()
     assert quantkit.load_into(fresh, tmp_path, device) is fresh
     assert torch.equal(fresh(IDS.to(device)), model(IDS.to(device)))
-    assert fresh.lm_head.weight is fresh.embed.weight and fresh.up.weight.dtype == torch.int8
+    assert fresh.lm_head.weight is fresh.embed.weight
+    assert fresh.state_dict()["up.weight"].dtype == torch.int8
     assert quantkit.verify(tmp_path, device="cpu").ok and (tmp_path / "notes.txt").exists()
 
 
@@ -48,7 +49,8 @@ def test_what_quantize_wrote_from_a_bare_file(tmp_path):
     quantkit.quantize_checkpoint(tmp_path / "net.pt", tmp_path / "out", bits=8)
     with pytest.warns(UserWarning, match=r"attention\.in_proj_weight.* dequantized"):
         model = quantkit.load_into(Net(), tmp_path / "out")
-    assert model.up.weight.dtype == torch.int8 and model.lm_head.weight is model.embed.weight
+    assert model.state_dict()["up.weight"].dtype == torch.int8
+    assert model.lm_head.weight is model.embed.weight
     assert 0 < (model(IDS) - dense(IDS)).norm() < 0.02 * dense(IDS).norm()
     with torch.device("meta"):
         skeleton = Net()

@@ -6,6 +6,7 @@ from torch import nn
 import quantkit
 from quantkit import QuantkitError
 from quantkit.models.roles import roles_in
+from tests import zoo
 from tests.support import edit_json, saved_model, tiny_model
 
 
@@ -49,3 +50,41 @@ def test_a_config_from_another_model_is_refused(tmp_path):
     edit_json(source / "config.json", lambda config: config.update(intermediate_size=128))
     with pytest.raises(QuantkitError, match=r"config\.json makes it"):
         quantkit.quantize_checkpoint(source, tmp_path / "out")
+
+
+def test_uses_are_found_by_running_code_that_then_has_no_effect(capsys):
+    calls = []
+
+    class Block(nn.Module):
+        def forward(self, x, mask=None):
+            calls.append(print("running"))
+            if x.ndim != 3:
+                raise ValueError("it takes a batch")
+            batch, _, _ = x.shape
+            self.last = x
+            for name in ("scaled", "read"):
+                x = self.through(getattr(self, name), name, x)
+            return self.called(x) + self.table.weight[:batch]
+
+        def through(self, layer, name, x):
+            return x @ (layer.weight.mul_(2) if name == "scaled" else layer.weight).T
+
+    block = Block()
+    block.scaled, block.read, block.called = (nn.Linear(8, 8, bias=False) for _ in range(3))
+    block.table = nn.Embedding(8, 8)
+    found = {key: (bool(r.obstacle), r.read_directly) for key, r in roles_in(block).items()}
+    assert found == {
+        "scaled.weight": (True, True),
+        "read.weight": (False, True),
+        "called.weight": (False, False),
+        "table.weight": (True, True),
+    }
+    assert not (calls or capsys.readouterr().out or hasattr(block, "last"))
+
+
+@pytest.mark.parametrize(
+    ("name", "transposed"), [("Llama4ForCausalLM", True), ("JetMoeForCausalLM", False)]
+)
+def test_experts_with_a_forward_of_their_own_are_found_either_way_round(name, transposed):
+    roles = roles_in(zoo.build(name)).values()
+    assert {r.transposed for r in roles if r.name == "experts" and not r.obstacle} == {transposed}

@@ -5,6 +5,7 @@ import gc
 import io
 import weakref
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -30,7 +31,6 @@ READERS = {
     "helper": lambda self, x: x * size_of(self.parts[0]),
     "by name": lambda self, x: x * self.get_parameter("parts.0.weight").detach()[3],
     "dtype": lambda self, x: x.to(next(self.parameters()).dtype),
-    "every parameter": lambda self, x: x * sum(p.abs().sum() for p in self.parameters()),
 }
 
 
@@ -52,7 +52,7 @@ def test_a_models_code_finds_the_dense_weight(reader, method, device):
     found = getattr(module, method)(x.half())
     assert found.dtype == torch.float16
     assert (found - expected).norm() < 0.02 * expected.norm()
-    assert module.parts[0].weight.dtype == next(module.parameters()).dtype == torch.int8
+    assert dict(module.named_parameters())["parts.0.weight"].dtype == torch.int8
 
 
 def test_a_hook_finds_the_dense_weight_and_cannot_change_it():
@@ -88,6 +88,7 @@ def test_an_adapter_that_came_first_stays_dense_and_trains():
     model = peft.get_peft_model(tiny_model("llama"), lora).eval()
     expected, trainable = logits(model), model.get_nb_trainable_parameters()[0]
     quantkit.quantize_model(model, bits=8)
+    assert any(key.endswith("base_layer.weight_scale") for key in model.state_dict())
     assert (logits(model) - expected).norm() < 0.05 * expected.norm()
     model(torch.tensor([[3, 4]])).logits.sum().backward()
     assert sum(p.numel() for p in model.parameters() if p.grad is not None) == trainable
@@ -146,7 +147,55 @@ def test_a_scaled_embedding_is_packed_and_keeps_its_scale(tmp_path, device):
     quantkit.quantize_checkpoint(tmp_path / "source", tmp_path / "out", bits=8, embeddings=8)
     model = quantkit.load(tmp_path / "out", device)
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert model.lm_head.weight.dtype == torch.int8
+    assert model.lm_head.state_dict()["weight"].dtype == torch.int8
     ids = torch.arange(100, device=device)
     found, expected = (copy.deepcopy(m).get_input_embeddings()(ids) for m in (model, dense))
     assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+def test_the_attribute_has_the_dense_shape_for_any_caller():
+    """diffusers sizes a LoRA by it, from outside the model."""
+    layer = quantkit.quantize_model(nn.Linear(128, 48), bits=8).half()
+    assert (layer.weight.shape, layer.weight.data.dtype) == ((48, 128), torch.float16)
+    with pytest.raises(QuantkitError, match="would change a packed weight"):
+        layer.weight.data = torch.zeros(48, 128).half()
+
+
+def test_tools_that_assign_what_they_read_keep_the_codes():
+    first, second = (quantkit.quantize_model(nn.Linear(64, 64, bias=False)) for _ in range(2))
+    x, codes = torch.randn(2, 64), dict(first.named_parameters())["weight"]
+    found = torch.func.functional_call(first, dict(second.named_parameters()), x)
+    assert torch.equal(found, second(x))
+    assert dict(first.named_parameters())["weight"] is codes
+
+
+@pytest.mark.parametrize("options", [{"bits": 8}, {"zero_point": True}])
+@pytest.mark.parametrize("kind", ["untied", "t5", "mixtral"])
+def test_sequential_offload(kind, options, device):
+    model = quantkit.quantize_model(tiny_model(kind), **options)
+    expected, ids = logits(model), torch.tensor([[3, 100, 7, 42, 1, 98]], device=device)
+    accelerate.cpu_offload(model, torch.device(device))
+    inputs = {"decoder_input_ids": ids} if kind == "t5" else {}
+    with torch.no_grad():
+        for _ in range(2):
+            found = model(ids, **inputs).logits.cpu()
+            torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    assert all(p.is_meta for p in model.parameters())
+    accelerate.hooks.remove_hook_from_submodules(model)
+    torch.testing.assert_close(logits(model), expected)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "untied"])
+def test_the_modules_that_an_adapter_saves_whole_are_unpacked_and_train(kind):
+    model = quantkit.quantize_model(tiny_model(kind), bits=8)
+    expected, target = logits(model), "c_attn" if kind == "gpt2" else "q_proj"
+    lora = dict(target_modules=[target], modules_to_save=["mlp"], fan_in_fan_out=kind == "gpt2")
+    model = peft.get_peft_model(model, peft.LoraConfig(**lora)).eval()
+    model.add_adapter("second", peft.LoraConfig(**lora))
+    for adapter in ("default", "second"):
+        model.set_adapter(adapter)
+        torch.testing.assert_close(logits(model), expected, atol=1e-4, rtol=1e-4)
+        model(torch.tensor([[3, 4]])).logits.square().sum().backward()
+        copies = [p for key, p in model.named_parameters() if f"to_save.{adapter}" in key]
+        assert copies and all(p.grad.any() for p in copies)
+    torch.testing.assert_close(logits(copy.deepcopy(model)), logits(model))
