@@ -20,7 +20,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-_RUNS, _RETRIES = 32, 24  # paths through a forward, and corrections of each
+_RUNS, _RETRIES = 64, 24  # paths through a forward, and corrections of each
 _MOST_VALUES = 3000  # on one path, so that every loop ends
 _LENGTHS = 2, 3, 4, 1, 5, 6  # that a placeholder may unpack to
 _BUILTINS = vars(builtins) | dict.fromkeys(
@@ -170,9 +170,9 @@ class _Module(_Value):
             return _Module(self._run, module._modules[name], f"{key}.")
         if module._parameters.get(name) is not None:
             return _Value(self._run, key=key)
-        if name != "forward":
+        if name != "forward":  # some paths skip a method, to get past an error in it
             for cls in filter(_is_model_code, type(module).__mro__):
-                if isinstance(method := vars(cls).get(name), FunctionType):
+                if isinstance(method := vars(cls).get(name), FunctionType) and self._run.choose():
                     return partial(self._run.isolated(method), self)
         return _Value(self._run, name)
 

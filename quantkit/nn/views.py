@@ -67,6 +67,9 @@ class DenseView(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dense().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.dense()
+
     def data_ptr(self) -> int:
         return self.codes.data_ptr()
 

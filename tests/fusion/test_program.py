@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from quantkit.fusion.index import Index
-from quantkit.fusion.kernels import Kernel
+from quantkit.fusion.kernels import FusedKernel
 from quantkit.fusion.lowering import FORMULAS
 from quantkit.fusion.program import Program
 from quantkit.fusion.tape import NoHostReads, NotReplayable, Tape
@@ -105,7 +105,7 @@ def test_the_generated_code_compiles_without_a_gpu():
     for function in (rotary, masks, functions, torch_norms):
         tape, program = traced(function, x, y)
         ops |= {node.op for node in tape.nodes}
-        for spec in (step.op.spec for step in program.steps if isinstance(step.op, Kernel)):
+        for spec in (step.op.spec for step in program.steps if isinstance(step.op, FusedKernel)):
             assert "error" not in compile_kernel(spec.source, spec.instance, "sm_80")[1]
     assert ops <= FORMULAS.keys()
 

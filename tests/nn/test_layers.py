@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import weakref
 
 import accelerate
@@ -11,11 +12,12 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import quantkit
 from quantkit import QuantkitError
 from quantkit.schemes import int4
-from tests.causal import shrunk
+from tests.causal import packed_and_dense, shrunk
 from tests.support import logits, read_all, saved_model, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
@@ -199,3 +201,40 @@ def test_the_modules_that_an_adapter_saves_whole_are_unpacked_and_train(kind):
         copies = [p for key, p in model.named_parameters() if f"to_save.{adapter}" in key]
         assert copies and all(p.grad.any() for p in copies)
     torch.testing.assert_close(logits(copy.deepcopy(model)), logits(model))
+
+
+@pytest.mark.parametrize("settings", [peft.LoraConfig, peft.LoHaConfig, peft.IA3Config])
+def test_adapters_compute_what_they_do_on_the_dense_model(settings):
+    def tuned(model):
+        torch.manual_seed(1)
+        more = {"feedforward_modules": []} if settings is peft.IA3Config else {}
+        model = peft.get_peft_model(model, settings(target_modules=["v_proj"], **more)).eval()
+        for parameter in (p for p in model.parameters() if p.requires_grad):
+            parameter.data.normal_(std=0.3)
+        return logits(model)
+
+    packed, dense = packed_and_dense("llama", "cpu")
+    torch.testing.assert_close(tuned(packed), tuned(dense), atol=1e-3, rtol=1e-3)
+
+
+def test_lora_trains_under_fsdp2(tmp_path):
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(quantkit.quantize_model(tiny_model("untied")), lora)
+    ids = torch.tensor([[3, 100, 7, 42]])
+    expected = model(ids, labels=ids).loss
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
+        for part in (*model.base_model.model.model.layers, model):
+            fully_shard(part, mesh=mesh)
+        for _ in range(2):
+            (loss := model(ids, labels=ids).loss).backward()
+            torch.testing.assert_close(loss, expected)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_the_attribute_pickles_and_copies_as_the_dense_weight():
+    layer = quantkit.quantize_model(nn.Linear(64, 8))
+    for copied in (pickle.loads(pickle.dumps(layer.weight)), copy.deepcopy(layer.weight)):
+        assert type(copied) is torch.Tensor and torch.equal(copied, layer.packed().dequantize())
