@@ -27,3 +27,8 @@ def test_no_other_module_names_a_private_part_of_torch():
     assert {
         path.name: found for path in paths if (found := private.findall(path.read_text()))
     } == {}
+
+
+def test_torchs_choice_of_attention_can_be_asked():
+    q = torch.ones(1, 2, 3, 8)
+    assert not compat.takes_cudnn(q, q, q, attn_mask=None, is_causal=True, enable_gqa=False)

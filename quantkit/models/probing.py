@@ -105,7 +105,7 @@ class _Value:
     """Stands for anything. It knows the name that it was fetched by, and a weight knows its key."""
 
     def __init__(self, run: _Run, name: str = "", key: str = "") -> None:
-        self._run, self._name, self._key = run, name, key
+        self._run, self._fetched_as, self._key = run, name, key
         run.values += 1
         if run.values > _MOST_VALUES:
             raise _Endless
@@ -114,7 +114,7 @@ class _Value:
         for value in (*args, *kwargs.values()):
             for part in value if type(value) in (list, tuple) else [value]:
                 if type(part) is _Value:
-                    part._note(self._name)
+                    part._note(self._fetched_as)
         return _Value(self._run)
 
     def _note(self, operation: str) -> None:
@@ -124,7 +124,9 @@ class _Value:
             self._run.uses[self._key].add(use)
 
     def _operate(self, *others: Any) -> "_Value":
-        self._run.tests_for_int8 |= any(type(o) is _Value and o._name == "int8" for o in others)
+        self._run.tests_for_int8 |= any(
+            type(o) is _Value and o._fetched_as == "int8" for o in others
+        )
         return _Value(self._run)(self, *others)
 
     def __getattr__(self, name: str) -> "_Value":
