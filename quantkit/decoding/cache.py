@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, cache_utils
 
-from quantkit.compat import raw_stream_getter
-from quantkit.fusion.tape import NotReplayable, leaves, replace_leaves
+from quantkit.compat import raw_stream_getter, tree_flatten
+from quantkit.fusion.tape import NotReplayable, replace_leaves
 from quantkit.sizes import ceil_div
 
 _UNDERSTOOD_LAYERS = tuple(
@@ -53,10 +53,12 @@ def _states(layer: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(layer).items() if name not in _GROWING}
 
 
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
+
+
 def _tensors(layer: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    replace_leaves(Tensor, found.append, _states(layer))
-    return found
+    return _tensors_in(_states(layer))
 
 
 def signature(user_cache: Any) -> list[Any]:
@@ -212,7 +214,7 @@ class StaticCache:
     def lend_to(self, user_cache: Any) -> None:
         """Take that cache's tensors away. Until `give_back`, its contents are the ones here."""
         for layer in user_cache.layers:
-            names = [n for n, v in vars(layer).items() if n in _GROWING or _holds_tensors(v)]
+            names = [n for n, v in vars(layer).items() if n in _GROWING or _tensors_in(v)]
             for name in names:
                 delattr(layer, name)
             vars(layer)["_lent"] = self, names
@@ -235,12 +237,6 @@ class StaticCache:
             values |= {name: values[name][:, :, self._kept(static)] for name in ("keys", "values")}
             values |= {"cumulative_length": self.length} if "cumulative_length" in values else {}
         vars(layer).update(replace_leaves(Tensor, torch.clone, values))
-
-
-def _holds_tensors(value: Any) -> bool:
-    return any(
-        True for _ in leaves(Tensor, list(value.values()) if isinstance(value, dict) else value)
-    )
 
 
 class _LentLayer:

@@ -17,6 +17,7 @@ from quantkit.checkpoint.ownership import is_checkpoint
 from quantkit.checkpoint.sources.hub import locate
 from quantkit.decoding import fast_path
 from quantkit.errors import QuantkitError
+from quantkit.fusion.tape import leaves
 from quantkit.generation.loop import run_ahead, unsound_logits
 from quantkit.hf.loading import load, load_dense
 
@@ -94,9 +95,6 @@ def continue_tokens(
         raise QuantkitError(f"the prompt has {len(ids)} tokens, but the model holds only {context}")
     count = min(max_new_tokens, context - len(ids)) if context else max_new_tokens
     settings = _settings(model, count, temperature, top_k, top_p)
-    ends = (
-        [settings.eos_token_id] if isinstance(settings.eos_token_id, int) else settings.eos_token_id
-    )
 
     output = _Output(tokenizer, on_text)
     gpus = range(torch.cuda.device_count() if model.device.type == "cuda" else 0)
@@ -113,7 +111,7 @@ def continue_tokens(
         text=tokenizer.decode(new, skip_special_tokens=True) if tokenizer else "",
         token_ids=new,
         prompt_tokens=len(ids),
-        stopped_by="end of text" if new[-1] in (ends or ()) else limit,
+        stopped_by="end of text" if new[-1] in leaves(int, settings.eos_token_id) else limit,
         tokens_per_second=(len(new) - 2) / (times[-1] - times[2]) if len(new) > 2 else None,
         seconds=times[-1] - times[0],
         cuda_graph=used_graph,

@@ -48,9 +48,11 @@ def run_ahead(on_token: Callable[[int], object]) -> Callable[..., Tensor]:
         )
         for length in range(start, end):
             logits, token = steps.outputs.logits[:, -1], text[0, length : length + 1]
-            if logits_processor or generation_config.do_sample:
-                scores = logits_processor(text[:, :length], _without_nan(logits))
-                token.copy_(_choose(scores, generation_config.do_sample))
+            if (samples := generation_config.do_sample) or logits_processor:
+                # NaN would trip an assertion on the GPU, before the host could name it.
+                scores = logits.float().nan_to_num(neginf=-torch.inf)
+                scores = logits_processor(text[:, :length], scores)
+                token.copy_(scores.softmax(-1).multinomial(1)[0] if samples else scores.argmax(-1))
                 on_host.copy_(torch.cat([token, logits.amax(-1).isfinite()]), non_blocking=True)
             else:
                 pick_token(logits[0], token, on_host)
@@ -75,15 +77,6 @@ def run_ahead(on_token: Callable[[int], object]) -> Callable[..., Tensor]:
         return text_on_host[:, : length + 1]
 
     return loop
-
-
-def _without_nan(logits: Tensor) -> Tensor:
-    """NaN would trip an assertion on the GPU, before the host could name it."""
-    return logits.float().nan_to_num(neginf=-torch.inf)
-
-
-def _choose(scores: Tensor, samples: bool) -> Tensor:
-    return torch.multinomial(scores.softmax(-1), 1)[0] if samples else scores.argmax(-1)
 
 
 class _Steps:

@@ -91,12 +91,8 @@ def _fused_gate(experts: Any) -> Gate | None:
 
 def _find_gate(experts: Any) -> Gate | None:
     """Try the module's gate on numbers of every size, and read our parameters off its answers."""
-    if any(
-        p.numel()
-        for m in experts.children()
-        if not isinstance(m, PackedExperts)
-        for p in m.parameters()
-    ):
+    others = (m for m in experts.children() if not isinstance(m, PackedExperts))
+    if any(p.numel() for module in others for p in module.parameters()):
         return None
     width, generator = experts.gate_up_proj.logical_shape[1], torch.Generator().manual_seed(0)
     noise = torch.randn(16, width, generator=generator, device="cpu", dtype=torch.float32)
@@ -110,14 +106,10 @@ def _find_gate(experts: Any) -> Gate | None:
         return None
     for offset, interleaved in itertools.product((0.0, 1.0), (False, True)):
         # Far out, a gate gives limit * (limit + offset). At 1, sigmoid(alpha) * (1 + offset).
-        limit = (
-            round(math.sqrt(max(at_huge, 0) + offset / 4) - offset / 2, 4)
-            if at_huge < 1e11
-            else math.inf
-        )
-        alpha = round(
-            float(torch.logit(torch.tensor(at_one / (1 + offset), dtype=torch.float64))), 4
-        )
+        limit = round(math.sqrt(max(at_huge, 0) + offset / 4) - offset / 2, 4)
+        limit = limit if at_huge < 1e11 else math.inf
+        sigmoid = torch.tensor(at_one / (1 + offset), dtype=torch.float64)
+        alpha = round(float(sigmoid.logit()), 4)
         for name, slope in [*((name, 1.0) for name in ACTIVATIONS if name), ("silu", alpha)]:
             gate = Gate(name, interleaved, limit, slope, offset)
             if (

@@ -52,12 +52,8 @@ def adapt_to_packed_layers(model: nn.Module) -> None:
             layer = owner.get_submodule(path)
             if isinstance(stack := layer._modules.get(leaf), PackedExperts):
                 del ties[target]
-                layer, leaf, target, source = (
-                    stack,
-                    "weight",
-                    f"{target}.weight",
-                    f"{source}.weight",
-                )
+                layer, leaf = stack, "weight"
+                target, source = f"{target}.weight", f"{source}.weight"
                 ties[target] = source
             if isinstance(layer, PackedLayer) and leaf == "weight":
                 for suffix in (SCALE, ZERO) if layer.scheme.zero_point else (SCALE,):

@@ -72,7 +72,7 @@ class PackedLayer(nn.Module):
             if self.read_directly:
                 raise QuantkitError(f"{self} cannot be offloaded, as the model reads its .weight")
             self.offloaded, stored = True, codes.new_empty(self._packed.stored_shape, device=device)
-            self._packed = _on_meta(self._packed, stored)
+            self._packed = _map_parts(self._packed, stored, lambda part: part.to(device))
         else:
             old = self._packed
             stored = (old.qweight if old.storage is codes else codes).to(device)
@@ -149,9 +149,9 @@ def _is_away(codes: Tensor) -> bool:
     return codes.is_meta or hasattr(codes, "placements")  # as a DTensor has
 
 
-def _on_meta(weight: QuantizedWeight, codes: Tensor) -> QuantizedWeight:
-    zeros, order = (None if t is None else t.to("meta") for t in (weight.zeros, weight.order))
-    scales = weight.scales.to("meta")
+def _map_parts(weight: QuantizedWeight, codes: Tensor, change: Any) -> QuantizedWeight:
+    zeros, order = (None if t is None else change(t) for t in (weight.zeros, weight.order))
+    codes, scales = change(codes), change(weight.scales)
     return QuantizedWeight(codes, scales, zeros, weight.shape, weight.scheme, order)
 
 
@@ -235,11 +235,7 @@ def _blank(original: type) -> Any:
 
 def as_parameters(weight: QuantizedWeight) -> QuantizedWeight:
     """The same weight on frozen Parameters, which layers can share."""
-    zeros, order = (
-        None if t is None else nn.Parameter(t, False) for t in (weight.zeros, weight.order)
-    )
-    qweight, scales = nn.Parameter(weight.qweight, False), nn.Parameter(weight.scales, False)
-    return QuantizedWeight(qweight, scales, zeros, weight.shape, weight.scheme, order)
+    return _map_parts(weight, weight.qweight, lambda part: nn.Parameter(part, False))
 
 
 def pack_layer(module: nn.Module, weight: QuantizedWeight, transposed: bool) -> None:
