@@ -1,14 +1,12 @@
 """A quantized weight: packed codes, scales and zero points, as plain tensors."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.schemes import Scheme, layout_cpu
+from quantkit.schemes import Scheme
 from quantkit.sizes import ceil_div
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -22,11 +20,6 @@ class QuantizedWeight:
 
     `order` is None, except in weights imported with an activation order. There, stored column j is
     input order[j], and only `codes` and `code_pieces` show the columns as they are stored.
-
-    The codes live in `storage`. On a CPU they may take the scheme's `cpu` layout in place of the
-    stored one, so that there is no second copy. A plain tensor changes layout at its first matmul.
-    A Parameter, which others can see, changes only when its layer asks. A `borrowed` weight, such
-    as a view of a larger one, never changes.
     """
 
     def __init__(
@@ -37,8 +30,6 @@ class QuantizedWeight:
         shape: Sequence[int],
         scheme: Scheme,
         order: Tensor | None = None,
-        *,
-        borrowed: bool = False,
     ) -> None:
         if len(shape) not in (2, 3) or min(shape) < 1:
             raise QuantkitError(f"a weight is [N, K] or [E, N, K] and not empty, not {list(shape)}")
@@ -46,13 +37,10 @@ class QuantizedWeight:
             raise QuantkitError(
                 f"{scheme.name} {'needs' if scheme.zero_point else 'has no'} zero points"
             )
-        self.storage, self.scales, self.zeros, self.order = qweight, scales, zeros, order
-        self.shape, self.scheme, self._borrowed = torch.Size(shape), scheme, borrowed
+        self.qweight, self.scales, self.zeros, self.order = qweight, scales, zeros, order
+        self.shape, self.scheme = torch.Size(shape), scheme
         groups = (*shape[:-1], scheme.groups(shape[-1]))
-        packed_shape = self.stored_shape = scheme.packed_shape(shape)
-        if qweight.ndim == layout_cpu.RANK:
-            packed_shape = _cpu_shape(shape, scheme, qweight.shape[1])
-        self._check("qweight", qweight, packed_shape, (torch.int8,))
+        self._check("qweight", qweight, scheme.packed_shape(shape), (torch.int8,))
         self._check("scales", scales, groups, scheme.scale_dtypes)
         if zeros is not None:
             self._check("zeros", zeros, groups, (torch.uint8,))
@@ -73,56 +61,6 @@ class QuantizedWeight:
         return (
             f"QuantizedWeight({list(self.shape)}, {self.scheme.name}, {self.dtype}, {self.device})"
         )
-
-    @property
-    def qweight(self) -> Tensor:
-        if self.storage.ndim != layout_cpu.RANK:
-            return self.storage
-        stored = self._repacked(self.scheme.pack).view(self.stored_shape)
-        if self._is_private:
-            self.storage = stored
-        return stored
-
-    @property
-    def _is_private(self) -> bool:
-        return not (self._borrowed or isinstance(self.storage, torch.nn.Parameter))
-
-    def for_cpu_kernels(self) -> Tensor | None:
-        """The codes as torch's CPU kernels read them, if they are so or may be made so."""
-        if self._is_private:
-            self.lay_out_for_device()
-        data = self.storage  # a snapshot, since another thread may restore the stored layout
-        return data if self._suits_this_cpu(data) else None
-
-    def lay_out_for_device(self) -> None:
-        if not self.storage.is_cpu or self.scheme.why_no_cpu_kernel():
-            self.restore_layout()
-        elif not self._suits_this_cpu(self.storage):
-            self._replace_storage(self._repacked(self._pack_for_cpu))
-
-    def restore_layout(self) -> None:
-        if self.storage.ndim == layout_cpu.RANK:
-            self._replace_storage(self.qweight)
-
-    def _suits_this_cpu(self, data: Tensor) -> bool:
-        return data.ndim == layout_cpu.RANK and data.shape[1] == self.scheme.cpu.block_rows()
-
-    def _pack_for_cpu(self, codes: Tensor) -> Tensor:
-        (n, k), scheme = codes.shape, self.scheme
-        padding = 0, -k % layout_cpu.K_MULTIPLE, 0, -n % layout_cpu.ROW_MULTIPLE
-        data = scheme.cpu.pack(F.pad(codes, padding, value=scheme.midpoint)).contiguous()
-        return data.view(torch.int8).view(_cpu_shape((n, k), scheme, scheme.cpu.block_rows()))
-
-    def _repacked(self, pack: Callable[[Tensor], Tensor]) -> Tensor:
-        matrices = map(self.expert, range(self.shape[0])) if len(self.shape) == 3 else [self]
-        with torch.inference_mode(self.storage.is_inference()):
-            return torch.cat([pack(codes) for w in matrices for _, codes in w.code_pieces()])
-
-    def _replace_storage(self, data: Tensor) -> None:
-        if isinstance(self.storage, torch.nn.Parameter):
-            self.storage.data = data  # tied layers share the Parameter, and must go on sharing it
-        else:
-            self.storage = data
 
     @property
     def device(self) -> torch.device:
@@ -148,15 +86,13 @@ class QuantizedWeight:
 
     def codes(self) -> Tensor:
         """The unsigned codes, uint8 [..., N, K]."""
-        return _unpack(self.storage.detach(), self.shape, self.scheme)
+        return self.scheme.unpack(self.qweight.detach(), self.shape)
 
     def code_pieces(self) -> Iterator[tuple[slice, Tensor]]:
         """The rows of an [N, K] weight and their codes, a cache's worth at a time."""
-        (n, k), data = self.shape, self.storage.detach()
-        step = rows_per_piece(k, self.device)
-        r = data.shape[1] if data.ndim == layout_cpu.RANK else self.scheme.channels_per_line
-        for start, piece in zip(range(0, n, step), torch.split(data, step // r), strict=True):
-            yield slice(start, start + step), _unpack(piece, (min(step, n - start), k), self.scheme)
+        n, k = self.shape
+        for start in range(0, n, step := rows_per_piece(k, self.device)):
+            yield slice(start, start + step), self.rows(start, start + step).codes()
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense weight, in plain torch. `ops.dequantize` gives the same bits from a kernel."""
@@ -172,12 +108,8 @@ class QuantizedWeight:
         flat, k, r = ids.flatten(), self.shape[-1], self.scheme.channels_per_line
         scales = self.scales.index_select(0, flat)  # refuses ids outside the table
         zeros = None if self.zeros is None else self.zeros[flat]
-        data = self.storage.detach()
-        if data.ndim == layout_cpu.RANK:
-            codes = self.scheme.cpu.gather(data, flat)[:, :k]
-        else:
-            lines = self.scheme.unpack(data[flat // r], (len(flat) * r, k))
-            codes = lines[torch.arange(len(flat), device=self.device) * r + flat % r]
+        lines = self.scheme.unpack(self.qweight.detach()[flat // r], (len(flat) * r, k))
+        codes = lines[torch.arange(len(flat), device=self.device) * r + flat % r]
         stored = self.scheme.decode(codes, scales, zeros, dtype or self.dtype)
         return self.by_input(stored).view(*ids.shape, k)
 
@@ -192,12 +124,8 @@ class QuantizedWeight:
     def expert(self, index: int) -> "QuantizedWeight":
         """A view of one matrix of an [E, N, K] weight."""
         zeros = None if self.zeros is None else self.zeros[index]
-        data, scales = self.storage.detach(), self.scales[index]
-        if data.ndim == layout_cpu.RANK:  # the matrices lie one after the other
-            data = torch.unflatten(data, 0, (self.shape[0], -1))
-        return QuantizedWeight(
-            data[index], scales, zeros, self.shape[1:], self.scheme, self.order, borrowed=True
-        )
+        qweight, scales = self.qweight.detach()[index], self.scales[index]
+        return QuantizedWeight(qweight, scales, zeros, self.shape[1:], self.scheme, self.order)
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
         """A view of a range of output channels, which starts on a line."""
@@ -208,9 +136,7 @@ class QuantizedWeight:
         zeros = None if self.zeros is None else self.zeros[..., start:stop, :]
         qweight = self.qweight[..., start // r : ceil_div(stop, r), :, :]
         shape = (*scales.shape[:-1], self.shape[-1])
-        return QuantizedWeight(
-            qweight, scales, zeros, shape, self.scheme, self.order, borrowed=True
-        )
+        return QuantizedWeight(qweight, scales, zeros, shape, self.scheme, self.order)
 
     @classmethod
     def cat(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
@@ -255,19 +181,6 @@ class QuantizedWeight:
 
 
 def rows_per_piece(k: int, device: torch.device) -> int:
-    """Rows to work on at once: whole blocks of any layout, few enough for a CPU's cache."""
+    """Rows to work on at once: whole lines of any layout, and few enough for a CPU's cache."""
     elements = 1 << 20 if device.type == "cpu" else 1 << 25
-    return max(1, elements // k // layout_cpu.ROW_MULTIPLE) * layout_cpu.ROW_MULTIPLE
-
-
-def _unpack(data: Tensor, shape: Sequence[int], scheme: Scheme) -> Tensor:
-    if data.ndim == layout_cpu.RANK:
-        codes = torch.unflatten(scheme.cpu.unpack(data), 0, (*shape[:-2], -1))
-        return codes[..., : shape[-2], : shape[-1]]
-    return scheme.unpack(data, shape)
-
-
-def _cpu_shape(shape: Sequence[int], scheme: Scheme, block: int) -> tuple[int, ...]:
-    *experts, n, k = shape
-    n, k = n + -n % layout_cpu.ROW_MULTIPLE, k + -k % layout_cpu.K_MULTIPLE
-    return math.prod(experts) * (n // block), block, k * scheme.bits // 8, 1, 1
+    return max(1, elements // k // 64) * 64

@@ -24,14 +24,14 @@ def check_is_weight(w: object) -> None:
 
 def operands(w: QuantizedWeight) -> Operands:
     """The arguments that SCHEMA lists."""
-    return w.storage, w.scales, w.zeros, w.shape[-1], w.scheme.format, w.scheme.group_size
+    return w.qweight, w.scales, w.zeros, w.shape[-1], w.scheme.format, w.scheme.group_size
 
 
 def from_operands(
     qweight: Tensor, scales: Tensor, zeros: Tensor | None, k: int, format: str, group_size: int
 ) -> QuantizedWeight:
     scheme = FORMATS[format](group_size, zeros is not None)
-    return QuantizedWeight(qweight, scales, zeros, (*scales.shape[:-1], k), scheme, borrowed=True)
+    return QuantizedWeight(qweight, scales, zeros, (*scales.shape[:-1], k), scheme)
 
 
 def weight_type(scheme: Scheme, scale_dtype: torch.dtype, n: int, k: int) -> str:
@@ -42,7 +42,7 @@ def weight_type(scheme: Scheme, scale_dtype: torch.dtype, n: int, k: int) -> str
 
 def addressable(w: QuantizedWeight) -> tuple[QuantizedWeight, tuple[int, int, int]]:
     """The pointers of a `Weight`, and their owner: `w`, or a copy if strided or misaligned."""
-    qweight, scales, zeros = w.storage, w.scales, w.zeros
+    qweight, scales, zeros = w.qweight, w.scales, w.zeros
     address = qweight.data_ptr()
     contiguous = qweight.is_contiguous() and scales.is_contiguous()
     if contiguous and address % 16 == 0 and (zeros is None or zeros.is_contiguous()):

@@ -11,6 +11,8 @@ _JUST_UNDER_HALF = 0.5 - 2.0**-25  # adding 0.5 itself would carry this very val
 
 
 class Integer(Scheme):
+    has_cpu_kernel = True
+
     def levels(self, codes: Tensor, zeros: Tensor | int) -> Tensor:
         return codes.float().sub_(zeros)
 

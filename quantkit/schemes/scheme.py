@@ -12,7 +12,6 @@ from torch import Tensor
 
 from quantkit.errors import QuantkitError
 from quantkit.schemes.layout import LineLayout
-from quantkit.schemes.layout_cpu import CpuLayout
 from quantkit.sizes import ceil_div
 
 PER_CHANNEL = -1
@@ -39,7 +38,7 @@ class Scheme(LineLayout, ABC):
     scale_factors: ClassVar[Sequence[float]]  # the multiples of rtn's scale that gptq tries
     policy: ClassVar[str]  # its C++ struct, from a header that csrc/schemes.cuh includes
     has_fp8_kernel: ClassVar[bool] = False
-    cpu: ClassVar[CpuLayout]  # only where `why_no_cpu_kernel` can return None
+    has_cpu_kernel: ClassVar[bool] = False  # those of ops/linear/cpu_kernels.py
     # The foreign formats that hold it without loss, and ggml's type without and with zero points.
     held_by: ClassVar[Sequence[str]] = ()
     ggml_types: ClassVar[Mapping[bool, str]] = {}
@@ -136,9 +135,6 @@ class Scheme(LineLayout, ABC):
         offsets = self.midpoint if zeros is None else zeros.float()[..., None]
         groups = self.levels(self.split_groups(codes), offsets).mul_(scales.float()[..., None])
         return groups.flatten(-2)[..., : codes.shape[-1]].to(dtype).contiguous()
-
-    def why_no_cpu_kernel(self) -> str | None:
-        return f"none takes {self.name}"
 
 
 def _one_of(numbers: Sequence[int]) -> str:

@@ -137,13 +137,13 @@ def _run_linear(x: Tensor, w: QuantizedWeight, ids: Tensor, bias: Tensor | None)
     if _uses_kernels(x, w, ids):
         return cuda.expert_linear(x, w, ids, bias)
 
-    def dequantized(rows: Tensor, expert: Any, own_bias: Tensor | None) -> Tensor:
-        return F.linear(rows, stored_columns(w.expert(expert), x.dtype), own_bias)
+    def product(rows: Tensor, expert: int) -> Tensor:
+        matrix, own_bias = w.expert(expert), None if bias is None else bias[expert]
+        if has_kernels(x):
+            return F.linear(rows, stored_columns(matrix, x.dtype), own_bias)
+        return cpu.linear(rows, matrix, own_bias)
 
-    product = dequantized if has_kernels(x) else cpu.product_with(w, x)
-    return by_expert(
-        x, ids, w.shape, lambda rows, e: product(rows, e, None if bias is None else bias[e])
-    )
+    return by_expert(x, ids, w.shape, product)
 
 
 def _run_moe(
