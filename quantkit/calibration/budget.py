@@ -148,7 +148,7 @@ def _choices(unit: Sequence[Entry], pinned: set[str]) -> list[list[Entry]]:
     now = {entry.name: entry.packing.scheme for entry in unit if entry.packing}
     schemes = [scheme for name, scheme in now.items() if name in pinned][:1] or [
         Scheme.of(bits, group_size, now[unit[0].name].zero_point)
-        for bits in (4, 8)
+        for bits in Scheme.widths()
         for group_size in GROUP_SIZES
     ]
     return [[under(entry, scheme) for entry in unit] for scheme in schemes]

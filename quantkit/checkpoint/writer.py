@@ -146,7 +146,7 @@ def describe(entries: Iterable[Entry]) -> dict[str, Any]:
     if not weights:
         return {}
     (scheme, method), _ = weights.most_common(1)[0]
-    return {"scheme": scheme.name, **asdict(scheme), "method": method}
+    return {"scheme": scheme.name, "bits": scheme.bits, **asdict(scheme), "method": method}
 
 
 def write_index(folder: Path, shards: Sequence[Shard], metadata: Mapping[str, Any]) -> None:

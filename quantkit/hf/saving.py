@@ -112,7 +112,7 @@ def dense_state(module: nn.Module) -> Iterator[tuple[Entry, Value, int]]:
             packing = Packing(weight.scheme, method, weight.dtype, layer.transposed, is_ordered)
             spec = TensorSpec(dtype, transposed_shape(weight.shape, layer.transposed))
             entry = Entry(key, spec, "experts" if is_stack else role, packing, record=record)
-            yield entry, weight, id(weight.storage)
+            yield entry, weight, id(weight.qweight)
     for key, tensor in state.items():
         yield dense_entry(key, tensor), tensor.detach(), id(tensor)
 

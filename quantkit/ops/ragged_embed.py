@@ -96,7 +96,7 @@ def _check_table(name: str, table: Table, ids: Tensor, width: int | None) -> Non
 def _flatten(table: Table | None) -> tuple[Tensor | None, Tensor | None, Tensor | None, str, int]:
     if not isinstance(table, QuantizedWeight):
         return table, None, None, "", 0
-    return table.storage, table.scales, table.zeros, table.scheme.format, table.scheme.group_size
+    return table.qweight, table.scales, table.zeros, table.scheme.format, table.scheme.group_size
 
 
 class _Lookup(NamedTuple):

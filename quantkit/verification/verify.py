@@ -1,5 +1,6 @@
 """Run every check on a checkpoint, and give the verdict."""
 
+from quantkit.schemes import Scheme
 import math
 import re
 import shlex
@@ -241,11 +242,12 @@ def _unmatched_tensors(checkpoint: Checkpoint, source: SourceModel) -> list[str]
 def _better_options(checkpoint: Checkpoint, writes_own_text: bool) -> list[str]:
     """The next step up in quality from the options that made it."""
     made = describe(checkpoint.entries.values())
-    if made.get("bits") == 8:
-        return ["--bits", "8", "--group-size", "32"]
+    widest = ["--bits", str(Scheme.widths()[-1])]
+    if made.get("bits") == Scheme.widths()[-1]:
+        return [*widest, "--group-size", "32"]
     if writes_own_text and made.get("method") != "gptq":
         return ["--method", "gptq", "--group-size", "32" if made.get("group_size") == 32 else "64"]
-    return ["--bits", "8"]
+    return widest
 
 
 def _worst_first(error: TensorError) -> tuple[bool, float]:

@@ -96,7 +96,6 @@ class LinearMethod(LinearMethodBase):
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         weight = self.share.of(layer)
-        weight.lay_out_for_device()
         weights.warm_up(
             (self.share, weight.dtype, self.dtype, weight.device),
             self.batch_sizes,

@@ -97,7 +97,7 @@ def open_stored(
 
 
 def read_weights(path: Path) -> tuple[dict[str, StoredTensor], list[str]]:
-    """The tensors of a file or an index, and anything that the user should be told."""
+    """The tensors of a file or an index, and notes for the user."""
     if path.suffix == ".gguf":
         raise QuantkitError(f"{path} is a GGUF file; use the model's safetensors or .bin weights")
     if path.suffix in files.PICKLE_SUFFIXES:
