@@ -42,9 +42,6 @@ MODULE_CALL: Callable[..., Any] = nn.Module._call_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 cpu_multiplies_bfloat16 = torch.cpu._is_avx512_bf16_supported
-pack_int4_for_cpu = torch._convert_weight_to_int4pack_for_cpu
-int4_matmul_on_cpu = torch._weight_int4pack_mm_for_cpu
-int8_matmul = torch._weight_int8pack_mm
 
 
 def parameter_without_data(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:

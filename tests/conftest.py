@@ -37,10 +37,8 @@ def fast(device, monkeypatch):
     """A device with the fast path on. On a CPU, each of its kernels runs as its reference."""
     from quantkit.decoding import fast_path
     from quantkit.errors import warn_once
-    from quantkit.ops.linear import cpu
 
     warn_once.cache_clear()
     if device == "cpu":
         monkeypatch.setattr(fast_path, "is_fast", lambda x: True)
-        monkeypatch.setattr(cpu, "_LARGE", 1 << 62)  # on a GPU, no step rounds to bfloat16
     return device

@@ -161,16 +161,13 @@ class Decoder:
 def _make_and_check(step: Step, model: nn.Module, call: Call, own: Any) -> Any:
     """The step's first output. Its cache is then one token on."""
     structure = step.cache.structure()
-    least = 0 if step.is_fused else _TOLERANCES[torch.float16]  # a CPU's products may be bfloat16
     step.load(call, True)
     unfused = step.trace(model, call)
-    _check_same(unfused, own, least, "its code gives other results on a cache of fixed size")
+    _check_same(unfused, own, "its code gives other results on a cache of fixed size")
     if step.cache.structure() != structure:
         raise NotReplayable("it replaces parts of its cache during a step")
     step.program.compile()
-    _check_same(
-        output := step.run(call.cache), unfused, least, "its fused step differs from its own"
-    )
+    _check_same(output := step.run(call.cache), unfused, "its fused step differs from its own")
     step.capture()
     return output
 
@@ -202,13 +199,13 @@ def _capacity(length: int, call: Call) -> int:
     return power * 3 // 4 if wanted <= power * 3 // 4 else power
 
 
-def _check_same(found: Any, own: Any, least: float, fault: str) -> None:
+def _check_same(found: Any, own: Any, fault: str) -> None:
     """The last defence against a step that is wrong in silence."""
     ours, theirs = (list(leaves(Tensor, compat.tree_flatten(o)[0])) for o in (found, own))
     if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
         raise NotReplayable("what it returns depends on the length of its cache")
     for a, b in zip(ours, theirs, strict=True):
-        tolerance = max(_TOLERANCES[b.dtype], least) if b.dtype in _TOLERANCES else 0
+        tolerance = _TOLERANCES.get(b.dtype, 0)
         a, b = (t.float().nan_to_num(0, 0, 0) for t in (a, b))
         if not (a - b).norm() <= tolerance * b.norm():
             raise _Differs(fault)

@@ -24,10 +24,10 @@ from quantkit.fusion.modules import RowModules
 from quantkit.fusion.tape import leaves
 from quantkit.models import compat as hf_compat
 from quantkit.nn.layers import PackedLinear
-from quantkit.ops.linear.cpu import is_large
 from quantkit.ops.linear.cuda import compile_for
 from quantkit.runtime.gpu import has_kernels
 
+_LARGE = 1 << 18  # weights in a matrix whose product on a CPU outlasts the Python around it
 _FEWEST_TO_FUSE = 512  # tokens in a call; below this, Python limits the speed even when fused
 
 
@@ -35,9 +35,6 @@ def install(module: nn.Module) -> None:
     """Turn the fast path on for each outermost transformers model in it, packed or dense."""
     if isinstance(module, PreTrainedModel):
         _path_of(module).is_on = True
-        for layer in module.modules():
-            if isinstance(layer, PackedLinear):
-                layer.takes_cpu_shortcut = True
     else:
         for child in module.children():
             install(child)
@@ -68,7 +65,8 @@ def is_fast(x: Tensor) -> bool:
 
 def gains_by_replay(model: nn.Module) -> bool:
     """On a CPU. A model with only small layers takes a few milliseconds for a token either way."""
-    return any(isinstance(m, PackedLinear) and is_large(m.packed()) for m in model.modules())
+    layers = (m for m in model.modules() if isinstance(m, PackedLinear))
+    return any(layer.logical_shape.numel() >= _LARGE for layer in layers)
 
 
 class _Thread(threading.local):

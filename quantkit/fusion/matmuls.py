@@ -13,7 +13,6 @@ from quantkit.fusion.lowering import GELUS, named_arguments
 from quantkit.fusion.tape import Buffer, Node, Tape, View, aten, replace_leaves
 from quantkit.ops import packed
 from quantkit.ops.linear.op import OPS, gated_linear, linear
-from quantkit.schemes import layout_cpu
 
 LINEARS = {op: compute for compute, op in OPS.items()}
 # Where each op has its input, and which axis of each other tensor runs over the output channels.
@@ -43,8 +42,7 @@ def _groups(nodes: list[Node]) -> Iterator[list[Node]]:
                 break
             key[i] = weight.dtype, weight.strides, weight.numel // weight.shape[axes[i]]
         else:
-            in_blocks = len(node.args[1].shape) == layout_cpu.RANK
-            if node.output.shape[-1] % (layout_cpu.ROW_MULTIPLE if in_blocks else 8) == 0:
+            if node.output.shape[-1] % 8 == 0:
                 groups[node.op, *key].append(node)
     return (group for group in groups.values() if len(group) > 1)
 

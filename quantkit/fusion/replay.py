@@ -114,8 +114,8 @@ class _Binder:
             return lambda: y.copy_(on_cpu(*args))
         if op in LINEARS:
             x, *weight, bias, activation = args
-            if cpu.takes_decode_step(x, w := packed.from_operands(*weight)) and not activation:
-                return cpu.bind_decode_step(x, w, bias, y)
+            if cpu.can_bind(x, w := packed.from_operands(*weight), bias, y) and not activation:
+                return cpu.bind(x, w, bias, y)
         return partial(_as_recorded, op, args, kwargs, outputs)
 
 

@@ -121,7 +121,7 @@ class QuantkitQuantizer(HfQuantizer):
         for name, parameter in model.named_parameters():
             # For a quantized model, transformers 5.17 checks no shape and casts no renamed tensor.
             shape, dtype = self._expected.get(name, (parameter.shape, parameter.dtype))
-            if parameter.shape != shape and parameter.dtype != torch.int8:  # `settle` checks codes
+            if parameter.shape != shape:
                 raise QuantkitError(
                     f"{name} is {list(parameter.shape)}, but config.json makes it {list(shape)}; "
                     "restore the checkpoint's config"
@@ -163,4 +163,4 @@ def _settle(name: str, layer: PackedLayer) -> None:
         layer.offloaded = True
     if isinstance(layer, PackedEmbedding):
         layer.like.data = layer.like.to(layer.weight.device)
-    layer.settle()  # it also checks the loaded tensors now, not in the first forward pass
+    layer.packed()  # it checks the loaded tensors now, not in the first forward pass

@@ -21,7 +21,6 @@ class PackedExperts(PackedLayer):
     def __init__(self, weight: QuantizedWeight, dtype: torch.dtype, transposed: bool) -> None:
         super().__init__()
         self.hold(weight, dtype, transposed)
-        self.settle()
 
     def forward(self, x: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
         return expert_linear(x, self.packed(), ids, bias)

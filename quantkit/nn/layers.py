@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from quantkit import ops
 from quantkit.errors import QuantkitError
 from quantkit.nn.views import DenseView
-from quantkit.ops.dispatch import is_plain_inference
-from quantkit.ops.linear import cpu
 from quantkit.schemes import Scheme
 from quantkit.weight import QuantizedWeight
 
@@ -36,7 +34,6 @@ class PackedLayer(nn.Module):
     read_directly = False  # the model's code uses `weight` outside this layer's call
     offloaded = False
     compute: str | None = None  # as in `ops.linear`
-    takes_cpu_shortcut = False  # `cpu.decode_step`, which may round to bfloat16
 
     def hold(self, weight: QuantizedWeight, dense_dtype: torch.dtype, transposed: bool) -> None:
         """Take the tensors of `as_parameters(...)`. Layers that hold one weight are tied."""
@@ -44,7 +41,7 @@ class PackedLayer(nn.Module):
         self.dense_dtype, self.transposed = dense_dtype, transposed
         # Models take their first parameter's dtype for their own, so the floats come first.
         held = {name: p for name, p in self._parameters.items() if name != "weight"}
-        parts = weight.scales, weight.storage, weight.zeros, weight.order
+        parts = weight.scales, weight.qweight, weight.zeros, weight.order
         self._parameters = _Parameters(held)
         for name, part in zip(_PARTS, parts, strict=True):
             self._parameters[name] = part
@@ -66,17 +63,13 @@ class PackedLayer(nn.Module):
         return _VIEWS.setdefault(key, DenseView(self, codes, None, self.transposed, codes.device))
 
     def codes_on(self, device: torch.device) -> Tensor:
-        """For a tool that moves parameters one at a time. They travel in the stored layout."""
-        codes: Any = self._parameters["weight"]
+        """For a tool that moves parameters one at a time."""
         if device.type == "meta":
             if self.read_directly:
                 raise QuantkitError(f"{self} cannot be offloaded, as the model reads its .weight")
-            self.offloaded, stored = True, codes.new_empty(self._packed.stored_shape, device=device)
-            self._packed = _map_parts(self._packed, stored, lambda part: part.to(device))
-        else:
-            old = self._packed
-            stored = (old.qweight if old.storage is codes else codes).to(device)
-        return nn.Parameter(stored, False)
+            self.offloaded, self._packed = True, self._packed.to("meta")
+        codes: Any = self._parameters["weight"]
+        return nn.Parameter(codes.to(device), False)
 
     def product(self, x: Tensor, expert: int | None) -> Tensor:
         return ops.linear(x, self.packed(), compute=self.compute)
@@ -87,7 +80,7 @@ class PackedLayer(nn.Module):
         held: Any = self._parameters
         cached = self._packed
         if (
-            cached.storage is held["weight"]
+            cached.qweight is held["weight"]
             and cached.scales is held["weight_scale"]
             and cached.zeros is held["weight_zero"]
             and cached.order is held["weight_order"]
@@ -100,11 +93,6 @@ class PackedLayer(nn.Module):
             self._packed = weight
         return weight
 
-    def settle(self) -> None:
-        """Give the codes the layout that their device reads. Running never changes it."""
-        if not self.offloaded:
-            self.packed().lay_out_for_device()
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let `.to(...)` move the scales but never round them: it sees them as bytes."""
 
@@ -113,28 +101,9 @@ class PackedLayer(nn.Module):
                 return fn(tensor.view(torch.uint8)).view(tensor.dtype)
             return fn(tensor)
 
-        like = fn(self.weight_scale.new_empty(0, dtype=self.dense_dtype))
-        self.dense_dtype = like.dtype
-        if not like.is_cpu:
-            self.packed().restore_layout()
+        self.dense_dtype = fn(self.weight_scale.new_empty(0, dtype=self.dense_dtype)).dtype
         super()._apply(spare_scales, recurse)  # type: ignore[no-untyped-call]
-        self.settle()
         return self
-
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)
-        if not keep_vars:  # in the stored layout, never the CPU kernels'
-            state[prefix + "weight"] = self.packed().qweight.detach()
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if getattr(state.get(prefix + "weight"), "shape", None) == self.packed().stored_shape:
-            self.packed().restore_layout()
-        super()._load_from_state_dict(state, prefix, *args)
-        self.settle()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.settle()
 
     def extra_repr(self) -> str:
         return f"{list(self.logical_shape)}, {self.scheme.name}"
@@ -179,11 +148,7 @@ class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
         self.out_features, self.in_features = weight.shape
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.packed(), self._parameters["bias"]
-        is_plain = self.takes_cpu_shortcut and input.is_cpu and is_plain_inference(input)
-        if is_plain and cpu.takes_decode_step(input, weight):
-            return cpu.decode_step(input, weight, bias)
-        return ops.linear(input, weight, bias, compute=self.compute)
+        return ops.linear(input, self.packed(), self._parameters["bias"], compute=self.compute)
 
 
 class PackedEmbedding(PackedLayer, nn.Embedding):  # type: ignore[override]
@@ -253,7 +218,6 @@ def pack_layer(module: nn.Module, weight: QuantizedWeight, transposed: bool) -> 
     assert isinstance(module, PackedLayer)
     module.dense_class = original
     module.hold(weight, dtype, transposed)
-    module.settle()
 
 
 def unpack_layer(layer: PackedLayer) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import psutil  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from quantkit.devices import free_bytes
 from quantkit.errors import repeated_warnings
 
 _STEPS = 16
@@ -15,16 +15,12 @@ _CACHES = "cache", "past_key_values", "cache_params", "state"  # what models cal
 _FLOAT32_NOISE = 1e-3
 _MARGIN = 3
 _DIFFERS = "differs from its own"
-_IN_BFLOAT16 = "decode steps multiply in bfloat16"
 
 
 def fits(nbytes: int, device: torch.device) -> bool:
     """With a quarter as much again, and a little more, for activations."""
-    on_gpu = device.type == "cuda"
-    if on_gpu:
-        torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
-    return bool(1.25 * nbytes + 2**29 < free)
+    torch.cuda.empty_cache()
+    return 1.25 * nbytes + 2**29 < free_bytes(device)
 
 
 @torch.no_grad()
@@ -43,8 +39,6 @@ def decoding_faults(
     exact, plain = (reference(ids, each)[0].float() for each in (torch.float32, dtype))
     start, allowed = prompt.shape[1], allowance(plain, exact)
     faults = mismatch("over a prompt", found[0], exact[:start], allowed)
-    if any(_IN_BFLOAT16 in text for text in warned):
-        allowed = max(allowed, allowance(reference(ids, torch.bfloat16)[0].float(), exact))
     if found[1:]:
         faults += mismatch("in decode steps", torch.cat(found[1:]), exact[start:], allowed)
     rows = exact[start - 1 : -1]

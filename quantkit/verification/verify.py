@@ -1,6 +1,5 @@
 """Run every check on a checkpoint, and give the verdict."""
 
-from quantkit.schemes import Scheme
 import math
 import re
 import shlex
@@ -27,6 +26,7 @@ from quantkit.models.opening import SourceModel, as_model
 from quantkit.models.skeleton import Skeleton
 from quantkit.ops.linear import fp8
 from quantkit.running.weights import Weights
+from quantkit.schemes import Scheme
 from quantkit.signature import takes
 from quantkit.verification.comparison import TensorError, compare_packed
 from quantkit.verification.folder import side_file_faults, source_faults

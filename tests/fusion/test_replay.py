@@ -11,7 +11,6 @@ import torch
 import quantkit
 from quantkit.decoding import fast_path
 from quantkit.errors import warn_once
-from quantkit.ops.linear import cpu
 from tests import causal
 from tests.causal import decode, distance, packed_and_dense, replayed
 
@@ -22,7 +21,6 @@ IS_REPLAYED = {"gemma2": True, "gpt2": True, "gpt_oss": True, "qwen3_5_text": Tr
 @pytest.fixture
 def however_small(monkeypatch):
     monkeypatch.setattr(fast_path, "gains_by_replay", lambda model: True)
-    monkeypatch.setattr(cpu, "_LARGE", 1 << 62)  # so that no step rounds to bfloat16
 
 
 def large(dtype, bits=4):

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import pickle
 import weakref
 
@@ -16,7 +15,6 @@ from torch.distributed.fsdp import fully_shard
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.schemes import int4
 from tests.causal import packed_and_dense, shrunk
 from tests.support import logits, read_all, saved_model, tiny_model
 
@@ -112,16 +110,6 @@ def test_running_exporting_and_saving_leave_the_parameters_as_they_were(checkpoi
     state = model.state_dict()
     torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)
     assert all(torch.equal(state[key].cpu(), value) for key, value in read_all(checkpoint).items())
-
-
-def test_a_model_from_a_cpu_of_another_vector_width(checkpoint, monkeypatch):
-    expected, saved = logits(quantkit.load(checkpoint, "cpu")), io.BytesIO()
-    with monkeypatch.context() as patch:
-        other = 32 if int4._block_rows() == 64 else 64
-        patch.setattr(int4, "_block_rows", lambda: other)
-        torch.save(quantkit.load(checkpoint, "cpu"), saved)
-    saved.seek(0)
-    assert torch.equal(logits(torch.load(saved, weights_only=False)), expected)
 
 
 @pytest.mark.parametrize("copied", [False, True])

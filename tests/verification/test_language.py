@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import quantkit
-from quantkit import compat
 from quantkit.calibration import sampling
 from quantkit.calibration.options import Calibration
 from quantkit.checkpoint.sources.source import open_source
@@ -77,11 +76,9 @@ def test_a_fault_in_one_of_the_matmul_kernels(tmp_path, monkeypatch, dtype, rows
     output, source = quantized(tmp_path, dtype=dtype)
 
     def wrong(right, x, *args):
-        return right(x, *args) * (1.1 if len(x) == rows else 1)
+        return right(x, *args) * (1.1 if x.shape[-2] == rows else 1)
 
-    # bfloat16 takes torch's kernel, and float32 the tiles.
-    monkeypatch.setattr(compat, "int4_matmul_on_cpu", partial(wrong, compat.int4_matmul_on_cpu))
-    monkeypatch.setattr(cpu, "_tiled_product", partial(wrong, cpu._tiled_product))
+    monkeypatch.setattr(cpu, "linear", partial(wrong, cpu.linear))
     assert words in quantkit.verify(output, source, quality=True, device="cpu").faults[0]
 
 

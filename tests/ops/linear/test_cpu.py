@@ -1,94 +1,74 @@
-"""On the CPU a weight has the layout of torch's kernels, and still means the same."""
-
-import copy
-import gc
-import pickle
-import weakref
+"""The CPU's kernels, against float64 and against the plain dequantization."""
 
 import pytest
 import torch
-from torch import nn
 
-from quantkit import errors, ops, quantize, quantize_model
+import quantkit
+from quantkit import ops
 from quantkit.ops.linear import cpu
-from quantkit.schemes import Scheme, layout_cpu
+from quantkit.schemes import Scheme
 from tests.causal import distance, packed_and_dense
 
-pytestmark = pytest.mark.skipif(
-    Scheme.of(4).why_no_cpu_kernel() is not None, reason="needs AVX2 or AVX-512"
-)
+SCHEMES = {
+    "int4-g32-zp": torch.float16,
+    "int4-g64": torch.bfloat16,
+    "int4-g128": torch.float32,
+    "int4-pc-zp": torch.float32,
+    "int8-pc": torch.bfloat16,
+    "int8-g32-zp": torch.float16,
+}
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_the_weight_keeps_one_copy_and_its_meaning(bits):
-    w, x = quantize(torch.randn(130, 200).bfloat16(), bits), torch.randn(1, 200).bfloat16()
-    stored, dense, old = w.qweight.clone(), w.dequantize(), weakref.ref(w.qweight)
-    many = ops.linear(x.expand(100, -1), w)
-    y = ops.linear(x, w)
-    gc.collect()
-    assert w.storage.ndim == layout_cpu.RANK
-    assert old() is None
-    assert torch.equal(w.dequantize(), dense)
-    assert torch.equal(w.lookup(torch.arange(130)), dense)
-    assert torch.equal(ops.linear(x.expand(100, -1), w), many)
-    assert torch.equal(ops.linear(x.clone().requires_grad_(), w), y)
-    assert torch.equal(pickle.loads(pickle.dumps(w)).qweight, stored)
-    assert torch.equal(w.qweight, stored)
+def weight(name, n, k, size=1.0):
+    scheme = Scheme.parse(name)
+    options = dict(zero_point=scheme.zero_point, dtype=SCHEMES[name])
+    return quantkit.quantize(size * torch.randn(n, k), scheme.bits, scheme.group_size, **options)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_float32_keeps_its_precision_at_odd_sizes(scheme, monkeypatch):
+    monkeypatch.setattr(cpu, "_TILE", 16 * 300)
+    for n, k in [(1, 1), (37, 290), (130, 64)]:
+        w, bias = weight(scheme, n, k), torch.randn(n)
+        for rows in (1, 7, 40):
+            x = torch.randn(k, rows).t()
+            exact = x.double() @ w.dequantize(torch.float32).double().t() + bias
+            assert distance(ops.linear(x, w, bias), exact) < 2e-6
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_weight_is_exact_even_with_subnormal_scales(scheme, dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "_multiplies_bfloat16", lambda: True)
+    w, x = weight(scheme, 10, 96, size=1e-3), torch.eye(96, dtype=dtype)
+    assert torch.equal(ops.linear(x, w).t(), w.dequantize(dtype))
+    assert torch.equal(
+        torch.cat([ops.linear(row, w) for row in x[:, None]]).t(), w.dequantize(dtype)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [2, 40])
+def test_16_bits_round_once_and_keep_nan(dtype, rows, monkeypatch):
+    monkeypatch.setattr(cpu, "_multiplies_bfloat16", lambda: False)
+    w, x = weight("int4-g64", 64, 256), torch.randn(rows, 256).to(dtype)
+    x[0, 5] = torch.nan
+    y, exact = ops.linear(x, w), x[1:].double() @ w.dequantize(torch.float32).double().t()
+    assert y[0].isnan().all()
+    assert ((y[1:] - exact).abs() <= torch.finfo(dtype).eps / 2 * exact.abs() + 1e-4).all()
 
 
 def test_edited_scales_take_effect():
-    w, x = quantize(torch.randn(64, 128)), torch.randn(1, 128)
+    w, x = quantkit.quantize(torch.randn(64, 128)), torch.randn(1, 128)
     y = ops.linear(x, w)
-    w.scales.mul_(2)
+    w.scales.data.mul_(2)
     assert torch.equal(ops.linear(x, w), 2 * y)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_layer_saves_loads_and_copies_the_stored_layout(mode):
-    model, other = (nn.Sequential(nn.Linear(128, 96)) for _ in range(2))
-    quantize_model(model), quantize_model(other)
-    stored, x = copy.deepcopy(model.state_dict()), torch.randn(1, 128)
-
-    def run(module):
-        with mode():
-            y = module(x)
-        assert module[0].weight.ndim == layout_cpu.RANK
-        return y
-
-    y = run(model)
-    assert torch.equal(model.state_dict()["0.weight"], stored["0.weight"])
-    run(model)
-    assert torch.equal(run(copy.deepcopy(model)), y)
-    run(other)
-    other.load_state_dict(stored)
-    assert torch.equal(run(other), y)
-
-
-def test_a_scheme_without_a_cpu_kernel_says_so():
-    errors.warn_once.cache_clear()
-    with pytest.warns(UserWarning, match="none takes int8-g64"):
-        ops.linear(torch.randn(1, 128), quantize(torch.randn(8, 128), 8, 64))
-
-
-@pytest.mark.parametrize("scheme", ["int4", "int4-g32-zp", "int4-pc", "int8"])
-@pytest.mark.parametrize("is_native", [False, True])
-def test_a_long_prompt_goes_tile_by_tile(scheme, is_native, monkeypatch):
-    monkeypatch.setattr(cpu, "_TILE", 128 * 320)
-    monkeypatch.setattr(cpu, "_multiplies_bfloat16", lambda: is_native)
-    scheme = Scheme.parse(scheme)
-    w = quantize(torch.randn(300, 290), scheme.bits, **vars(scheme))
-    x, bias = torch.randn(40, 290).bfloat16(), torch.randn(300).bfloat16()
-    exact = x.double() @ w.dequantize().double().t() + bias
-    assert distance(ops.linear(x.float(), w, bias.float()), exact) < 1e-6
-    assert distance(ops.linear(x, w, bias), exact) < (0.004 if is_native else 0.002)
-
-
 @torch.no_grad()
-def test_only_a_large_models_decode_steps_round_to_bfloat16_and_they_say_so():
+def test_a_float32_models_decode_steps_stay_in_float32():
     model, dense = packed_and_dense("llama", "cpu", hidden_size=512, intermediate_size=512)
-    errors.warn_once.cache_clear()
-    ids = torch.arange(3, 9)[None]
-    with pytest.warns(UserWarning, match="dequantizes its weight, which is slower"):
-        assert distance(model(ids).logits, dense(ids).logits) < 1e-5
-    with pytest.warns(UserWarning, match="decode steps multiply in bfloat16"):
-        assert 1e-4 < distance(model(ids.t()).logits, dense(ids.t()).logits) < 0.02
+    ids = torch.arange(3, 15).view(3, 4)
+    cache = model(ids[:, :2]).past_key_values
+    steps = [model(ids[:, n, None], past_key_values=cache).logits for n in (2, 3)]
+    assert distance(torch.cat(steps, 1), dense(ids).logits[:, 2:]) < 1e-5
