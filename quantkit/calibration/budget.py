@@ -45,7 +45,7 @@ def fit_to_size(
     card_of: Callable[[Sequence[Entry]], str],
 ) -> list[Entry]:
     """The plan with its schemes changed to fit `budget` bytes. `pinned` entries keep theirs."""
-    weights = Weights.of_source(source, "--target-size")
+    weights = Weights.of_source(source, "--target-size", options.trust_remote_code)
     planned = {entry.name: entry for entry in entries}
     units = _units(weights, planned, pinned)
     choices = [_choices([planned[name] for name in unit], pinned) for unit in units]

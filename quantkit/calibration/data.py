@@ -1,11 +1,9 @@
 """Open a source for calibration, with batches of whatever it takes: text, images or sound."""
 
-import mimetypes
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -13,7 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from quantkit.calibration import sampling, text
-from quantkit.calibration.inputs import read_inputs
+from quantkit.calibration.inputs import is_media, read_inputs
 from quantkit.calibration.options import Calibration
 from quantkit.errors import QuantkitError
 from quantkit.running import forward
@@ -48,7 +46,7 @@ def prepare(
 ) -> Data:
     """`windows` is how many to use by default. `remember` may keep text that the model wrote."""
     model, skeleton = BlockRunner(weights, options.device), weights.skeleton
-    if options.data and _holds_media(options.data):
+    if options.data and is_media(weights, options.data):
         return _from_files(model, options)
     if (takes := skeleton.model.main_input_name) != "input_ids":
         raise QuantkitError(
@@ -60,7 +58,9 @@ def prepare(
     if not skeleton.is_causal:
         return _from_passages(model, options, count)
     if options.data:  # before the probe, so that a bad file is reported at once
-        ids = text.calibration_windows(model, options.data, count, options.trust_remote_code)
+        corpus = text.corpus_of(model, options.data, count)
+        ids = text.calibration_windows(model, corpus, count)
+        options.notes.append(corpus.describe(ids.numel()))
     chain = None
     with suppress(UnfitError):
         (candidate := CausalRunner(weights, options.device)).probe()
@@ -74,11 +74,6 @@ def prepare(
     return Data(chain or model, *([{"input_ids": rows} for rows in each] for each in batches))
 
 
-def _holds_media(path: Path) -> bool:
-    kinds = (mimetypes.guess_type(file.name)[0] or "" for file in path.rglob("*"))
-    return any(kind.startswith(("image/", "audio/")) for kind in kinds)
-
-
 def _from_passages(model: BlockRunner, options: Calibration, count: int) -> Data:
     """An encoder's real inputs are mostly far shorter than it allows, so lengths vary."""
     if options.data is None:
@@ -86,9 +81,9 @@ def _from_passages(model: BlockRunner, options: Calibration, count: int) -> Data
             f"{type(model.model).__name__} cannot write its own text; "
             f"for {model.weights.purpose}, pass --calibration with text like what it will get"
         )
-    batches = text.passages(
-        model, options.data, count, cycle([16, 4, 1]), options.trust_remote_code
-    )
+    corpus = text.corpus_of(model, options.data, count)
+    batches = text.passages(model, corpus, count, cycle([16, 4, 1]))
+    options.notes.append(corpus.describe(sum(ids.numel() for ids in batches)))
     inputs = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in batches]
     room = min(_ANSWER_TOKENS, text.window_length(model) // 2)
     settings = {"do_sample": True, "min_new_tokens": room // 4, "max_new_tokens": room}
@@ -99,11 +94,13 @@ def _from_passages(model: BlockRunner, options: Calibration, count: int) -> Data
 
 def _from_files(model: BlockRunner, options: Calibration) -> Data:
     assert options.data is not None
-    with text.readable_copy(model.weights.folder) as folder:
-        read = partial(read_inputs, folder, options.data, trusted=options.trust_remote_code)
-        tokens = model.survey(*_answered(model, read(1), options, {}))
-        most = ceil_div(options.tokens, tokens) if options.tokens else _FILES
-        inputs = _answered(model, read(most), options, {})
+    read = partial(read_inputs, model.weights, options.data)
+    tokens = model.survey(*_answered(model, read(1), options, {}))
+    most = ceil_div(options.tokens, tokens) if options.tokens else _FILES
+    inputs = _answered(model, read(most), options, {})
+    options.notes.append(
+        f"Read {options.data}: {len(inputs)} files, of about {tokens:,} tokens each."
+    )
     return Data(model, inputs, _quarter(inputs))
 
 

@@ -52,7 +52,9 @@ def calibrate(
         store.save("windows", windows := write())
         return windows
 
-    data = prepare(Weights.of_source(source, CALIBRATED), options, count, remember)
+    data = prepare(
+        Weights.of_source(source, CALIBRATED, options.trust_remote_code), options, count, remember
+    )
     packings = packings_by_key(data.model, chosen)
     dataflows = trace_blocks(data.model, packings)
     keys = [[key for stage in flow.stages for key in stage] for flow in dataflows]

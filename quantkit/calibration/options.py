@@ -18,3 +18,4 @@ class Calibration:
     trust_remote_code: bool = False
     progress: bool = False
     ranks: Ranks = field(default_factory=Ranks)
+    notes: list[str] = field(default_factory=list)  # for the summary

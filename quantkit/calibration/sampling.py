@@ -36,7 +36,7 @@ def sample_windows(
     model: BlockRunner, count: int, length: int, options: Calibration, seed: int = 0
 ) -> Tensor:
     """Text at temperature 1, so with the model's own distribution, from varied first tokens."""
-    starts, ranks = _starts(model, count, seed, options.trust_remote_code), options.ranks
+    starts, ranks = _starts(model, count, seed), options.ranks
     new = length - starts.shape[1]
     settings = GenerationConfig(  # type: ignore[no-untyped-call]
         do_sample=True, min_new_tokens=new, max_new_tokens=new, use_cache=True, **_PLAIN
@@ -60,14 +60,14 @@ def sample_windows(
     return torch.cat(ranks.merge(windows))
 
 
-def _starts(model: BlockRunner, count: int, seed: int, trusted: bool) -> Tensor:
+def _starts(model: BlockRunner, count: int, seed: int) -> Tensor:
     """What the tokenizer starts a text with, and then a random token."""
     tokens = torch.randint(
         model.vocabulary, (count, 1), generator=torch.Generator().manual_seed(seed)
     )
     before: list[int] = []
     with suppress(QuantkitError):  # a model can write without a tokenizer
-        before = text.frame(text.tokenizer_of(model, trusted))[0]
+        before = text.frame(model.weights.tokenizer)[0]
     begin = model.model.generation_config.bos_token_id
     if not before and isinstance(begin, int) and begin < model.vocabulary:
         tokens[::4] = begin

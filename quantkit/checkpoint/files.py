@@ -59,6 +59,14 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def with_setting(config: dict[str, Any], name: str, value: object) -> dict[str, Any]:
+    """A multimodal config may hold it at the top, in its text model's part, or in both."""
+    if not (text := config.get("text_config")):
+        return config | {name: value}
+    outer = {name: value} if name in config or isinstance(value, bool) else {}
+    return config | outer | {"text_config": text | {name: value}}
+
+
 def choose_weights(names: Collection[str], where: object) -> str:
     """The one weights file or index to read, in transformers' own order of preference."""
     names = [name for name in names if "/" not in name]

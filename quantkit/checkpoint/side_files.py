@@ -50,6 +50,10 @@ _DOCUMENT = re.compile(
     r"|(\w+[-_ ])*(LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|USE_POLICY)([-_ ][\w-]+(\.\d+)*)?"
     r"(\.(txt|md|rst|pdf|[A-Z][\w-]*))?"
 )
+_OF_TOKENIZER = re.compile(
+    r"tokenizer.*|vocab.*|merges\.txt|(special_tokens_map|added_tokens)\.json|.*\.(model|spm)"
+    r"|chat_template\..*|additional_chat_templates/.*"
+)
 _SETTINGS = re.compile(r"(config\w*|modules|_path)\.json$")
 _OF_TRAINING = re.compile(
     r"(^|_)(train|training|eval|valid|validation|test|data|dataset|log)s?(_|$)"
@@ -193,6 +197,10 @@ def left_behind(names: Collection[str], taken: Collection[str]) -> list[str]:
         f"Left behind, as the model does not need them (--include brings one): {some_of(left, 40)}."
     )
     return [note] if left else []
+
+
+def is_of_tokenizer(name: str) -> bool:
+    return bool(_OF_TOKENIZER.fullmatch(name))
 
 
 def is_document(name: str) -> bool:

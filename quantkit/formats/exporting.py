@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.checkpoint.blocks import write_block
-from quantkit.checkpoint.files import CARD, INDEX
+from quantkit.checkpoint.files import CARD, INDEX, with_setting
 from quantkit.checkpoint.manifest import SCALE, Entry, PackedEntry, is_packed
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
@@ -63,7 +63,7 @@ def export_compressed(
     ours |= {head: replace(ours[table], name=head, role="head") for head, table in copies.items()}
     entries, notes = compressed_tensors.plan_export(list(ours.values()), has_negative_scales)
     if ties:
-        config = with_tying(config, False)
+        config = with_setting(config, "tie_word_embeddings", False)
         notes.append("The head has its own copy of the embedding, as no reader ties packed ones.")
     modules = modules_of(skeleton, ours)
     config["quantization_config"] = compressed_tensors.quantization_config(entries, modules)
@@ -94,12 +94,6 @@ def ties_to_undo(entries: Sequence[Entry], skeleton: Skeleton | None) -> dict[st
             "quantize the original without --embeddings"
         )
     return ties
-
-
-def with_tying(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:
-    setting = {"tie_word_embeddings": tied}
-    inner = {"text_config": config["text_config"] | setting} if config.get("text_config") else {}
-    return {**config, **setting, **inner}
 
 
 def write_export(

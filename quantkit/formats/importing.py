@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quantkit.checkpoint.blocks import blocks
-from quantkit.checkpoint.files import INDEX, Location
+from quantkit.checkpoint.files import INDEX, Location, with_setting
 from quantkit.checkpoint.manifest import IMPORTED, Entry, Packing, natural_order
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.sources.quantized import quantization_settings
@@ -63,7 +63,7 @@ def import_checkpoint(
     provenance = _provenance(source)
     if copies := provenance.get("copies"):
         layers = {name: layer for name, layer in layers.items() if name not in copies}
-        source = replace(source, config=exporting.with_tying(source.config, True))
+        source = replace(source, config=with_setting(source.config, "tie_word_embeddings", True))
         skeleton = Skeleton.of(source.config)
     entries, notes = _plan(source, skeleton, layers, others, provenance.get("dtypes", {}))
     if not provenance:

@@ -1,229 +1,281 @@
-"""Merge a PEFT LoRA adapter into a source's tensors as they are read."""
+"""Merge a LoRA into a source: find the tensors that it changes, and the files that it brings."""
 
 import math
-import re
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantkit.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from quantkit.checkpoint.sources.source import Source, read_weights
-from quantkit.checkpoint.tensor_file import DerivedTensor, StoredTensor, read_json
+from quantkit.checkpoint.files import with_setting
+from quantkit.checkpoint.side_files import is_of_tokenizer
+from quantkit.checkpoint.sources.hub import Origin
+from quantkit.checkpoint.sources.source import Source
+from quantkit.checkpoint.tensor_file import StoredTensor, read_json
+from quantkit.display import some_of
 from quantkit.errors import QuantkitError
-from quantkit.models.roles import Role
+from quantkit.models.adapter import Adapter
+from quantkit.models.key_mapping import Match, Route
+from quantkit.models.merged import Factors, MergedTensor, RetrainedRows
 from quantkit.models.skeleton import Skeleton
 from quantkit.weight import FLOAT_DTYPES
-
-INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
-# Settings that are applied here, or that the tensors show, or that only steer training.
-_UNDERSTOOD = {
-    *("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
-    *("modules_to_save", "fan_in_fan_out", "init_lora_weights", "task_type", "auto_mapping"),
-    *("peft_version", "base_model_name_or_path", "revision", "inference_mode", "lora_dropout"),
-    *("megatron_core", "qalora_group_size", "eva_config", "runtime_config", "ensure_weight_tying"),
-}
-_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
-_ELEMENTS_AT_ONCE = 1 << 20
-
-
-@dataclass(frozen=True)
-class MergedTensor(DerivedTensor):
-    """`base + left @ right`. With DoRA's `magnitudes`, each output channel is scaled to its own."""
-
-    base: StoredTensor
-    left: StoredTensor
-    right: StoredTensor
-    scale: float
-    is_transposed: bool  # the product is [N, K] and the base [K, N]
-    magnitudes: StoredTensor | None
-
-    def window(self, rows: range, columns: range) -> Tensor:
-        pieces = []
-        for some in self._split(rows, len(columns)):
-            merged = self._sum(some, columns)
-            if self.magnitudes and self.is_transposed:
-                merged *= self._gains[columns.start : columns.stop]
-            elif self.magnitudes:
-                merged *= self._gains[some.start : some.stop, None]
-            pieces.append(merged.to(self.spec.dtype))
-        return torch.cat(pieces)
-
-    def _split(self, rows: range, width: int) -> list[range]:
-        step = max(1, _ELEMENTS_AT_ONCE // width)
-        return [rows[start : start + step] for start in range(0, len(rows), step)]
-
-    def _sum(self, rows: range, columns: range) -> Tensor:
-        """In float64, so that the rounded result does not depend on the window."""
-
-        def part(tensor: StoredTensor, down: range, across: range) -> Tensor:
-            width = tensor.spec.shape[1]
-            first = down.start * width + across.start
-            return tensor.read(first, len(across), len(down), width).double()
-
-        rank = range(self.right.spec.shape[0])
-        if self.is_transposed:
-            left, right = part(self.right, rank, rows).t(), part(self.left, columns, rank).t()
-        else:
-            left, right = part(self.left, rows, rank), part(self.right, rank, columns)
-        return part(self.base, rows, columns).addmm_(left, right, alpha=self.scale)
-
-    @cached_property
-    def _gains(self) -> Tensor:
-        assert self.magnitudes
-        rows, columns = map(range, self.spec.shape)
-        squares = (self._sum(some, columns).square() for some in self._split(rows, len(columns)))
-        sums = [square.sum(0 if self.is_transposed else 1) for square in squares]
-        norms = (torch.stack(sums).sum(0) if self.is_transposed else torch.cat(sums)).sqrt()
-        return self.magnitudes.whole().flatten().double() / norms
 
 
 def merge_adapter(
     source: Source, skeleton: Skeleton | None, folder: Path
 ) -> tuple[Source, Skeleton | None]:
-    """The skeleton changes where the adapter undoes a tie."""
-    settings = _settings(folder)
-    file = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), None)
-    stored = read_weights(file or folder / ADAPTER_WEIGHTS[0])[0]
-    if not stored:
-        _refuse(folder, "it holds no tensors", "save it again")
-    pairs: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-    replaced = {}
-    for key, tensor in stored.items():
-        key = key.removeprefix("base_model.model.")
-        if match := _PART.fullmatch(key):
-            pairs[match[1]][match[2]] = tensor
-        else:  # a bias, or a module that was trained whole
-            replaced[key.replace(".base_layer.", ".")] = tensor
-    changed = [*replaced, *(f"{module}.weight" for module in pairs)]
-    source, skeleton, places = _places(source, skeleton, changed, folder)
-    tensors = dict(source.tensors)
-    for target, tensor in replaced.items():
-        key, _ = places[target]
-        _check_fit(key, tensors[key].spec.shape, tensor.spec.shape, folder)
-        tensors[key] = tensor
-    for module, parts in pairs.items():
-        key, transposed = places[f"{module}.weight"]
-        is_table = parts.keys() == {"embedding_A", "embedding_B"}
-        if not is_table and parts.keys() - {"magnitude_vector"} != {"A", "B"}:
-            _refuse(folder, f"{module} has the parts {', '.join(sorted(parts))}")
-        right, left = (parts["embedding_" * is_table + name] for name in "AB")
-        base, is_transposed = tensors[key], transposed or is_table
-        if base.spec.dtype not in FLOAT_DTYPES or {len(t.spec.shape) for t in (left, right)} != {2}:
-            _refuse(folder, f"{module} is no linear layer")
-        (n, rank), k = left.spec.shape, right.spec.shape[1]
-        _check_fit(key, base.spec.shape, (k, n) if is_transposed else (n, k), folder)
-        magnitudes = parts.get("magnitude_vector")
-        if not rank or rank != right.spec.shape[0] or (magnitudes and magnitudes.spec.numel != n):
-            _refuse(folder, f"the parts of {module} do not fit each other", "save it again")
-        scale = _alpha(settings, module) / (math.sqrt(rank) if settings.get("use_rslora") else rank)
-        tensors[key] = MergedTensor(
-            base.spec, base.path, 0, base, left, right, scale, is_transposed, magnitudes
-        )
-    used = {folder / ADAPTER_CONFIG, *(tensor.path for tensor in stored.values())}
-    note = f"The adapter in {folder} was merged into {len(set(changed))} tensors."
+    """The skeleton changes where the adapter undoes a tie or grows the vocabulary."""
+    merge = _Merge(source, skeleton, adapter := Adapter(folder))
+    side_files, taken = _with_tokenizer_of(folder, source.side_files)
+    notes = [f"The adapter in {folder} was merged into {len(merge.changed)} tensors."]
+    notes += [f"The adapter's own tokenizer files were taken: {some_of(taken)}."] * bool(taken)
     merged = replace(
         source,
-        tensors=tensors,
-        weight_files=source.weight_files | used,
-        notes=[*source.notes, note],
+        config=merge.config,
+        tensors=merge.tensors,
+        side_files=side_files,
+        weight_files=source.weight_files | adapter.files,
+        notes=[*source.notes, *notes],
         is_merged=True,
     )
-    return merged, skeleton
+    return merged, merge.skeleton
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    if not (folder / ADAPTER_CONFIG).is_file():
-        raise QuantkitError(f"{folder} has no {ADAPTER_CONFIG}; name the folder that PEFT saved")
-    settings = read_json(folder / ADAPTER_CONFIG)
-    if (kind := settings.get("peft_type")) != "LORA":
-        _refuse(folder, f"it is of the kind {kind}, not LoRA")
-    if (start := settings.get("init_lora_weights")) not in INITS_THAT_KEEP_THE_BASE:
-        _refuse(
-            folder,
-            f"it began with {start}, which changes the base weights as PiSSA does",
-            "save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion",
+def _with_tokenizer_of(folder: Path, base: dict[str, Path]) -> tuple[dict[str, Path], list[str]]:
+    """Trainers save beside an adapter the tokenizer and the template that it was tuned with."""
+    beside = Origin(folder).side_files().items()
+    own = {n: path for n, path in beside if is_of_tokenizer(n) or n == "generation_config.json"}
+    own = {name: path for name, path in own.items() if not path.samefile(base.get(name, folder))}
+    # A file of the base that the trainer no longer wrote could override the new ones.
+    stale = {"special_tokens_map.json", "added_tokens.json"} if "tokenizer.json" in own else set()
+    settings = read_json(own["tokenizer_config.json"]) if "tokenizer_config.json" in own else {}
+    if "chat_template" in settings or any(name.startswith("chat_template.") for name in own):
+        stale |= {name for name in base if name.startswith("chat_template.")}
+    return {name: path for name, path in base.items() if name not in stale} | own, sorted(own)
+
+
+class _Merge:
+    """Making one does the merge. The adapter's names become the model's targets, and those keys."""
+
+    def __init__(self, source: Source, skeleton: Skeleton | None, adapter: Adapter) -> None:
+        self.source, self.skeleton, self.adapter = source, skeleton, adapter
+        self.config, self.tensors, self.changed = source.config, dict(source.tensors), set[str]()
+        self._find_routes()
+        replaced = {self._target(key): tensor for key, tensor in adapter.replaced.items()}
+        factors = {
+            self._adapted(module): (module, parts) for module, parts in adapter.factors.items()
+        }
+        tokens = {self._target(f"{module}.weight"): module for module in adapter.tokens}
+        self._untie([*replaced, *factors])
+        for target, tensor in replaced.items():
+            self._replace(target, tensor)
+        for target, (module, parts) in factors.items():
+            self._add_product(target, module, parts)
+        for target, module in tokens.items():
+            self._retrain_rows(target, module)
+        if self.config != source.config and self.skeleton:
+            self.skeleton = Skeleton.of_class(type(self.skeleton.model), self.config)
+
+    def _find_routes(self) -> None:
+        """A key that the class does not know, or joins to others, is a target of its own too."""
+        by_input = bool(self.adapter.settings.get("fan_in_fan_out")) and not self.skeleton
+        shapes = {key: tensor.spec.shape for key, tensor in self.tensors.items()}
+        self.routes = {k: Route({k: Match(k, None, "")}, [k], by_input) for k in shapes}
+        for route in self.skeleton.routes(shapes) if self.skeleton else ():
+            self.routes |= dict.fromkeys(route.targets, route)
+
+    def _target(self, name: str) -> str:
+        """The adapter may have been trained without the head, or on the text model alone."""
+        if self.skeleton and name not in self.skeleton.shapes:
+            name = self.skeleton.relocated([name]).get(name, name)
+            name = name if name in self.routes else self.skeleton.targets([name]).get(name, name)
+        if name not in self.routes and not (self.skeleton and name in self.skeleton.shapes):
+            raise QuantkitError(
+                f"the adapter in {self.adapter.folder} changes {name}, which {self.source.path} "
+                "does not have; name the base model that it was trained on"
+            )
+        return name
+
+    def _adapted(self, module: str) -> str:
+        """PEFT wraps a module once for each parameter that it adapts, the first one innermost."""
+        owner, depth = module.replace(".base_layer", ""), module.count(".base_layer")
+        if self.skeleton and self.adapter.settings.get("target_parameters"):
+            leaves = {key.rpartition(".")[2] for key in self.adapter.settings["target_parameters"]}
+            names = (f"{owner}.{leaf}" for leaf in leaves)
+            found = self.skeleton.relocated(filter(self.adapter.targets_parameter, names)).values()
+            in_order = [target for target in self.skeleton.shapes if target in found]
+            if depth < len(in_order):
+                return in_order[-1 - depth]
+        return self._target(f"{module}.weight")
+
+    def _untie(self, targets: list[str]) -> None:
+        """Untying the head undoes each of the model's ties, so each copy needs a tensor."""
+        if not self.skeleton:
+            return
+        roles, ties = self.skeleton.roles, self.skeleton.ties(self.tensors)
+        shared = {role.tie for key, role in roles.items() if role.tie != key}
+        if tied := [
+            target for target in targets if target in roles and roles[target].tie in shared
+        ]:
+            self.config = with_setting(self.config, "tie_word_embeddings", False)
+            self.skeleton = Skeleton.of_class(type(self.skeleton.model), self.config)
+            if self.skeleton.model.all_tied_weights_keys:
+                self.adapter.refuse(f"it changes {tied[0]}, which is tied to another weight")
+            self.tensors = {
+                a: self.tensors[b] for a, b in ties.items() if b in self.tensors
+            } | self.tensors
+            self._find_routes()
+
+    def _key(self, target: str) -> str:
+        """Of a target that the source stores as it is."""
+        route = self.routes.get(target)
+        role = self.skeleton.roles.get(target) if self.skeleton else None
+        if not route or route.converter or (role and route.transposed != role.transposed):
+            self.adapter.refuse(f"it changes {target}, which the source does not store as such")
+        return next(iter(route.sources))
+
+    def _replace(self, target: str, tensor: StoredTensor) -> None:
+        old, new = self.tensors[key := self._key(target)].spec.shape, tensor.spec.shape
+        vocabulary = self._vocabulary()
+        if old[:1] == (vocabulary,) and new[1:] == old[1:] and new != old:  # tokens were added
+            self.config = with_setting(self.config, "vocab_size", new[0])
+        else:
+            self._check_fit(key, new)
+        self._store(key, tensor)
+
+    def _vocabulary(self) -> int | None:
+        text = self.source.config.get("text_config") or {}
+        size: int | None = text.get("vocab_size") or self.source.config.get("vocab_size")
+        return size
+
+    def _retrain_rows(self, target: str, module: str) -> None:
+        """A tied head shares the new rows."""
+        roles = self.skeleton.roles if self.skeleton else {}
+        tied = [t for t in self.routes if t in roles and roles[t].tie == roles[target].tie]
+        rows, ids = self.adapter.tokens[module], self.adapter.token_ids(module)
+        for key in {self._key(each) for each in tied or [target]}:
+            base = self.tensors[key]
+            count, width = base.spec.shape
+            if not isinstance(ids, list) or not all(token in range(count) for token in ids):
+                self.adapter.refuse(f"its trainable tokens are not among the {count} of {key}")
+            if rows.spec.shape != (len(ids), width):
+                self.adapter.refuse(f"its rows for {key} do not fit its tokens", "save it again")
+            self._store(key, RetrainedRows(base.spec, base.path, 0, base, tuple(ids), rows))
+
+    def _add_product(self, target: str, module: str, parts: dict[str, StoredTensor]) -> None:
+        is_table = parts.keys() == {"embedding_A", "embedding_B"}
+        if not is_table and parts.keys() - {"magnitude_vector"} != {"A", "B"}:
+            self.adapter.refuse(f"{module} has the parts {', '.join(sorted(parts))}")
+        if target not in self.routes:
+            self.adapter.refuse(f"it changes {target}, which the source lacks")
+        route, magnitudes = self.routes[target], parts.get("magnitude_vector")
+        role = self.skeleton.roles.get(target) if self.skeleton else None
+        key, (a, b) = next(iter(route.sources)), (parts["embedding_" * is_table + n] for n in "AB")
+        is_as_stored = not route.converter and (not role or role.transposed == route.transposed)
+        shape = self.tensors[key].spec.shape
+        shape = shape if is_as_stored or not self.skeleton else self.skeleton.shapes[target]
+        is_float = self.tensors[key].spec.dtype in FLOAT_DTYPES
+        if (
+            not is_float
+            or {len(a.spec.shape), len(b.spec.shape)} != {2}
+            or len(shape) not in (2, 3)
+        ):
+            self.adapter.refuse(f"{module} is no linear layer")
+        (n, ranks), k, count = b.spec.shape, a.spec.shape[1], math.prod(shape[:-2])
+        by_input = is_table or (role.transposed if role else route.transposed)  # it is [K, N]
+        if len(shape) == 3:
+            by_input = self._stack_is_by_input(target) if n == k else shape[1] == k
+        if shape[-2:] != ((k, n) if by_input else (n, k)):
+            self._check_fit(key, (*shape[:-2], *((k, n) if by_input else (n, k))))
+        is_whole = ranks and ranks == a.spec.shape[0] and not ranks % count
+        if not is_whole or (magnitudes and magnitudes.spec.numel != n):
+            self.adapter.refuse(f"the parts of {module} do not fit each other", "save it again")
+        name = target if self.adapter.targets_parameter(target) else module
+        scale, factors = (
+            self.adapter.scale(name, ranks // count),
+            partial(_read, a, b, count, by_input),
         )
-    if unknown := [name for name, value in settings.items() if value and name not in _UNDERSTOOD]:
-        _refuse(folder, f"it sets {unknown[0]}")
-    patterns = settings.get("alpha_pattern") or {}
-    alphas = [
-        settings.get("lora_alpha"),
-        *(patterns.values() if type(patterns) is dict else [None]),
-    ]
-    if not all(isinstance(alpha, int | float) for alpha in alphas):
-        _refuse(folder, "its lora_alpha or alpha_pattern is not a number", "repair it")
-    return settings
+        if is_as_stored:
+            self._merge(key, factors, scale, magnitudes, by_input)
+        elif magnitudes or route.obstacle or not (self.skeleton and role):
+            self.adapter.refuse(f"it changes {target}, which the source does not store as such")
+        else:
+            shapes = {key: self.tensors[key].spec.shape for key in route.sources}
+            find = partial(_places, self.skeleton, route, target, shapes)
+            for key in route.sources:
+                own = partial(
+                    _share, factors, role.transposed, find, key, shapes[key], route.transposed
+                )
+                self._merge(key, own, scale, None, route.transposed)
+
+    def _stack_is_by_input(self, target: str) -> bool:
+        """For square matrices, whose shape does not tell."""
+        if not (self.skeleton and self.adapter.heeds_transposition):
+            self.adapter.refuse(f"it does not say which way round it took the square {target}")
+        owner = self.skeleton.model.get_submodule(target.rpartition(".")[0])
+        return bool(getattr(owner, "is_transposed", False))
+
+    def _merge(self, key: str, factors: Factors, *how: Any) -> None:
+        base = self.tensors[key]
+        self._store(
+            key, MergedTensor(base.spec, base.path, 0, base, partial(_recent, factors), *how)
+        )
+
+    def _store(self, key: str, tensor: StoredTensor) -> None:
+        self.tensors[key] = tensor
+        self.changed.add(key)
+
+    def _check_fit(self, key: str, adapted: tuple[int, ...]) -> None:
+        if (base := self.tensors[key].spec.shape) != adapted:
+            raise QuantkitError(
+                f"{key} is {list(base)}, but the adapter in {self.adapter.folder} is for "
+                f"{list(adapted)}; name the base model that it was trained on"
+            )
 
 
-def _alpha(settings: Mapping[str, Any], module: str) -> float:
-    """The first pattern that matches the end of the module's name wins, as in PEFT."""
-    patterns = (settings.get("alpha_pattern") or {}).items()
-    matching = (alpha for name, alpha in patterns if re.fullmatch(rf"(.*\.)?({name})", module))
-    return float(next(matching, settings["lora_alpha"]))
+@lru_cache(4)
+def _recent(work_out: Any) -> Any:
+    """Tensors are read one after the other, and all of an adapter may not fit in memory."""
+    return work_out()
+
+
+def _read(a: StoredTensor, b: StoredTensor, count: int, by_input: bool) -> tuple[Tensor, Tensor]:
+    """As the target lies. PEFT orders A's rows by matrix, and B's columns by rank."""
+    right = a.whole().view(count, -1, a.spec.shape[1])
+    left = b.whole().view(b.spec.shape[0], -1, count).permute(2, 0, 1)
+    return (right.mT, left.mT) if by_input else (left, right)
 
 
 def _places(
-    source: Source, skeleton: Skeleton | None, targets: list[str], folder: Path
-) -> tuple[Source, Skeleton | None, dict[str, tuple[str, bool]]]:
-    """The source key of each parameter, and whether it is [K, N]. Changed ties are undone."""
-    places = {key: (key, False) for key in source.tensors}
-    if skeleton:
-        roles, model = skeleton.roles, skeleton.model
-        for route in skeleton.routes(source.shapes):
-            target, key = route.targets[0], next(iter(route.sources))
-            if not route.converter and route.transposed == roles[target].transposed:
-                places[target] = key, route.transposed
-        for target in targets:  # the adapter may have been trained with or without a head
-            name = model.base_model_prefix + "."
-            for other in (name + target, target.removeprefix(name)):
-                if target not in roles and other in places:
-                    places[target] = places[other]
-        if tied := _tied_to(targets, roles):
-            config = source.config | {"tie_word_embeddings": False}
-            skeleton = Skeleton.of_class(type(model), config)
-            if _tied_to(targets, skeleton.roles):
-                _refuse(folder, f"it changes {tied[0]}, which is tied to another weight")
-            tensors = dict(source.tensors)
-            stored = {roles[key].tie: places[key][0] for key in tied if key in places}
-            for key in tied:
-                if key not in places and roles[key].tie in stored:
-                    tensors[key], places[key] = tensors[stored[roles[key].tie]], (key, False)
-            source = replace(source, config=config, tensors=tensors)
-        if rearranged := [key for key in targets if key in roles and key not in places]:
-            _refuse(folder, f"it changes {rearranged[0]}, which the source does not store as such")
-    elif read_json(folder / ADAPTER_CONFIG).get("fan_in_fan_out"):
-        places = {key: (key, True) for key in places}
-    if strangers := [target for target in targets if target not in places]:
+    skeleton: Skeleton, route: Route, target: str, shapes: dict[str, tuple[int, ...]]
+) -> dict[str, Tensor]:
+    """For each source, which of the target's channels each of its own becomes, or -1."""
+    sizes = [math.prod(shape) // shape[-2 if route.transposed else -1] for shape in shapes.values()]
+    channels = torch.arange(sum(sizes))
+    if route.converter:
+        channels = route.channels(skeleton.model, shapes)[target].flatten()
+    places = torch.full((sum(sizes),), -1).scatter_(0, channels, torch.arange(len(channels)))
+    return dict(zip(shapes, torch.split(places, sizes), strict=True))
+
+
+def _share(
+    factors: Factors,
+    by_input: bool,
+    find: Any,
+    key: str,
+    shape: tuple[int, ...],
+    is_transposed: bool,
+) -> tuple[Tensor, Tensor]:
+    """One source's factors, out of those of a target that transformers stacks, joins or splits."""
+    left, right = _recent(factors)
+    left, right = (right.mT, left.mT) if by_input else (left, right)
+    places = _recent(find)[key].view(math.prod(shape[:-2]), -1)
+    matrices, rows = places.clamp(min=0) // left.shape[1], places % left.shape[1]
+    if ((matrices != matrices.amax(1, keepdim=True)) & (places >= 0)).any():
         raise QuantkitError(
-            f"the adapter in {folder} changes {strangers[0]}, which {source.path} does not have; "
-            "name the base model that it was trained on"
+            f"{key} holds several experts in one matrix; merge the adapter with PEFT"
         )
-    return source, skeleton, places
-
-
-def _tied_to(targets: list[str], roles: Mapping[str, Role]) -> list[str]:
-    """Every member of each tie that holds one of the targets."""
-    shared = {role.tie for key, role in roles.items() if role.tie != key}
-    ties = shared & {roles[target].tie for target in targets if target in roles}
-    return [key for key, role in roles.items() if role.tie in ties]
-
-
-def _check_fit(key: str, base: tuple[int, ...], adapted: tuple[int, ...], folder: Path) -> None:
-    if base != adapted:
-        raise QuantkitError(
-            f"{key} is {list(base)}, but the adapter in {folder} is for {list(adapted)}; "
-            "name the base model that it was trained on"
-        )
-
-
-def _refuse(
-    folder: Path, why: str, remedy: str = "merge it with PEFT's merge_and_unload, and quantize that"
-) -> NoReturn:
-    raise QuantkitError(f"the adapter in {folder} cannot be merged: {why}; {remedy}")
+    left, right = left[matrices, rows] * (places >= 0)[..., None], right[matrices.amax(1)]
+    return (right.mT, left.mT) if is_transposed else (left, right)

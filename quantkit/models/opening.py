@@ -20,6 +20,7 @@ from quantkit.models.skeleton import Skeleton
 _WRAPPERS = re.compile(
     r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module|forward_module)\."
 )
+_DOUBLED = re.compile(r"(?<![^.])([a-z_]+\.)\1")
 _DEEPEST_PREFIX = 3
 
 
@@ -42,6 +43,12 @@ def as_model(
     The keys in `keep` stay as they are, since a checkpoint that is being compared has them.
     """
     skeleton = Skeleton.of(source.config, source.path if trust_remote_code else None)
+    wrapped = [key for key in source.tensors if ".base_layer." in key]
+    if skeleton and wrapped and not skeleton.relocated(wrapped):
+        raise QuantkitError(
+            f"{source.path} was saved with an adapter still in it, as {wrapped[0]} shows; "
+            "call PEFT's merge_and_unload before saving, or save the adapter alone"
+        )
     candidates = [] if skeleton or "auto_map" in source.config else _skeletons_of_type(source)
     if known := skeleton or (candidates and candidates[-1]):
         names = _unwrapped_keys(known, source.tensors)
@@ -91,15 +98,23 @@ def _unwrapped_keys(skeleton: Skeleton, keys: Collection[str]) -> dict[str, str]
         return len(skeleton.targets(names.values())) * (len({*names.values()}) == len(names))
 
     as_stored = {key: key for key in keys}
+    candidates = [{key: _WRAPPERS.sub("", key) for key in keys}]
+    # Some rules of transformers load a doubled prefix, but other runtimes do not.
+    if nested := [key for key in keys if _DOUBLED.search(key)]:
+        as_stored |= {k: n for k, n in skeleton.relocated(nested).items() if n not in as_stored}
     if (already := loaded(as_stored)) == len(keys):
         return as_stored
-    candidates = [{key: _WRAPPERS.sub("", key) for key in keys}]
     for _ in range(_DEEPEST_PREFIX):  # a trainer's own tensors may stand beside the model's
         names = candidates[-1]
         ((first, _),) = Counter(name.partition(".")[0] for name in names.values()).most_common(1)
         candidates.append({key: name.removeprefix(f"{first}.") for key, name in names.items()})
     best = max(candidates, key=lambda n: (loaded(n), len(skeleton.shapes.keys() & n.values())))
-    return best if loaded(best) > already else as_stored
+    best = best if loaded(best) > already else as_stored
+    # What still does not load may lie in the wrong container, as a tower within the text model.
+    filled = skeleton.targets(best.values())
+    moved, taken = skeleton.relocated({*best.values()} - filled.keys()), {*filled.values()}
+    free = {name for name, t in skeleton.targets(moved.values()).items() if t not in taken}
+    return {key: moved[name] if moved.get(name) in free else name for key, name in best.items()}
 
 
 def _tied_copies(skeleton: Skeleton, source: Source) -> Iterable[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,8 @@ from quantkit.models.classes import model_class
 from quantkit.models.compat import read_config
 from quantkit.models.key_mapping import Route, Shapes, find_routes, match_keys
 from quantkit.models.roles import Role, guess_role, roles_in
+
+_CONTAINERS = "model", "base_model", "language_model", "module"
 
 
 class Skeleton:
@@ -57,6 +60,28 @@ class Skeleton:
         """The first target of each key that the model loads."""
         matches = match_keys(self.model, keys).items()
         return {key: match.target for key, match in matches if match.target in self.shapes}
+
+    def relocated(self, keys: Iterable[str]) -> dict[str, str]:
+        """The model's own spelling of each key that only its containers may set apart.
+
+        Trainers nest, repeat and drop the prefixes of a base model and of a text model.
+        """
+        containers = {*_CONTAINERS, self.model.base_model_prefix}
+
+        def prefix(key: str) -> str:
+            return "".join(f"{s}." for s in takewhile(containers.__contains__, key.split(".")))
+
+        prefixes = set(map(prefix, self.shapes))
+        spellings = {key: [p + key.removeprefix(prefix(key)) for p in prefixes] for key in keys}
+        matches = match_keys(self.model, {name for each in spellings.values() for name in each})
+        found = {}
+        for key, each in spellings.items():
+            loaded = {name: matches[name].target for name in each}
+            # A rule may accept other prefixes too, but the model's own survives it.
+            own = [n for n, t in loaded.items() if t in self.shapes and prefix(n) == prefix(t)]
+            if key in own or len(own) == 1:
+                found[key] = key if key in own else own[0]
+        return found
 
     def routes(self, shapes: Shapes) -> list[Route]:
         return find_routes(self.model, self.roles, shapes)

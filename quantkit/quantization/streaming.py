@@ -68,7 +68,8 @@ class _Quantization:
 
         specs = {name: tensor.spec for name, tensor in source.tensors.items()}
         roles, notes = checkpoint_roles(source.skeleton, source.config, source.shapes)
-        self.notes = [*source.notes, *notes]
+        self.notes = self.calibration.notes
+        self.notes += [*source.notes, *notes]
         self.entries = [e for e in plan(specs, roles, options) if e.name not in source.copies]
         self.source = replace(
             source, tensors={e.name: source.tensors[e.name] for e in self.entries}
@@ -103,7 +104,9 @@ class _Quantization:
         else:
             self._follow() if self.ranks.rank else self._lead()
             self.ranks.gather(None)
-        return summarize(self.options.output, self.entries, self.notes, exports)
+        return summarize(
+            self.options.output, self.entries, list(dict.fromkeys(self.notes)), exports
+        )
 
     def _lead(self) -> None:
         source, options, device = self.source, self.options, self.device

@@ -17,6 +17,7 @@ class Output(NamedTuple):
 
     logits: Tensor | None
     states: Tensor | None
+    scores: Tensor | None = None  # of a reranker or a regressor: one number for each input
 
 
 def on_device(model: Any, inputs: Inputs) -> Inputs:
@@ -35,6 +36,12 @@ def write(model: Any, inputs: Inputs, **options: Any) -> Tensor:
     settings.max_length = None  # or each call would log that ours replaces it
     if settings.bos_token_id is None and model.config.is_encoder_decoder:
         settings.bos_token_id = settings.pad_token_id  # T5 starts its decoder so
+    # The answer is fed back, where a picture's or a sound's placeholder would call for another.
+    places = (
+        getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")
+    )
+    if placeholders := {token for token in places if isinstance(token, int)}:
+        settings.suppress_tokens = sorted({*(settings.suppress_tokens or ()), *placeholders})
     sequences: Tensor = model.generate(**inputs, **usual | options, return_dict_in_generate=True)[
         "sequences"
     ]
@@ -70,9 +77,12 @@ def run_model(model: Any, call: Inputs) -> Output:
     if states.ndim == 4:  # a feature map has its channels first
         states = states.movedim(1, -1)
     has_choices = logits is not None and logits.ndim < 4 and logits.shape[-1] > 1
-    return Output(
-        logits.flatten(0, -2).float() if has_choices else None, states.flatten(0, -2).float()
+    is_score = logits is not None and logits.shape[1:] == (1,)
+    choices, scores = (
+        logits.flatten(0, -2).float() if has_choices else None,
+        logits if is_score else None,
     )
+    return Output(choices, states.flatten(0, -2).float(), scores)
 
 
 def random_gradient(output: Output, seed: int) -> tuple[Tensor, Tensor]:

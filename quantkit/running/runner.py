@@ -97,7 +97,7 @@ class BlockRunner:
         self._compute_optional_weights()
 
     def read_generation_config(self) -> None:
-        if (path := self.weights.folder / "generation_config.json").exists():
+        if path := self.weights.side_files.get("generation_config.json"):
             self.model.generation_config = GenerationConfig(**read_json(path))  # type: ignore[no-untyped-call]
 
     def _compute_optional_weights(self) -> None:

@@ -1,18 +1,20 @@
 """A checkpoint and a source in one form: dense tensors that plain transformers can run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.sources.hub import Origin
 from quantkit.errors import QuantkitError
 from quantkit.models.opening import SourceModel
 from quantkit.models.skeleton import Skeleton
+from quantkit.models.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -24,19 +26,23 @@ class Weights:
     shapes: dict[str, tuple[int, ...]]
     read: Callable[[str], Tensor]
     purpose: str
+    side_files: Mapping[str, Path]
+    trusted: bool = False  # whether the code among them may run
 
     @classmethod
-    def of_source(cls, source: SourceModel, purpose: str) -> Self:
+    def of_source(cls, source: SourceModel, purpose: str, trusted: bool = False) -> Self:
         if source.skeleton is None:
             remedy = "pass --trust-remote-code" if "auto_map" in source.config else "leave it out"
             raise QuantkitError(
                 f"{purpose} runs the model, and this source names no class that transformers "
                 f"ships; {remedy}"
             )
-        tensors = source.tensors
-        return cls(
-            source.path, source.skeleton, source.shapes, lambda n: tensors[n].whole(), purpose
-        )
+
+        def read(name: str) -> Tensor:
+            return source.tensors[name].whole()
+
+        files = source.side_files
+        return cls(source.path, source.skeleton, source.shapes, read, purpose, files, trusted)
 
     @classmethod
     def of_checkpoint(
@@ -44,4 +50,15 @@ class Weights:
     ) -> Self:
         read = partial(checkpoint.dequantized, device=device)
         shapes = {name: entry.source.shape for name, entry in checkpoint.entries.items()}
-        return cls(checkpoint.folder, skeleton, shapes, read, purpose)
+        return cls(
+            checkpoint.folder,
+            skeleton,
+            shapes,
+            read,
+            purpose,
+            Origin(checkpoint.folder).side_files(),
+        )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.folder, self.purpose, self.trusted, self.side_files)

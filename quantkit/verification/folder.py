@@ -2,31 +2,33 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from quantkit.calibration.text import load_tokenizer
 from quantkit.checkpoint import files
 from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.manifest import file_checksum
 from quantkit.checkpoint.reader import Checkpoint
-from quantkit.checkpoint.side_files import is_document, without_local_paths
+from quantkit.checkpoint.side_files import is_document, is_of_tokenizer, without_local_paths
 from quantkit.checkpoint.sources.hub import Origin
 from quantkit.checkpoint.sources.source import plain_config
 from quantkit.checkpoint.tensor_file import read_json
 from quantkit.errors import QuantkitError
 from quantkit.models.opening import SourceModel
 from quantkit.models.skeleton import Skeleton
+from quantkit.models.tokenizer import load_tokenizer
 from quantkit.verification.sentences import SENTENCES
 
-_OF_TOKENIZER = re.compile(
-    r"(tokenizer.*|vocab.*|merges\.txt|(special_tokens_map|added_tokens)\.json|.*\.(model|spm)"
-    r"|chat_template\..*|additional_chat_templates/.*)"
-)
-_OF_PROCESSOR = re.compile(r"\w*processor_config\.json")
-_ALSO_LOADED = re.compile(r"(adapter|generation)_config\.json|modules\.json|custom_generate/.*")
+# Tokenizers, processors and sentence-transformers each save their files after the model's.
+_SAVED_APART: list[Callable[[str], object]] = [
+    is_of_tokenizer,
+    re.compile(r"\w*processor_config\.json").fullmatch,
+    re.compile(r"modules\.json").fullmatch,
+]
+_ALSO_LOADED = re.compile(r"(adapter|generation)_config\.json|custom_generate/.*")
+_GENERATION = "generation_config.json"
 _SAYS_NOTHING = {"transformers_version", "architectures", "torch_dtype"}
 
 
@@ -41,10 +43,10 @@ def side_file_faults(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
         elif file_checksum(path) != expected:
             faults.append(f"{name} has changed since the checkpoint was written")
     for name in files.names_in(checkpoint.folder) if listed else ():
-        kind = next((k for k in (_OF_TOKENIZER, _OF_PROCESSOR) if k.fullmatch(name)), None)
+        kind = next((test for test in _SAVED_APART if test(name)), None)
         if name in listed or re.search(r"\.old\d*$", name):
             continue
-        if _ALSO_LOADED.fullmatch(name) or (kind and any(map(kind.fullmatch, listed))):
+        if _ALSO_LOADED.fullmatch(name) or (kind and any(map(kind, listed))):
             faults.append(f"{name} was added since, and changes what loads; move it away")
         elif kind:
             notes.append(f"{name} was saved apart from the weights, and has no checksum.")
@@ -66,12 +68,14 @@ def source_faults(
     ]
     for name in differing:
         if name in ours and name in theirs and not is_document(name):
-            faults += [] if _OF_TOKENIZER.fullmatch(name) else _file_faults(name, ours, theirs)
-    changed = [name for name in differing if _OF_TOKENIZER.fullmatch(name)]
-    if not all(any(map(_OF_TOKENIZER.fullmatch, side)) for side in (ours, theirs)):
+            faults += [] if is_of_tokenizer(name) else _file_faults(name, ours, theirs)
+    if _GENERATION in theirs.keys() - ours.keys() and skeleton and skeleton.model.can_generate():
+        faults.append(f"{_GENERATION} of the source is not in the checkpoint")
+    changed = [name for name in differing if is_of_tokenizer(name)]
+    if not all(any(map(is_of_tokenizer, side)) for side in (ours, theirs)):
         return faults, ["the tokenizer, which only one of the two has"] if changed else []
     if changed and not all(_same_json(ours.get(name), theirs.get(name)) for name in changed):
-        faults += _tokenizer_faults(checkpoint.folder, source.path, changed[0])
+        faults += _tokenizer_faults(checkpoint.folder, source, changed[0])
     return faults, []
 
 
@@ -105,11 +109,13 @@ def _differences(
 def _file_faults(name: str, ours: Mapping[str, Path], theirs: Mapping[str, Path]) -> list[str]:
     if not name.endswith("config.json"):
         return [] if _same_json(ours[name], theirs[name]) else [f"{name} differs from the source's"]
-    # Saving adds and drops fields that hold their default, so only those in both compare.
+    # Saving adds and drops fields that hold their default, so only those in both compare. A
+    # generation config has no defaults: a field that it lost, such as an end token, is a fault.
     return [
         f"{name} has {one!r:.60} for {key}, but the source has {other!r:.60}"
         for key, one, other in _differences(read_json(ours[name]), read_json(theirs[name]))
-        if None not in (one, other) and not key.endswith(("_type", "_class"))
+        if other is not None and (one is not None or name == _GENERATION)
+        if not key.endswith(("_type", "_class"))
     ]
 
 
@@ -122,9 +128,12 @@ def _same_json(one: Path | None, other: Path | None) -> bool:
     return False
 
 
-def _tokenizer_faults(ours: Path, theirs: Path, file: str) -> list[str]:
+def _tokenizer_faults(ours: Path, theirs: SourceModel, file: str) -> list[str]:
     try:
-        both = [load_tokenizer(folder, "comparing") for folder in (ours, theirs)]
+        both = [
+            load_tokenizer(ours, "verify"),
+            load_tokenizer(theirs.path, "verify", False, theirs.side_files),
+        ]
     except QuantkitError:
         return [f"{file} of the tokenizer differs from the source's"]
     words = " ".join(sorted(both[1].get_vocab())[:: len(both[1]) // 1000 + 1])

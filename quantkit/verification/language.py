@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from quantkit.calibration.options import Calibration
 from quantkit.calibration.sampling import sample_windows
-from quantkit.calibration.text import read_windows, window_length
+from quantkit.calibration.text import corpus_of, read_windows, window_length
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.running.causal import CausalRunner
 from quantkit.running.runner import BlockRunner
@@ -42,13 +42,15 @@ class LanguageCheck:
         device: torch.device,
     ) -> None:
         self.models = [CausalRunner(each, device) for each in (ours, original) if each]
-        self._text, self._in_fp8 = text, in_fp8
+        self._text, self._in_fp8, self.notes = text, in_fp8, list[str]()
         if original and len({model.vocabulary for model in self.models}) > 1:
             raise QuantkitError(
                 f"{original.folder} has another vocabulary; name the original model"
             )
         if text:
-            self.windows = read_windows(self.models[0], text, _WINDOWS).to(device)
+            corpus = corpus_of(self.models[0], text, 2 * _WINDOWS)
+            self.windows = read_windows(self.models[0], corpus, _WINDOWS).to(device)
+            self.notes.append(corpus.describe(self.windows.numel()))
             if self.windows.numel() < window_length(self.models[0]):
                 warn_once(
                     f"{text} has only {self.windows.numel()} tokens, too few for sure figures"

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.inputs import read_inputs, read_passages, tokenize
-from quantkit.calibration.text import load_tokenizer
 from quantkit.errors import QuantkitError
 from quantkit.running.forward import SOUND, Inputs, continued, on_device, run_model, write
 from quantkit.running.runner import BlockRunner
@@ -26,6 +26,7 @@ from quantkit.verification.sentences import SENTENCES
 _MOST_INPUTS = 256
 _MOST_WRITTEN_FOR = 64  # inputs, where each takes a decode loop
 _INPUTS_FOR_SHARES = 32
+_FEWEST_FOR_SCORES = 8
 _NEIGHBOURS = 5
 _FEWEST_FOR_NEIGHBOURS = 20
 
@@ -49,24 +50,33 @@ class OutputCheck:
             runner.read_generation_config()
         self._in_fp8, self._name, model = in_fp8, ours.skeleton.name, ours.skeleton.model
         most = _MOST_WRITTEN_FOR if model.can_generate() else _MOST_INPUTS
-        self._tokenizer = None
+        self._tokenizer, self.notes = None, list[str]()
         with suppress(QuantkitError):
-            self._tokenizer = load_tokenizer(original.folder, ours.purpose)
+            self._tokenizer = original.tokenizer
         if data and data.is_dir():
-            self._inputs, self._kind = read_inputs(original.folder, data, most), "inputs"
+            self._inputs, self._kind = read_inputs(original, data, most), "inputs"
         elif model.main_input_name != "input_ids":
             raise QuantkitError(
                 f"{self._name} takes {model.main_input_name}, not text; "
                 "pass --inputs with a folder of images or recordings like those it will get"
             )
         elif data:
-            tokenizer = self._tokenizer or load_tokenizer(ours.folder, ours.purpose)
-            self._inputs, self._kind = read_passages(tokenizer, data, most), "lines of text"
+            tokenizer = self._tokenizer or ours.tokenizer
+            self._inputs = read_passages(
+                corpus := Corpus(data, tokenizer, 1 << 16), tokenizer, most
+            )
+            self._kind = "lines of text"
+            self.notes.append(corpus.describe(sum(x["input_ids"].numel() for x in self._inputs)))
         else:
             self._inputs, self._kind = self._own_inputs(model)
 
     def _own_inputs(self, skeleton: Any) -> tuple[list[Inputs], str]:
-        known = tokenize(self._tokenizer, SENTENCES) if self._tokenizer else []
+        texts: Sequence[Any] = SENTENCES
+        if (
+            getattr(skeleton.config, "num_labels", 0) == 1
+        ):  # a reranker gets pairs, half of them alike
+            texts = [[(one, SENTENCES[n - n % 2])] for n, one in enumerate(SENTENCES)]
+        known = tokenize(self._tokenizer, texts) if self._tokenizer else []
         if len({token for x in known for token in x["input_ids"][0].tolist()}) >= 20:
             return known, "built-in English sentences"
         shape, vocabulary = (len(SENTENCES), 1, 16), skeleton.config.get_text_config().vocab_size
@@ -86,7 +96,7 @@ class OutputCheck:
 
     def _compare(self, ours: Any, original: Any, progress: bool) -> Quality:
         self._calls: list[Inputs] = []
-        kls, agreements, vectors, edits, words = [], [], [], 0, 0
+        kls, agreements, vectors, scores, edits, words = [], [], [], [], 0, 0
         for inputs in tqdm(self._inputs, "Scoring", unit="input", disable=not progress):
             call = inputs = on_device(original, inputs)
             try:
@@ -104,6 +114,8 @@ class OutputCheck:
                 agreements.append(theirs.logits.argmax(-1) == found.logits.argmax(-1))
             if theirs.states is not None and found.states is not None:
                 vectors.append(torch.stack([found.states.mean(0), theirs.states.mean(0)]))
+            if theirs.scores is not None and found.scores is not None:
+                scores.append(torch.cat([found.scores, theirs.scores]))
             if SOUND & inputs.keys() and self._tokenizer and theirs.logits is not None:
                 assert found.logits is not None
                 heard = [each.argmax(-1) for each in (found.logits, theirs.logits)]
@@ -121,6 +133,8 @@ class OutputCheck:
                 figures["kl_standard_error"] = means.std().item() / math.sqrt(len(kls))
         if vectors:
             figures["cosine"], figures["neighbours"] = _agreement(torch.stack(vectors, 1))
+        if len(scores) >= _FEWEST_FOR_SCORES and (both := torch.cat(scores, 1).double())[1].std():
+            figures["correlation"] = torch.corrcoef(both)[0, 1].nan_to_num().item()
         if not all(math.isfinite(x) for x in figures.values() if x is not None):
             raise QuantkitError("a model computes NaN or Inf for these inputs; check its weights")
         on = f"{len(self._inputs)} {self._kind}"
@@ -134,7 +148,9 @@ class OutputCheck:
     def running_faults(self, load: Callable[[], Any]) -> list[str]:
         def outputs(model: Any) -> Tensor:
             runs = (run_model(model, on_device(model, call)) for call in self._calls[:4])
-            return torch.cat([next(x for x in run[::-1] if x is not None) for run in runs])
+            return torch.cat(
+                [next(x for x in (run.states, run.logits) if x is not None) for run in runs]
+            )
 
         model = load()
         found, dtype = outputs(model), model.dtype

@@ -20,7 +20,8 @@ class Quality:
     `kl` is the mean KL(original || quantized) in nats for each of `tokens` predictions, and `top1`
     the share of them for which both models rank the same choice first. `cosine` is between the two
     models' embeddings of an input, `neighbours` the share of each input's nearest others that stay
-    so, and `word_error` the edits to the original's transcripts per word.
+    so, and `word_error` the edits to the original's transcripts per word. `correlation` is between
+    the two models' scores, where each input gets one.
     """
 
     tokens: int
@@ -33,11 +34,16 @@ class Quality:
     neighbours: float | None = None
     word_error: float | None = None
     measured_on: str = ""
+    correlation: float | None = None
 
     def grade(self) -> str | None:
         """That of the worst figure."""
         losses = [(self.kl, _KL)]
-        for kept, limits in ((self.cosine, _COSINE), (self.neighbours, _NEIGHBOURS)):
+        for kept, limits in (
+            (self.cosine, _COSINE),
+            (self.correlation, _COSINE),
+            (self.neighbours, _NEIGHBOURS),
+        ):
             losses.append((None if kept is None else 1 - kept, limits))
         ranks = [bisect_left(limits, loss) for loss, limits in losses if loss is not None]
         # Where the original hesitates, the least noise changes a word and all that follow it. So
@@ -59,6 +65,7 @@ class Quality:
             (f"KL, nats per {unit}", self.kl, ".3g", spread),
             (f"same top {unit}", self.top1, ".1%", ""),
             ("cosine of embeddings", self.cosine, ".4f", ""),
+            ("correlation of scores", self.correlation, ".4f", ""),
             ("same nearest neighbours", self.neighbours, ".1%", ""),
             ("words changed", self.word_error, ".1%", ""),
         ]

@@ -71,6 +71,9 @@ def verify(options: Options) -> Report:
         run.faults.append(f"the KL divergence is {measured.kl:.4g}, above the limit of {max_kl:g}")
 
     grade, advice, opened = measured.grade() if measured else None, None, run.checkpoint
+    run.notes += scoring.notes if scoring else []
+    if grade == GRADES[-1]:
+        run.faults.append(f"the model is {grade}: little is left of the original")
     if grade in GRADES[2:] and scoring:
         given = {flag: vars(options)[flag] for flag in ("adapter", "revision", "subfolder")}
         words = [

@@ -67,6 +67,7 @@ class Origin:
             finish_publishing(self.folder)
 
     def _open_repository(self) -> Path | None:
+        unreachable: Exception | None = None
         try:
             if not self._client.get("local_files_only"):
                 token = self._client.get("token")
@@ -75,23 +76,24 @@ class Origin:
                 )
                 ours = (name for name in listed if name.startswith(self._prefix))
                 self._listed = files.visible(name.removeprefix(self._prefix) for name in ours)
+        except errors.HfHubHTTPError:
+            pass  # the first download tells why, unless only the list is not served
         except Exception as error:  # the client lets its HTTP library's own errors through
-            self._absence = None if isinstance(error, errors.HfHubHTTPError) else error
-        is_unreachable = self._absence is not None
-        self._client |= {"local_files_only": True} if is_unreachable else {}
+            self._client |= {"local_files_only": True}
+            unreachable = None if huggingface_hub.is_offline_mode() else error
         first = [files.CONFIG, files.ADAPTER_CONFIG, files.SINGLE, files.INDEX, files.PICKLE]
         if self._listed is not None:  # any file tells where the snapshot lies: take a small one
             first = sorted(self._listed, key=lambda n: (n not in first[:2], n != files.CARD))[:1]
         for name in first:
             if found := self._download(name):
-                if is_unreachable and not huggingface_hub.is_offline_mode():
+                if unreachable:
                     warn(f"{self.repo} is out of reach, so its cached files are used")
                 if self._listed is not None:
                     self._revision = found.parents[(self._prefix + name).count("/")].name
                 return found.parents[name.count("/")]
-        if self._listed is None and self._absence:
+        if cause := unreachable or self._absence:
             with self._explained():
-                raise self._absence
+                raise cause
         return None
 
     def _download(self, name: str) -> Path | None:
@@ -183,7 +185,10 @@ class Origin:
             ) from None
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
-            if isinstance(error, errors.RepositoryNotFoundError) or error is self._absence:
+            is_unknown = isinstance(
+                error, errors.RepositoryNotFoundError | errors.EntryNotFoundError
+            )
+            if is_unknown and self._listed is None:
                 at = f" at the revision {self._revision!r}" if self._revision else ""
                 raise QuantkitError(
                     f"{self.repo} is not a local path, and Hugging Face did not serve it{at} "
