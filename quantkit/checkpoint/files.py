@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -32,6 +32,12 @@ _WEIGHTS = re.compile(
     r"(model|pytorch_model|adapter_model|consolidated)([-.].*)?\.(safetensors|bin)"
 )
 _MOST_IN_SUBFOLDER = 200  # more is a data set or an environment, not a part of the model
+MOST_LAYERS = 4096  # in one list, of blocks or of experts
+_COUNT = re.compile(r"(^|_)(n|num|encoder|decoder)_(\w+_)?(layers?|blocks|experts)$|^depth$")
+_NOT_TEXT = re.compile(
+    r"\w+_token_id|temperature|top_[kp]|min_p|\w+_penalty|(max|min)_(length|new_tokens)|num_beams"
+    r"|do_sample|use_cache|tie_word_embeddings|no_repeat_ngram_size|suppress_tokens"
+)
 _FIELD_TYPES: dict[str, Any] = {  # of the fields that are read before transformers sees the config
     "architectures": list,
     "auto_map": dict,
@@ -56,7 +62,24 @@ def read_config(folder: Path) -> dict[str, Any]:
         items = value if isinstance(value, list) else []
         if not isinstance(value, kind | None) or not all(isinstance(item, str) for item in items):
             raise QuantkitError(f"{folder / CONFIG} has {value!r:.80} for {field}; repair it")
+    check_settings(config, folder / CONFIG)
     return config
+
+
+def check_settings(settings: Mapping[str, Any], path: Path) -> None:
+    """Refuse what would fail much later, be misread, or take hours to build."""
+    for field, value in settings.items():
+        if isinstance(value, dict):
+            check_settings(value, path)
+        items = value if isinstance(value, list) else [value]
+        if _NOT_TEXT.fullmatch(field) and any(isinstance(item, str) for item in items):
+            raise QuantkitError(
+                f"{path} has the text {value!r:.60} for {field}; write it without quotes"
+            )
+        if isinstance(value, int) and _COUNT.search(field) and value > MOST_LAYERS:
+            raise QuantkitError(
+                f"{path} has {value:,} for {field}, over the limit of {MOST_LAYERS:,}; repair it"
+            )
 
 
 def with_setting(config: dict[str, Any], name: str, value: object) -> dict[str, Any]:

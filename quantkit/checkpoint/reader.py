@@ -1,5 +1,6 @@
 """Read our format, trusting nothing that the index, the manifests and the headers disagree on."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from quantkit.checkpoint.files import (
     CONFIG,
     INDEX,
     Location,
+    check_settings,
     is_inside,
     read_config,
     read_weight_map,
@@ -127,6 +129,19 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
 
     def _bad_checksum(self, name: str) -> str:
         return f"{name} in {self.stored[name].path.name} does not match its checksum"
+
+    def check_whole(self) -> None:
+        """Raise unless the tensors and the config are as written, for a reader of its own."""
+        self.refuse([fault for e in self.entries.values() for fault in self.checksum_faults(e)])
+        as_written = json.dumps(self.config(), indent=2) + "\n"  # whatever its line ends are now
+        found = manifest.text_checksum(as_written), manifest.file_checksum(self.folder / CONFIG)
+        if self.file_checksums.get(CONFIG) not in found:
+            raise QuantkitError(
+                f"{self.folder / CONFIG} was edited after the weights were written; restore it, "
+                "pass the changes to quantkit.load as keywords, and save that model to keep them"
+            )
+        if (generation := self.folder / "generation_config.json").exists():
+            check_settings(read_json(generation), generation)
 
     def refuse(self, faults: Sequence[str]) -> None:
         """Raise if there are any faults."""

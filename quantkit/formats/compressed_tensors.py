@@ -238,6 +238,9 @@ def quantization_config(entries: Sequence[Entry], modules: Modules) -> dict[str,
             targets.setdefault(entry.packing.scheme, []).extend(names(module))
     others = {e.name.removesuffix(".weight") for e in entries if len(e.shape) != 2}
     ignore = [name for m in modules if m not in packed and m not in others for name in names(m)]
+    stacks = [e.name for e in entries if e.role == _EXPERTS and not e.packing and len(e.shape) == 3]
+    owners = [key.removesuffix(".weight").rpartition(".")[0] for key in stacks]
+    ignore += [name for owner in owners for name in (owner, f"re:{re.escape(owner)}\\..*")]
     return {
         "quant_method": METHOD,
         "format": FORMAT,

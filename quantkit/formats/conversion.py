@@ -11,7 +11,7 @@ from quantkit.checkpoint.summary import Summary
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed_tensors, gguf
 from quantkit.formats.exporting import export_compressed, export_dense, ties_to_undo
-from quantkit.formats.gguf_export import export_gguf, find_converter
+from quantkit.formats.gguf_export import export_gguf, find_converter, why_no_gguf
 from quantkit.formats.importing import import_checkpoint
 from quantkit.models.skeleton import Skeleton
 
@@ -55,17 +55,16 @@ def exports_possible(
 ) -> str:
     """One line on what `convert` will take a plan to, so that nobody finds out hours later."""
     possible, refused = ["dense"], []
-    if config:
-        try:
-            ties_to_undo(entries, skeleton)
-            compressed_tensors.plan_export(entries, lambda _: False)
-            possible.append(compressed_tensors.METHOD)
-        except QuantkitError as error:
-            refused.append(f" Not {compressed_tensors.METHOD}: {str(error).partition(';')[0]}.")
-        obstacles = [gguf.obstacle(entry) for entry in filter(is_packed, entries)]
-        if all(obstacles):
-            refused.append(f" Not gguf: it holds no packed tensor, as {obstacles[0]}.")
-        else:
-            count = sum(map(bool, obstacles))
-            possible.append(f"gguf (with {count} more tensors dense)" if count else "gguf")
-    return f"It converts to: {', '.join(possible)}.{''.join(refused)}"
+    try:
+        ties_to_undo(entries, skeleton)
+        compressed_tensors.plan_export(entries, lambda _: False)
+        possible += [compressed_tensors.METHOD] if config.get("architectures") else []
+    except QuantkitError as error:
+        refused.append(f" Not {compressed_tensors.METHOD}: {str(error).partition(';')[0]}.")
+    if why := why_no_gguf(entries, config, skeleton):
+        refused.append(f" Not gguf: {why}.")
+    else:
+        count = sum(bool(gguf.obstacle(entry)) for entry in filter(is_packed, entries))
+        dense = f", with {count} more tensors dense" if count else ""
+        possible.append(f"gguf (if llama.cpp knows the architecture{dense})")
+    return f"It converts to: {', '.join(possible)}.{''.join(refused if config else ())}"

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from quantkit.checkpoint.blocks import write_block
 from quantkit.checkpoint.files import CARD, INDEX, with_setting
 from quantkit.checkpoint.manifest import SCALE, Entry, PackedEntry, is_packed
@@ -22,6 +24,7 @@ from quantkit.errors import QuantkitError
 from quantkit.formats import compressed_tensors
 from quantkit.formats.foreign import Tensors, our_blocks
 from quantkit.formats.modules import modules_of
+from quantkit.models.compat import mark_initialized
 from quantkit.models.skeleton import Skeleton
 
 _HOW_TO_LOAD = re.compile(r"With quantkit installed.*?```python.*?```\n", re.DOTALL)
@@ -66,6 +69,7 @@ def export_compressed(
         config = with_setting(config, "tie_word_embeddings", False)
         notes.append("The head has its own copy of the embedding, as no reader ties packed ones.")
     modules = modules_of(skeleton, ours)
+    notes += _for_transformers(entries, config, skeleton)
     config["quantization_config"] = compressed_tensors.quantization_config(entries, modules)
     dtypes = {
         e.name: DTYPE_NAMES[e.source.dtype]
@@ -78,6 +82,24 @@ def export_compressed(
     with staged(output, checkpoint.files, overwrite, summary.stored_bytes) as folder:
         write_export(checkpoint, entries, config, sides, folder, progress, provenance)
     return summary
+
+
+def _for_transformers(
+    entries: Sequence[Entry], config: Mapping[str, Any], skeleton: Skeleton | None
+) -> list[str]:
+    """Some classes reach for a layer's `weight` as they load, and a compressed one has none."""
+    if not skeleton:
+        return []
+    model = Skeleton.of_class(type(skeleton.model), config).model
+    for target in skeleton.targets(entry.name for entry in entries if entry.packing).values():
+        if isinstance(layer := model.get_submodule(target.rpartition(".")[0]), nn.Linear):
+            mark_initialized(layer)
+            vars(layer)["_parameters"].pop("weight", None)
+    try:
+        model.initialize_weights()  # type: ignore[no-untyped-call]
+    except AttributeError:
+        return ["transformers opens this model with CompressedTensorsConfig(dequantize=True)."]
+    return []
 
 
 def ties_to_undo(entries: Sequence[Entry], skeleton: Skeleton | None) -> dict[str, str]:

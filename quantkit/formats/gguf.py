@@ -53,7 +53,17 @@ def obstacle(entry: PackedEntry) -> str:
         return f"ggml has no {scheme.format}{' with zero points' * scheme.zero_point}"
     if entry.shape[-1] % _BLOCK:
         return f"their inputs are no multiple of {_BLOCK}"
+    if entry.packing.scale_dtype == torch.float32:
+        return "ggml's scales are float16, and theirs float32 (quantize with --dtype float16)"
     return "they have an activation order" if entry.packing.ordered else ""
+
+
+def _scale_obstacle(checkpoint: Checkpoint, entry: PackedEntry) -> str:
+    reach = 15 if entry.packing.scheme.zero_point else 1  # Q4_1's offset is up to so many scales
+    for piece in checkpoint.stored[f"{entry.name}_scale"].pieces():
+        if (piece.half().float() != piece.float()).any() or (piece.half() * reach).isinf().any():
+            return "their scales do not fit float16 (quantize with --dtype float16)"
+    return ""
 
 
 def encode(weight: QuantizedWeight) -> Tensor:
@@ -83,11 +93,10 @@ class Rows:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, store: BinaryIO) -> None:
         self.store = store
         self.unplaced: dict[str, str] = {}  # our tensors that stay dense, and why
-        self.rounded: list[str] = []  # those whose scales float16 changed
         self._by_name: dict[str, Numbers] = {}
         found: dict[tuple[str, int], list[Numbers]] = {}
         for entry in filter(is_packed, checkpoint.entries.values()):
-            if why := obstacle(entry) or self._check_scales(checkpoint, entry):
+            if why := obstacle(entry) or _scale_obstacle(checkpoint, entry):
                 self.unplaced[entry.name] = why
                 continue
             scheme, k = entry.packing.scheme, entry.shape[-1]
@@ -103,17 +112,6 @@ class Rows:
         tables = {kind: np.concatenate(pieces, 1) for kind, pieces in found.items()}
         self._tables = {kind: table[:, table[0].argsort()] for kind, table in tables.items()}
         self._placed: list[Numbers] = []
-
-    def _check_scales(self, checkpoint: Checkpoint, entry: PackedEntry) -> str:
-        largest = error = 0.0
-        for piece in checkpoint.stored[f"{entry.name}_scale"].pieces():
-            largest = max(largest, float(piece.abs().max()))
-            error = max(error, float((piece.half().float() - piece.float()).abs().max()))
-        reach = largest * (15 if entry.packing.scheme.zero_point else 1)  # Q4_1's offset
-        if error > largest * 2.0**-8 or reach > torch.finfo(torch.float16).max:
-            return "their scales do not fit float16"
-        self.rounded += [entry.name] if error else []
-        return ""
 
     def _add(self, values: Tensor, blocks: Tensor) -> Numbers:
         """Each row's hash, above its place in the store."""

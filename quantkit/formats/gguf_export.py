@@ -3,10 +3,11 @@
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from quantkit.checkpoint.files import Location
 from quantkit.checkpoint.manifest import Entry, is_packed
@@ -14,9 +15,11 @@ from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.sources.source import plain_config
 from quantkit.checkpoint.staging import staged, staged_file
 from quantkit.checkpoint.summary import Summary, summarize
+from quantkit.display import some_of
 from quantkit.errors import QuantkitError
 from quantkit.formats import gguf
 from quantkit.formats.exporting import side_files_of, write_export
+from quantkit.models.skeleton import Skeleton
 
 FILE = "model.gguf"  # where the output is a folder
 
@@ -39,11 +42,8 @@ def export_gguf(
 ) -> Summary:
     entries, config = list(checkpoint.entries.values()), plain_config(checkpoint.config())
     packed = list(filter(is_packed, entries))
-    if all(map(gguf.obstacle, packed)):
-        raise QuantkitError(
-            f"GGUF can hold none of the packed tensors, such as {packed[0].name}: "
-            f"{gguf.obstacle(packed[0])}; quantize the original otherwise, or convert --to dense"
-        )
+    if why := why_no_gguf(entries, config, skeleton := Skeleton.of(config)):
+        raise QuantkitError(f"GGUF cannot hold this model: {why}; convert --to dense instead")
     # One dtype for all, so that the converter rounds none of the rows that are looked up.
     ((dtype, _),) = Counter(entry.source.dtype for entry in packed).most_common(1)
     dense = [
@@ -59,21 +59,43 @@ def export_gguf(
             rows = gguf.Rows(checkpoint, dtype, store)
             gguf.write(converted, rows, dtype, target)
         size = target.stat().st_size
-    notes = []
-    for why in dict.fromkeys(rows.unplaced.values()):
-        names = [name for name, reason in rows.unplaced.items() if reason == why]
+    towers = _towers(entries, skeleton)
+    unplaced = {name: why for name, why in rows.unplaced.items() if name not in towers}
+    notes = [f"The file holds the text model alone, without {some_of(towers, 3)}."] * bool(towers)
+    for why in dict.fromkeys(unplaced.values()):
+        names = [name for name, reason in unplaced.items() if reason == why]
         notes.append(f"These stay dense, as {why}: {', '.join(names)}.")
-    if rounded := [name for name in rows.rounded if name not in rows.unplaced]:
-        notes.append(
-            f"GGUF's scales are float16, which rounded some in {len(rounded)} tensors, such as "
-            f"{rounded[0]}; quantize with --dtype float16 to keep every value."
-        )
     written = [
-        replace(e, packing=None, why_dense=rows.unplaced[e.name]) if e.name in rows.unplaced else e
+        replace(e, packing=None, why_dense=unplaced[e.name]) if e.name in unplaced else e
         for e in entries
+        if e.name not in towers
     ]
     path = output if _is_file(output) else output / FILE
     return replace(summarize(path, written, notes), stored_bytes=size)
+
+
+def why_no_gguf(
+    entries: Sequence[Entry], config: Mapping[str, Any], skeleton: Skeleton | None
+) -> str:
+    """What is known without the converter, which may still not know the architecture."""
+    takes_text = not skeleton or skeleton.model.main_input_name == "input_ids"
+    if not config.get("architectures") or not takes_text:
+        return "llama.cpp runs only language models"
+    packed = list(filter(is_packed, entries))
+    if all(map(gguf.obstacle, packed)):
+        return f"it takes none of the packed tensors, as {gguf.obstacle(packed[0])}"
+    return ""
+
+
+def _towers(entries: Sequence[Entry], skeleton: Skeleton | None) -> list[str]:
+    """The tensors of a multimodal model's other parts, which the converter leaves out."""
+    if not skeleton or skeleton.model.config.get_text_config() is skeleton.model.config:
+        return []
+    model: Any = skeleton.model
+    parts = filter(None, (model.get_decoder(), model.get_output_embeddings()))
+    text = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
+    state, targets = model.state_dict(keep_vars=True), skeleton.targets(e.name for e in entries)
+    return [key for key, target in targets.items() if id(state[target]) not in text]
 
 
 def _is_file(output: Path) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantkit.checkpoint.tensor_file import StoredTensor
-from quantkit.errors import QuantkitError, warn_once
+from quantkit.errors import QuantkitError
 from quantkit.formats import foreign
 from quantkit.formats.foreign import (
     WORD_DTYPES,
@@ -68,7 +68,7 @@ def _read_layer(
     def read_zeros() -> Tensor:
         if layout == "gptq_v2":
             return unpack_words(zeros.whole(), bits)[:, :n].t()
-        return _add_one(zeros, bits, "gptqmodel" in str(config.get("meta")))[:, :n].t()
+        return _add_one(module, zeros, bits, config.get("meta"))[:, :n].t()
 
     return ForeignWeight(
         module,
@@ -86,19 +86,22 @@ def _read_layer(
     )
 
 
-def _add_one(zeros: StoredTensor, bits: int, borrows: bool) -> Tensor:
+def _add_one(module: str, zeros: StoredTensor, bits: int, meta: object) -> Tensor:
     """Version 1 stores zero - 1, so a field of all ones is a zero point of 0 that wrapped around.
 
-    GPTQModel subtracts from the whole word, so there such a field has borrowed from the next.
+    GPTQModel up to 7.7 subtracts from the whole word, so there such a field has borrowed from the
+    next. Other writers subtract from each field, or set every higher field to ones.
     """
-    words, all_ones = zeros.whole(), (1 << bits) - 1
-    if borrows:
+    words, version = zeros.whole(), re.search(r"gptqmodel:(\d+)\.(\d+)", str(meta))
+    if version and (int(version[1]), int(version[2])) <= (7, 7):
         ones = torch.full((words.itemsize,), 0x11 if bits == 4 else 1, dtype=torch.uint8)
         return unpack_words(words + ones.view(words.dtype), bits)
-    fields = unpack_words(words, bits)
-    if (fields == all_ones).any():
-        warn_once(
-            "some zero points of this version 1 GPTQ checkpoint are ambiguous, since its writers "
-            "store 0 in different ways; they were read as 0, so check the model's quality"
+    fields, all_ones = unpack_words(words, bits), (1 << bits) - 1
+    if (fields.view(*words.shape, -1)[..., :-1] == all_ones).any():  # the top field has no next
+        foreign.refuse(
+            module,
+            "its zero points are ambiguous, since writers of GPTQ's version 1 store a 0 in "
+            "different ways, and the config does not say which wrote it; save it as gptq_v2 with "
+            "the tool that made it, or quantize the original",
         )
     return (fields + 1) & all_ones

@@ -46,7 +46,7 @@ def import_checkpoint(
     location: Location, output: Path, overwrite: bool, progress: bool, include: Iterable[str]
 ) -> Summary:
     check_output(output, [Path(location)], overwrite)
-    source = open_stored(location, lambda _, path: _settings(path), include=include)
+    source = open_stored(location, lambda _, origin, __: _settings(origin.path), include=include)
     settings, source = _settings(source.path), replace(source, config=plain_config(source.config))
     check_output(output, source.files, overwrite)
     skeleton = Skeleton.of(source.config)

@@ -26,7 +26,7 @@ from quantkit.hf.plugin import fusing, register_with_transformers
 from quantkit.models.classes import (
     classifier_class,
 )
-from quantkit.models.loadable import check_loadable, refuse_missing
+from quantkit.models.loadable import check_loadable
 from quantkit.models.opening import as_model
 from quantkit.models.skeleton import Skeleton
 from quantkit.nn.experts import PackedExperts
@@ -78,26 +78,24 @@ def load(
             "read the tensors with quantkit.load_weights, or pass trust_remote_code for its own"
         )
     cls = type(skeleton.model)
-    if has_new_head := bool(options.keys() & {"num_labels", "id2label"}):
-        check_loadable(skeleton, opened.entries)  # so that nothing but the head is left random
+    check_loadable(skeleton, opened.entries)  # so that nothing but a new head is left random
+    if options.keys() & {"num_labels", "id2label"}:
         cls = classifier_class(cls, config)
     if compute_dtype is None and not (config.get("dtype") or config.get("torch_dtype")):
         # transformers would take the first float tensor's, which may be a scale.
         compute_dtype = max(opened.entries.values(), key=_float_elements).source.dtype
     register_with_transformers()
     model: PreTrainedModel
-    report: dict[str, set[str]]
     # Only made if the device_map sends something to disk.
     spill = Path(tempfile.gettempdir(), f"quantkit-{uuid.uuid4().hex}")
     options.setdefault("offload_folder", spill)
     with _no_progress_bars(), fusing(fuse):
         try:
-            model, report = cls.from_pretrained(  # type: ignore[misc]
+            model = cls.from_pretrained(
                 folder,
                 dtype=compute_dtype or "auto",
                 device_map=device_map or {"": place},
                 trust_remote_code=trust_remote_code,
-                output_loading_info=True,
                 **options,
             )
         except TypeError as error:
@@ -105,8 +103,6 @@ def load(
                 raise
             raise QuantkitError(f"transformers does not take this option: {error}") from None
     weakref.finalize(model, shutil.rmtree, spill, ignore_errors=True)
-    if not has_new_head:
-        refuse_missing(model, list(report["missing_keys"]))
     if compute:
         _set_compute(model, compute)
     return model
@@ -125,7 +121,7 @@ def load_dense(
 ) -> PreTrainedModel:
     """An ordinary model on the fast path, to compare a quantized one with."""
     place, compute_dtype = choose_device(device), choose_dtype(dtype)
-    source = open_stored(location, check_config)
+    source = open_stored(location, lambda config, origin, _: check_config(config, origin.path))
     if (skeleton := as_model(source).skeleton) is None:
         raise QuantkitError(f"{location} names no model class that transformers knows")
     check_loadable(skeleton, {k: Entry(k, t.spec, "") for k, t in source.tensors.items()})

@@ -58,7 +58,7 @@ class QuantkitQuantizer(HfQuantizer):
     def _open(self, model: PreTrainedModel, files: list[Path]) -> dict[str, Entry]:
         checkpoint = load_weights(files[0].parent)
         entries = checkpoint.entries
-        checkpoint.refuse([f for e in entries.values() for f in checkpoint.checksum_faults(e)])
+        checkpoint.check_whole()
         self.new_head = self.keys_of_another_head(model, {k: e.source for k, e in entries.items()})
         return {key: entry for key, entry in entries.items() if key not in self.new_head}
 

@@ -20,11 +20,7 @@ def check_loadable(skeleton: Skeleton, entries: Mapping[str, Entry]) -> None:
         filled |= route.filled(model, shapes)
     ties, optional = {roles[key].tie for key in filled & roles.keys()}, compat.may_be_missing(model)
     missing = [key for key, role in roles.items() if role.tie not in ties]
-    refuse_missing(model, [key for key in missing if not any(re.search(p, key) for p in optional)])
-
-
-def refuse_missing(model: PreTrainedModel, missing: list[str]) -> None:
-    if missing:
+    if missing := [key for key in missing if not any(re.search(p, key) for p in optional)]:
         raise QuantkitError(
             f"the checkpoint lacks {len(missing)} tensors that {type(model).__name__} needs, "
             f"such as {min(missing)}; quantize a complete source"

@@ -44,7 +44,9 @@ class QuantkitConfig(QuantizationConfig):
         from quantkit.checkpoint.reader import load_weights
         from quantkit.checkpoint.sources.hub import locate
 
-        self.entries = load_weights(locate(model_name, revision)).entries
+        checkpoint = load_weights(locate(model_name, revision))
+        checkpoint.check_whole()  # vLLM reads the shards itself
+        self.entries = checkpoint.entries
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         """A model within a model brings a mapper too, for names of its own: so keep both."""

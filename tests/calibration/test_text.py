@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from quantkit import QuantkitError
 from quantkit.calibration.options import Calibration
 from quantkit.calibration.sampling import sample_windows
-from quantkit.calibration.text import calibration_windows, read_windows
+from quantkit.calibration.text import calibration_windows, corpus_of, read_windows
 from quantkit.checkpoint.sources.source import open_source
 from quantkit.models.opening import as_model
 from quantkit.running.causal import CausalRunner
@@ -33,7 +33,7 @@ def opened(tmp_path_factory):
 
 def read(opened, path, data, count=4):
     path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_windows(opened, path, count).tolist()
+    return read_windows(opened, corpus_of(opened, path, count), count).tolist()
 
 
 @pytest.mark.parametrize(
@@ -78,10 +78,10 @@ def test_a_bad_file_is_explained(opened, tmp_path, name, data, message):
 def test_little_text_is_refused_or_remarked_on(opened, tmp_path):
     (path := tmp_path / "a.txt").write_text("w1 " * 100)
     with pytest.raises(QuantkitError, match="too few to calibrate"):
-        calibration_windows(opened, path, 32)
+        calibration_windows(opened, corpus_of(opened, path, 32), 32)
     path.write_text("w1 " * 520)
     with pytest.warns(UserWarning, match="fills 16 of 32 windows"):
-        calibration_windows(opened, path, 32)
+        calibration_windows(opened, corpus_of(opened, path, 32), 32)
 
 
 def test_a_missing_tokenizer_is_named(tmp_path):
@@ -95,14 +95,14 @@ def test_a_missing_tokenizer_is_named(tmp_path):
 
 def test_calibration_takes_windows_from_all_over_a_file(opened, tmp_path):
     (path := tmp_path / "a.txt").write_text("".join(f"w{n} " * 2000 for n in range(64)))
-    words = calibration_windows(opened, path, 16).unique()
+    words = calibration_windows(opened, corpus_of(opened, path, 16), 16).unique()
     assert len(words) > 12 and words.diff().max() < 8 and words.max() > 56
 
 
 def test_a_fault_far_into_a_file_only_ends_it(opened, tmp_path):
     (path := tmp_path / "a.jsonl").write_text(LINES * 200 + "{")
     with pytest.warns(UserWarning, match="before this fault is used: line 401"):
-        assert len(calibration_windows(opened, path, 16)) == 16
+        assert len(calibration_windows(opened, corpus_of(opened, path, 16), 16)) == 16
 
 
 def test_a_huge_record_never_reaches_the_tokenizer_whole(opened, tmp_path, monkeypatch):
@@ -114,7 +114,7 @@ def test_a_huge_record_never_reaches_the_tokenizer_whole(opened, tmp_path, monke
         return tokenize(self, words, **options)
 
     monkeypatch.setattr(PreTrainedTokenizerFast, "__call__", measured)
-    assert len(calibration_windows(opened, path, 600)) == 600
+    assert len(calibration_windows(opened, corpus_of(opened, path, 600), 600)) == 600
     assert max(lengths) < 200_000
 
 
@@ -122,6 +122,8 @@ def test_every_window_starts_as_the_tokenizer_starts_a_text(tmp_path):
     folder = language_model(tmp_path / "model", bos="user")
     model = runner_of(folder)
     (path := tmp_path / "a.txt").write_text("w1 " * 2000)
-    read = [take(model, path, 16) for take in (read_windows, calibration_windows)]
+    read = [
+        take(model, corpus_of(model, path, 16), 16) for take in (read_windows, calibration_windows)
+    ]
     for windows in (*read, sample_windows(model, 16, LENGTH, Calibration(CPU))):
         assert windows.shape == (16, LENGTH) and (windows[:, 0] == 1).all()

@@ -1,6 +1,7 @@
 """Open a model from a folder, one file or a Hugging Face id, reading only its headers."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,9 +12,14 @@ from quantkit.checkpoint.files import CONFIG, Location
 from quantkit.checkpoint.side_files import left_behind, without_local_paths
 from quantkit.checkpoint.sources import fp8, hub
 from quantkit.checkpoint.sources.pickles import read_pickle
-from quantkit.checkpoint.sources.quantized import CONFIG_KEYS
-from quantkit.checkpoint.tensor_file import StoredTensor, read_header
+from quantkit.checkpoint.sources.quantized import CONFIG_KEYS, settings_in
+from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
 from quantkit.errors import QuantkitError
+from quantkit.weight import FLOAT_DTYPES
+
+_OF_A_QUANTIZER = re.compile(
+    r"[._](qweight|W_q|packed|blocks|scales|codes|absmax|SCB|zero_point)$|weight_(\w+_)?scale"
+)
 
 
 @dataclass(frozen=True)
@@ -47,10 +53,28 @@ def open_source(
     include: Iterable[str] = (),
 ) -> Source:
     """With `headers_only`, weights are not downloaded, so the tensors may not be read."""
-    source = open_stored(location, fp8.check_config, headers_only, revision, subfolder, include)
+    source = open_stored(location, _check_dense, headers_only, revision, subfolder, include)
     tensors, notes = fp8.as_dense(source.tensors, source.config, source.path)
     config = without_local_paths(plain_config(source.config))
     return replace(source, tensors=tensors, config=config, notes=[*source.notes, *notes])
+
+
+def _check_dense(config: Mapping[str, Any], origin: hub.Origin, name: str) -> None:
+    """A trainer that merged into a quantized model may leave its config beside dense weights."""
+    try:
+        fp8.check_config(config, origin.path)
+    except QuantkitError:
+        if settings_in(config).get("transform_config") or (
+            origin.repo and ".safetensors" not in name
+        ):
+            raise
+        stored = (
+            origin.fetch_headers(name) if origin.repo else read_weights(origin.folder / name)[0]
+        )
+        for key, tensor in stored.items():
+            is_codes = tensor.spec.dtype not in FLOAT_DTYPES and key.endswith(("weight", "_proj"))
+            if is_codes or _OF_A_QUANTIZER.search(key):
+                raise
 
 
 def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,7 +88,7 @@ def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def open_stored(
     location: Location,
-    check_config: Callable[[Mapping[str, Any], Path], object],
+    check_config: Callable[[Mapping[str, Any], hub.Origin, str], object],
     headers_only: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
@@ -77,10 +101,12 @@ def open_stored(
     is_whole_model = is_folder or path.name in (files.SINGLE, files.INDEX, files.PICKLE)
     has_config = is_whole_model and os.path.lexists(folder / CONFIG)  # a dead link is reported
     config = files.read_config(folder) if has_config else {}
-    check_config(config, path)
     name = origin.weights() if is_folder else path.name
+    check_config(config, origin, name)
     is_alone = not is_folder and not config  # a bare file, whose neighbours mean nothing
     side_files = origin.side_files(include) if include or not is_alone else {}
+    if generation := side_files.get("generation_config.json"):
+        files.check_settings(read_json(generation), generation)
     adapter = [] if is_alone else origin.adapter()
     if origin.repo and headers_only and ".safetensors" in name:
         stored, notes = origin.fetch_headers(name), list[str]()
