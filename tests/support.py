@@ -47,6 +47,14 @@ def tiny_model(kind):
     return model
 
 
+def multimodal_model():
+    tower = dict(model_type="clip_vision_model", hidden_size=64, intermediate_size=64)
+    tower |= dict(num_hidden_layers=2, num_attention_heads=2, image_size=28, patch_size=14)
+    text = _DECODER | dict(model_type="llama")
+    config = transformers.LlavaConfig(vision_config=tower, text_config=text, image_token_index=99)
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
 def saved_model(folder, kind="llama", dtype=torch.float32):
     tiny_model(kind).to(dtype).save_pretrained(folder)
     return folder

@@ -23,7 +23,7 @@ from quantkit.running.weights import Weights
 
 _SOUNDS = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aiff")
 _IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-_SECONDS = 0.1, 30  # the least of a recording that a model can take, and the most that is read
+_SECONDS = 0.025, 30  # the least of a recording that a model can take, and the most that is read
 _CHARACTERS_READ = 1 << 20
 
 

@@ -90,6 +90,8 @@ def _for_transformers(
     """Some classes reach for a layer's `weight` as they load, and a compressed one has none."""
     if not skeleton:
         return []
+    if any(e.role == "experts" and not e.packing and len(e.shape) == 2 for e in entries):
+        return ["vLLM and SGLang open this export, but transformers stops at its dense experts."]
     model = Skeleton.of_class(type(skeleton.model), config).model
     for target in skeleton.targets(entry.name for entry in entries if entry.packing).values():
         if isinstance(layer := model.get_submodule(target.rpartition(".")[0]), nn.Linear):

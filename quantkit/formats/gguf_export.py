@@ -83,7 +83,7 @@ def why_no_gguf(
         return "llama.cpp runs only language models"
     packed = list(filter(is_packed, entries))
     if all(map(gguf.obstacle, packed)):
-        return f"it takes none of the packed tensors, as {gguf.obstacle(packed[0])}"
+        return f"it takes none of the packed tensors, as {gguf.obstacle(packed[-1])}"
     return ""
 
 

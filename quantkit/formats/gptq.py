@@ -68,7 +68,7 @@ def _read_layer(
     def read_zeros() -> Tensor:
         if layout == "gptq_v2":
             return unpack_words(zeros.whole(), bits)[:, :n].t()
-        return _add_one(module, zeros, bits, config.get("meta"))[:, :n].t()
+        return _add_one(module, zeros, bits, config)[:, :n].t()
 
     return ForeignWeight(
         module,
@@ -86,18 +86,19 @@ def _read_layer(
     )
 
 
-def _add_one(module: str, zeros: StoredTensor, bits: int, meta: object) -> Tensor:
+def _add_one(module: str, zeros: StoredTensor, bits: int, config: Mapping[str, Any]) -> Tensor:
     """Version 1 stores zero - 1, so a field of all ones is a zero point of 0 that wrapped around.
 
     GPTQModel up to 7.7 subtracts from the whole word, so there such a field has borrowed from the
     next. Other writers subtract from each field, or set every higher field to ones.
     """
-    words, version = zeros.whole(), re.search(r"gptqmodel:(\d+)\.(\d+)", str(meta))
+    words, version = zeros.whole(), re.search(r"gptqmodel:(\d+)\.(\d+)", str(config.get("meta")))
     if version and (int(version[1]), int(version[2])) <= (7, 7):
         ones = torch.full((words.itemsize,), 0x11 if bits == 4 else 1, dtype=torch.uint8)
         return unpack_words(words + ones.view(words.dtype), bits)
     fields, all_ones = unpack_words(words, bits), (1 << bits) - 1
-    if (fields.view(*words.shape, -1)[..., :-1] == all_ones).any():  # the top field has no next
+    has_wrapped = (fields.view(*words.shape, -1)[..., :-1] == all_ones).any()  # the top has no next
+    if has_wrapped and not config.get("sym", True):  # a symmetric one is refused for any such
         foreign.refuse(
             module,
             "its zero points are ambiguous, since writers of GPTQ's version 1 store a 0 in "

@@ -22,6 +22,7 @@ _UNDERSTOOD = {
     *("target_parameters", "trainable_token_indices", "unsloth_fixed"),
 }
 _PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
+_WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)(?=\.)")
 _TOKENS = ".token_adapter.trainable_tokens_delta"
 
 
@@ -44,8 +45,8 @@ class Adapter:
                 self.factors[match[1]][match[2]] = tensor
             elif key.endswith(_TOKENS):
                 self.tokens[key.removesuffix(_TOKENS)] = tensor
-            else:
-                self.replaced[re.sub(r"\.(token_adapter|base_layer)(?=\.)", "", key)] = tensor
+            elif ".original_module." not in key:  # which the trained copy beside it replaces
+                self.replaced[_WRAPPERS.sub("", key)] = tensor
 
     def _read_settings(self) -> dict[str, Any]:
         if not (path := self.folder / ADAPTER_CONFIG).is_file():

@@ -97,24 +97,29 @@ def _unwrapped_keys(skeleton: Skeleton, keys: Collection[str]) -> dict[str, str]
     def loaded(names: dict[str, str]) -> int:
         return len(skeleton.targets(names.values())) * (len({*names.values()}) == len(names))
 
-    as_stored = {key: key for key in keys}
-    candidates = [{key: _WRAPPERS.sub("", key) for key in keys}]
-    # Some rules of transformers load a doubled prefix, but other runtimes do not.
-    if nested := [key for key in keys if _DOUBLED.search(key)]:
-        as_stored |= {k: n for k, n in skeleton.relocated(nested).items() if n not in as_stored}
+    as_stored = _relocated(skeleton, {key: key for key in keys})
     if (already := loaded(as_stored)) == len(keys):
         return as_stored
+    candidates = [{key: _WRAPPERS.sub("", key) for key in keys}]
     for _ in range(_DEEPEST_PREFIX):  # a trainer's own tensors may stand beside the model's
         names = candidates[-1]
         ((first, _),) = Counter(name.partition(".")[0] for name in names.values()).most_common(1)
         candidates.append({key: name.removeprefix(f"{first}.") for key, name in names.items()})
     best = max(candidates, key=lambda n: (loaded(n), len(skeleton.shapes.keys() & n.values())))
-    best = best if loaded(best) > already else as_stored
-    # What still does not load may lie in the wrong container, as a tower within the text model.
-    filled = skeleton.targets(best.values())
-    moved, taken = skeleton.relocated({*best.values()} - filled.keys()), {*filled.values()}
-    free = {name for name, t in skeleton.targets(moved.values()).items() if t not in taken}
-    return {key: moved[name] if moved.get(name) in free else name for key, name in best.items()}
+    return _relocated(skeleton, best) if loaded(best) > already else as_stored
+
+
+def _relocated(skeleton: Skeleton, names: dict[str, str]) -> dict[str, str]:
+    """With the model's own prefix where theirs does not load, or is doubled.
+
+    Some rules of transformers load a doubled prefix, but other runtimes do not.
+    """
+    loaded = skeleton.targets(names.values())
+    filled = {target for name, target in loaded.items() if not _DOUBLED.search(name)}
+    moved = skeleton.relocated(n for n in names.values() if n not in loaded or _DOUBLED.search(n))
+    free = {name for name, t in skeleton.targets(moved.values()).items() if t not in filled}
+    found = {key: moved[name] if moved.get(name) in free else name for key, name in names.items()}
+    return found if len({*found.values()}) == len(found) else names
 
 
 def _tied_copies(skeleton: Skeleton, source: Source) -> Iterable[str]:

@@ -63,11 +63,13 @@ def test_windows_are_the_first_whole_ones(opened, tmp_path):
     [
         ("a.txt", "", "holds no text"),
         ("a.txt", "café w1".encode("cp1252"), "not UTF-8"),
-        ("a.txt", "w1 w2".encode("utf-16-le"), "not UTF-8"),
+        ("a.xlsx", b"PK\x03\x04\x14\0\0\0", "not UTF-8"),
         ("a.jsonl", '{"text": "w1"}\n{"text": ', "line 2 of .* is not JSON"),
-        ("a.json", '[\n{"text": "w1"}\n]', "line 1 of .* is not JSON"),
-        ("a.jsonl", '{"prompt": "w1"}', 'line 1 of .* string "text" or'),
-        ("a.jsonl", '{"messages": [{"from": "human", "value": "w1"}]}', 'needs a "role"'),
+        ("a.jsonl", '{"words": "w1"}', 'has the fields words; it needs "text"'),
+        ("a.jsonl", '{"messages": [{"who": "human", "says": "w1"}]}', 'needs a "role"'),
+        ("a.csv", "id,words\n1,w1", "no header names a column of text"),
+        ("a.csv", "id,text\n1,w1, w2", "line 2 of .* more cells than the header"),
+        ("a.parquet", "w1 w2", "is damaged"),
     ],
 )
 def test_a_bad_file_is_explained(opened, tmp_path, name, data, message):
@@ -101,7 +103,7 @@ def test_calibration_takes_windows_from_all_over_a_file(opened, tmp_path):
 
 def test_a_fault_far_into_a_file_only_ends_it(opened, tmp_path):
     (path := tmp_path / "a.jsonl").write_text(LINES * 200 + "{")
-    with pytest.warns(UserWarning, match="before this fault is used: line 401"):
+    with pytest.warns(UserWarning, match="line 401 .* enough text without it"):
         assert len(calibration_windows(opened, corpus_of(opened, path, 16), 16)) == 16
 
 

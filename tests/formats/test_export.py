@@ -149,3 +149,31 @@ def test_a_vision_model_is_described_by_both_names_and_comes_back(tmp_path):
     edit_json(tmp_path / "export" / "config.json", name_only_modules)
     quantkit.convert(tmp_path / "export", tmp_path / "back", "quantkit")
     torch.testing.assert_close(zoo.outputs(quantkit.load(tmp_path / "back", "cpu")), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dense_experts_and_a_class_that_reads_weights_as_it_loads(tmp_path):
+    sizes = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
+    mixture = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**SIZES | sizes))
+    mixture.save_pretrained(tmp_path / "stacked", save_original_format=False)
+    mixture.save_pretrained(tmp_path / "apart")
+    sizes = dict(num_heads=8, head_dim=48, n_groups=1, state_size=16, chunk_size=16)
+    mamba = transformers.Mamba2ForCausalLM(transformers.Mamba2Config(**SIZES | sizes))
+    mamba.save_pretrained(tmp_path / "mamba")
+
+    def exported(name, **options):
+        quantkit.quantize_checkpoint(tmp_path / name, ours, 8, overwrite=True, **options)
+        return " ".join(quantkit.convert(ours, export, "compressed-tensors", overwrite=True).notes)
+
+    def check(**options):
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(export, **options)
+        pair = (m(torch.arange(9)[None]).logits for m in (theirs, quantkit.load(ours, "cpu")))
+        torch.testing.assert_close(*pair, atol=1e-4, rtol=1e-4)
+
+    ours, export, dense = tmp_path / "ours", tmp_path / "export", {"*.experts.*": "dense"}
+    assert "transformers stops" in exported("apart", overrides=dense)
+    assert exported("stacked", overrides=dense) == ""
+    assert "model.layers.1.mlp.experts" in (export / "config.json").read_text()
+    check()
+    assert "dequantize=True" in exported("mamba")
+    check(quantization_config=transformers.CompressedTensorsConfig(dequantize=True))

@@ -12,6 +12,7 @@ import transformers
 
 import quantkit
 from quantkit import QuantkitError
+from tests import zoo
 from tests.support import saved_model
 
 gguf = pytest.importorskip("gguf")
@@ -90,12 +91,25 @@ def test_our_codes_arrive_unrounded_wherever_the_rows_went(options, kind, conver
 
 
 def test_what_ggml_cannot_hold_is_named(converter, tmp_path):
-    ours = quantized(tmp_path, torch.float32, overrides={"*.0.mlp.down_proj": "int8-zp"})
+    ours = quantized(tmp_path, overrides={"*.0.mlp.down_proj": "int8-zp"})
     summary = quantkit.convert(ours, tmp_path / "out", "gguf", converter=converter.parent)
     kind, weight = read(summary.path)["layers.0.mlp.down_proj.weight"]
-    assert kind == "F32" and torch.equal(weight, values(ours, "layers.0.mlp.down_proj"))
+    assert kind == "F16" and torch.equal(
+        weight, values(ours, "layers.0.mlp.down_proj").half().float()
+    )
     assert "zero points: model.layers.0.mlp.down_proj" in summary.notes[0]
-    assert "--dtype float16" in summary.notes[-1]
+
+
+def test_scales_are_never_rounded(converter, tmp_path):
+    ours = quantized(tmp_path, torch.float32)
+    with pytest.raises(quantkit.QuantkitError, match="--dtype float16"):
+        quantkit.convert(ours, tmp_path / "out", "gguf", converter=converter.parent)
+
+
+def test_gguf_is_offered_only_for_language_models(tmp_path):
+    zoo.build("WhisperForConditionalGeneration").half().save_pretrained(tmp_path / "source")
+    summary = quantkit.quantize_checkpoint(tmp_path / "source", tmp_path / "out", method="rtn")
+    assert "Not gguf: llama.cpp runs only language models" in summary.exports
 
 
 @pytest.mark.parametrize("name", ["m.gguf", "folder"])

@@ -31,7 +31,7 @@ def gptq_tensors(codes, scales, zeros, groups, bits, config):
     if config.get("checkpoint_format") != "gptq_v2":
         qzeros = words((zeros.T - 1) % 2**bits, bits)
     if "meta" in config:  # GPTQModel subtracts from whole words
-        qzeros = words(zeros.T, bits) - np.int32(0x11111111)
+        qzeros = words(zeros.T, bits) - np.int32(0x11111111 if bits == 4 else 0x01010101)
     return {"qweight": words(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": groups}
 
 
@@ -98,13 +98,23 @@ def change_config(folder, change):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+BORROWS = {"quantizer": ["gptqmodel:7.7.0"]}
 CASES = [
     ("gptq", {}),
-    ("gptq", {"bits": 8, "group": -1, "symmetric": False}),
+    ("gptq", {"bits": 8, "group": -1, "symmetric": False, "meta": BORROWS}),
     ("gptq", {"group": 64, "symmetric": False, "checkpoint_format": "gptq_v2"}),
-    ("gptq", {"symmetric": False, "meta": {"quantizer": ["gptqmodel:7.7.0"]}}),
+    ("gptq", {"symmetric": False, "meta": BORROWS}),
     ("gptq", {"group": 128, "shuffled": True}),
-    ("gptq", {"group": 256, "shuffled": True, "symmetric": False, "model": "GPT2LMHeadModel"}),
+    (
+        "gptq",
+        {
+            "group": 256,
+            "shuffled": True,
+            "symmetric": False,
+            "model": "GPT2LMHeadModel",
+            "meta": BORROWS,
+        },
+    ),
     ("awq", {"symmetric": False}),
     ("awq", {"group": 64}),
     ("compressed-tensors", {"bits": 8, "group": -1}),
@@ -222,3 +232,10 @@ def test_a_tensor_that_only_the_other_runtime_applies_is_refused(key, harmless, 
     rewrite(theirs / "model.safetensors", lambda t, _: t.update({key: torch.rand(96)}))
     with pytest.raises(QuantkitError, match=f"{key} changes what its layer computes"):
         quantkit.convert(theirs, tmp_path / "again", "quantkit")
+
+
+@pytest.mark.parametrize("meta", [{}, {"meta": {"quantizer": ["gptqmodel:8.0.0"]}}])
+def test_zero_points_that_can_be_read_in_two_ways_are_refused(tmp_path, meta):
+    write_foreign(tmp_path / "theirs", "gptq", symmetric=False, **meta)
+    with pytest.raises(quantkit.QuantkitError, match="zero points are ambiguous"):
+        quantkit.convert(tmp_path / "theirs", tmp_path / "ours", "quantkit")

@@ -47,13 +47,9 @@ def test_our_bytes_are_those_of_onnx_runtimes_packer(bits, group):
     assert (ours.dequantize() - weight).float().norm() < 0.15 * weight.float().norm()
 
 
-def test_the_onnx_node_computes_our_product_from_the_same_codes_unpacked():
+def test_the_onnx_node_computes_our_product():
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     made, half = run_recipe("ONNX Runtime"), onnx.TensorProto.FLOAT16
-    codes = made["w"].codes()
-    plain = (codes[:, ::2] | codes[:, 1::2] << 4).numpy().reshape(made["b"].shape)
-    made["initializers"][0].raw_data = plain.tobytes()  # the CPU provider reads no other order
-    next(a for a in made["node"].attribute if a.name == "weight_prepacked").i = 0
     x, y = (onnx.helper.make_tensor_value_info(name, half, None) for name in "xy")
     graph = onnx.helper.make_graph([made["node"]], "g", [x], [y], made["initializers"])
     versions = [onnx.helper.make_opsetid(*pair) for pair in [("", 21), ("com.microsoft", 1)]]

@@ -188,3 +188,14 @@ def test_gradients_pass_through_experts_that_are_partly_dense(tmp_path):
         each(ids).logits.square().sum().backward()
         gradients.append(each.get_input_embeddings().weight.grad)
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def test_an_edited_config_stops_load_but_other_line_ends_do_not(tmp_path):
+    quantkit.quantize_checkpoint(saved_model(tmp_path / "source"), output := tmp_path / "out", 8)
+    config = output / "config.json"
+    config.write_bytes(config.read_bytes().replace(b"\n", b"\r\n"))
+    quantkit.load(output, "cpu", rms_norm_eps=0.5).save_pretrained(tmp_path / "changed")
+    assert quantkit.load(tmp_path / "changed", "cpu").config.rms_norm_eps == 0.5
+    edit_json(config, lambda settings: settings.update(rms_norm_eps=0.5))
+    with pytest.raises(quantkit.QuantkitError, match=r"config\.json was edited"):
+        quantkit.load(output, "cpu")

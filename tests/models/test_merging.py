@@ -8,14 +8,17 @@ from quantkit import QuantkitError
 from quantkit.checkpoint.sources.source import open_source
 from quantkit.models.opening import as_model
 from tests.language import language_model, write_text
-from tests.support import edit_json, logits, rewrite
+from tests.support import edit_json, logits, multimodal_model, rewrite, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def tuned(source, adapter, kind=peft.LoraConfig, **settings):
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def tuned(source, adapter, kind=peft.LoraConfig, base=None, **settings):
     """PEFT's own unmerged model, with an adapter far from its start."""
-    base = transformers.AutoModelForCausalLM.from_pretrained(source)
+    base = base or transformers.AutoModelForCausalLM.from_pretrained(source)
     model = peft.get_peft_model(base, kind(**{"target_modules": "all-linear"} | settings)).eval()
     with torch.no_grad():
         for parameter in (p for p in model.parameters() if p.requires_grad):
@@ -34,6 +37,14 @@ def tuned(source, adapter, kind=peft.LoraConfig, **settings):
         ("Llama", dict(modules_to_save=["lm_head", "norm"])),
         ("GPT2", dict(use_dora=True, bias="all")),
         ("Mixtral", dict(target_modules=["q_proj"])),
+        ("Mixtral", dict(target_modules=[], target_parameters=[*STACKS, "mlp.gate.weight"])),
+        ("GraniteMoe", dict(target_modules=["q_proj"], target_parameters=["experts.down_proj"])),
+        (
+            "GptOss",
+            dict(target_modules=[], target_parameters=STACKS, alpha_pattern={"down_proj": 3}),
+        ),
+        ("Llama", dict(trainable_token_indices=[3, 42])),
+        ("GPTNeoX", dict(trainable_token_indices={"embed_in": [7]})),
     ],
 )
 def test_the_merged_weights_compute_what_peft_does(tmp_path, kind, settings):
@@ -90,3 +101,39 @@ def test_an_adapter_for_another_base(tmp_path, other):
         quantkit.quantize_checkpoint(
             language_model(tmp_path / "s"), tmp_path / "o", adapter=adapter
         )
+
+
+def merges_as(expected, tmp_path):
+    source, output, adapter = (tmp_path / name for name in ("source", "out", "adapter"))
+    quantkit.quantize_checkpoint(source, output, 8, adapter=adapter)
+    assert (logits(quantkit.load(output, "cpu")) - expected).norm() < 0.05 * expected.norm()
+    assert quantkit.verify(output, source, adapter=adapter, device="cpu").faults == []
+
+
+@pytest.mark.parametrize("whole", [["embed_tokens", "lm_head"], None])
+def test_a_grown_vocabulary_comes_with_the_adapters_tokenizer(tmp_path, whole):
+    source = language_model(tmp_path / "source", tie_word_embeddings=False)
+    base = transformers.AutoModelForCausalLM.from_pretrained(source)
+    base.resize_token_embeddings(104, mean_resizing=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer.add_tokens(["<a>", "<b>", "<c>"])
+    tokenizer.chat_template, tokenizer.eos_token = "<a>", "<c>"
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    merges_as(
+        logits(tuned(source, tmp_path / "adapter", base=base, modules_to_save=whole)), tmp_path
+    )
+    found = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert (len(found), found.chat_template, found.eos_token) == (104, "<a>", "<c>")
+
+
+def test_an_adapter_on_a_masked_models_tied_head(tmp_path):
+    (base := tiny_model("bert")).save_pretrained(source := tmp_path / "source")
+    model = tuned(source, tmp_path / "adapter", base=base, target_modules=["query", "decoder"])
+    merges_as(logits(model), tmp_path)
+
+
+def test_a_text_only_adapter_on_a_multimodal_model(tmp_path):
+    (model := multimodal_model()).save_pretrained(source := tmp_path / "source")
+    base = transformers.LlamaForCausalLM(model.config.text_config)
+    base.model, base.lm_head = model.model.language_model, model.lm_head
+    merges_as(logits(tuned(source, tmp_path / "adapter", base=base)), tmp_path)

@@ -7,7 +7,7 @@ import transformers
 import quantkit
 from quantkit.schemes.layout import LineLayout
 from tests.language import language_model
-from tests.support import edit_json, plain_source, rewrite
+from tests.support import edit_json, plain_source, rewrite, saved_model
 
 
 @pytest.fixture
@@ -90,3 +90,12 @@ def test_the_page_grows_with_the_tensors_not_their_square(tmp_path):
     quantkit.quantize_checkpoint(source := plain_source(tmp_path / "s", **extra), tmp_path / "out")
     quantkit.verify(tmp_path / "out", source, report=tmp_path / "page.html", device="cpu")
     assert 300 * 50 < (tmp_path / "page.html").stat().st_size < 300 * 400
+
+
+def test_lost_end_tokens_are_a_fault(tmp_path):
+    source = saved_model(tmp_path / "source")
+    edit_json(source / "generation_config.json", lambda c: c.update(eos_token_id=[2, 7]))
+    model = quantkit.quantize_model(transformers.AutoModelForCausalLM.from_pretrained(source))
+    model.generation_config.eos_token_id = None
+    model.save_pretrained(tmp_path / "out")
+    assert "eos_token_id" in quantkit.verify(tmp_path / "out", source, device="cpu").faults[0]

@@ -10,7 +10,7 @@ from PIL import Image
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.calibration.inputs import read_inputs
+from quantkit.calibration.inputs import _read_image, _read_sound
 from quantkit.verification.outputs import _edit_distance
 from tests import zoo
 from tests.language import WORDS, dense_copy, language_model
@@ -87,11 +87,11 @@ def test_a_vision_model_is_measured_through_its_processor(tmp_path, device):
 
 
 def test_sound_is_mixed_down_and_resampled(tmp_path):
-    transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained(tmp_path / "model")
+    extractor = transformers.Wav2Vec2FeatureExtractor(do_normalize=False)
     (inputs := tmp_path / "inputs").mkdir()
     tone = np.sin(2 * np.pi * 440 * np.arange(44100) / 44100)
     soundfile.write(inputs / "a.flac", np.stack([0.2 * tone, 0.6 * tone], 1), 44100)
-    (heard,) = read_inputs(tmp_path / "model", inputs, 9)
+    heard = _read_sound(extractor, inputs / "a.flac")
     expected = 0.4 * torch.sin(2 * torch.pi * 440 * torch.arange(16000) / 16000)
     torch.testing.assert_close(heard["input_values"][0], expected, atol=1e-3, rtol=0)
 
@@ -147,3 +147,34 @@ def test_weights_that_a_checkpoint_may_leave_out_are_computed(tmp_path):
     assert not any("positions" in key for key in quantkit.load_weights(tmp_path / "b"))
     report = quantkit.verify(tmp_path / "b", tmp_path / "a", quality=True, device="cpu")
     assert (report.faults, report.grade) == ([], "sound") and "running" in report.checks
+
+
+def test_deep_pictures_keep_their_shades_and_empty_recordings_are_named(tmp_path):
+    processor = transformers.ViTImageProcessorPil(size={"height": 8, "width": 8})
+    shades = np.arange(0, 256, 4, dtype=np.uint8).reshape(8, 8)
+    forms = {
+        "a.png": shades,
+        "b.png": shades.astype(np.uint16) * 257,
+        "c.tif": shades / np.float32(255),
+    }
+    for name, values in forms.items():
+        Image.fromarray(values).save(tmp_path / name)
+    first, *others = (_read_image(processor, tmp_path / name)["pixel_values"] for name in forms)
+    assert all(torch.equal(first, other) for other in others)
+    soundfile.write(tmp_path / "empty.wav", np.zeros(0), 16000)
+    with pytest.warns(UserWarning, match=r"empty\.wav .* left out"):
+        assert _read_sound(transformers.Wav2Vec2FeatureExtractor(), tmp_path / "empty.wav") is None
+
+
+@pytest.mark.parametrize("is_ruined", [False, True])
+def test_a_reranker_is_graded_by_its_scores_and_a_broken_model_fails(tmp_path, is_ruined):
+    sizes = dict(hidden_size=128, intermediate_size=128, num_hidden_layers=1, num_attention_heads=4)
+    config = transformers.BertConfig(**sizes, vocab_size=256, num_labels=1, initializer_range=0.1)
+    model = transformers.BertForSequenceClassification(config)
+    if is_ruined:  # a huge weight on a dead input, so that all the others round to zero
+        model.bert.pooler.dense.weight.data[:, 0] = 500
+        model.bert.encoder.layer[-1].output.LayerNorm.weight.data[0] = 0
+    model.save_pretrained(tmp_path / "a")
+    quantkit.quantize_checkpoint(tmp_path / "a", tmp_path / "b", bits=8, device="cpu")
+    report = quantkit.verify(tmp_path / "b", tmp_path / "a", quality=True, device="cpu")
+    assert (report.grade, report.ok) == (("broken", False) if is_ruined else ("sound", True))
