@@ -67,6 +67,11 @@ def raw_stream_getter() -> Callable[[int], int]:
     return torch._C._cuda_getCurrentRawStream
 
 
+def leave_out_of_fsdp1(parameter: Tensor) -> None:
+    """It can flatten only floats of one dtype. Each rank then keeps this parameter whole."""
+    vars(parameter)["_fsdp_flattened"] = True
+
+
 def is_tracer_active() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._get_tracing_state() is not None
 

@@ -5,11 +5,12 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, TextStreamer
+from transformers import GenerationConfig, PreTrainedModel, TextStreamer
 from transformers.generation.streamers import BaseStreamer
 
 from quantkit.checkpoint.files import Location
@@ -20,6 +21,7 @@ from quantkit.errors import QuantkitError
 from quantkit.fusion.tape import leaves
 from quantkit.generation.loop import run_ahead, unsound_logits
 from quantkit.hf.loading import load, load_dense
+from quantkit.models.tokenizer import load_tokenizer
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 
@@ -190,10 +192,7 @@ def find_tokenizer(model: PreTrainedModel) -> Any:
     names = "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"
     if not (folder and any(os.path.isfile(os.path.join(folder, name)) for name in names)):
         return None
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # each kind of tokenizer fails in its own way
-        raise QuantkitError(f"the tokenizer in {folder} does not load ({error})") from None
+    return load_tokenizer(Path(folder), "generating")
 
 
 def encode(

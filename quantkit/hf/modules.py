@@ -1,7 +1,6 @@
 """Take any module to a checkpoint and back."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -17,7 +16,12 @@ from quantkit.display import some_of
 from quantkit.errors import QuantkitError, warn
 from quantkit.hf.assembly import assemble
 from quantkit.hf.packing import adapt_to_packed_layers, pack_parameter
-from quantkit.hf.saving import dense_entry, dense_state, save_pretrained, write_into
+from quantkit.hf.saving import (
+    ALIASES,
+    BUFFER,
+    save_module,
+    save_pretrained,
+)
 from quantkit.hf.unmapping import Value
 from quantkit.models import compat
 from quantkit.models.key_mapping import find_routes
@@ -26,9 +30,6 @@ from quantkit.models.roles import Role, roles_in
 from quantkit.nn.layers import PackedLayer, as_parameters
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_BUFFER = "buffer"  # the role of one that state dicts leave out, but a meta skeleton needs
-_ALIASES = "aliases"  # in config.json: each further name of a tied tensor, and the stored one
 
 
 def save(module: nn.Module, folder: Location) -> None:
@@ -39,18 +40,7 @@ def save(module: nn.Module, folder: Location) -> None:
     if isinstance(module, PreTrainedModel) and not compat.has_adapter(module):
         save_pretrained(module, target)
         return
-    entries, values, first, aliases = [], {}, dict[int, str](), {}
-    for entry, value, identity in dense_state(module):
-        if first.setdefault(identity, entry.name) == entry.name:
-            entries.append(entry)
-            values[entry.name] = value
-        else:
-            aliases[entry.name] = first[identity]
-    for key, buffer in module.named_buffers(remove_duplicate=False):
-        if key not in values and key not in aliases:
-            entries.append(replace(dense_entry(key, buffer), role=_BUFFER))
-            values[key] = buffer.detach()
-    write_into(target, entries, values.__getitem__, {_ALIASES: aliases} if aliases else {}, {})
+    save_module(module, target)
 
 
 def load_into(module: Model, folder: Location, device: torch.device | str | None = None) -> Model:
@@ -112,7 +102,7 @@ def _read(
     slots: Mapping[str, Tensor],
 ) -> Iterator[tuple[str, tuple[Entry, Value]]]:
     """The module's keys, each with its value and the entry that it came from."""
-    entries, aliases = checkpoint.entries, checkpoint.config().get(_ALIASES, {})
+    entries, aliases = checkpoint.entries, checkpoint.config().get(ALIASES, {})
     names = {key: key for key in entries} | {a: b for a, b in aliases.items() if b in entries}
     if isinstance(module, PreTrainedModel):
         shapes, names = {key: entry.source.shape for key, entry in entries.items()}, {}
@@ -136,7 +126,7 @@ def _read(
             else:
                 yield route.targets[0], (first, _dense(checkpoint, first.name).mT.contiguous())
     if strays := [
-        k for k, name in names.items() if k not in slots and entries[name].role != _BUFFER
+        k for k, name in names.items() if k not in slots and entries[name].role != BUFFER
     ]:
         raise _mismatch(checkpoint, f"the module has no {some_of(strays, 3)}")
     names = {key: name for key, name in names.items() if key in slots}
@@ -147,7 +137,7 @@ def _read(
         )  # a tie holds, dense if any copy is
     for key, name in names.items():
         entry = entries[name]
-        if entry.source.shape != slots[key].shape and entry.role != _BUFFER:
+        if entry.source.shape != slots[key].shape and entry.role != BUFFER:
             saved, wanted = list(entry.source.shape), list(slots[key].shape)
             raise _mismatch(checkpoint, f"{key} is {saved} there, but {wanted} in the module")
         role = roles.get(key)

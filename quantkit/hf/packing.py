@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from quantkit.checkpoint.manifest import SCALE, ZERO, PackedEntry
 from quantkit.hf.adapters import guard_adapters
 from quantkit.hf.experts import pack_experts
-from quantkit.hf.saving import save_pretrained
+from quantkit.hf.saving import has_own_config, save_module, save_pretrained
 from quantkit.models import compat
 from quantkit.models.roles import Role
 from quantkit.nn.experts import PackedExperts
@@ -43,6 +43,9 @@ def pack_parameter(
 def adapt_to_packed_layers(model: nn.Module) -> None:
     guard_adapters(model)
     for owner in model.modules():
+        if has_own_config(owner) and any(isinstance(m, PackedLayer) for m in owner.modules()):
+            # Its own save would write codes that nothing can read.
+            vars(owner)["save_pretrained"] = WeakMethod(save_module, owner)
         if not isinstance(owner, PreTrainedModel):
             continue
         vars(owner)["save_pretrained"] = WeakMethod(save_pretrained, owner)

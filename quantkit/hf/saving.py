@@ -37,6 +37,9 @@ from quantkit.models.skeleton import Skeleton
 from quantkit.nn.experts import PackedExperts
 from quantkit.nn.layers import PackedEmbedding, PackedLayer
 
+BUFFER = "buffer"  # the role of one that state dicts leave out, but a meta skeleton needs
+ALIASES = "aliases"  # in config.json: each further name of a tied tensor, and the stored one
+
 
 def save_pretrained(model: PreTrainedModel, save_directory: Location, **options: Any) -> None:
     """As in transformers, the folder may hold other files, and the tokenizer is saved apart."""
@@ -76,6 +79,29 @@ def save_pretrained(model: PreTrainedModel, save_directory: Location, **options:
             config,
             needed | {name: scratch / name for name in names_in(scratch)},
         )
+
+
+def has_own_config(module: nn.Module) -> bool:
+    """Whether it saves itself with a config, but not through transformers, as diffusers' do."""
+    return hasattr(module, "save_config") and hasattr(module, "save_pretrained")
+
+
+def save_module(module: nn.Module, save_directory: Location, **_: Any) -> None:
+    """Any module, under its own keys. A pipeline passes options that only choose file names."""
+    entries, values, first, aliases = [], {}, dict[int, str](), {}
+    for entry, value, identity in dense_state(module):
+        if first.setdefault(identity, entry.name) == entry.name:
+            entries.append(entry)
+            values[entry.name] = value
+        else:
+            aliases[entry.name] = first[identity]
+    for key, buffer in module.named_buffers(remove_duplicate=False):
+        if key not in values and key not in aliases:
+            entries.append(replace(dense_entry(key, buffer), role=BUFFER))
+            values[key] = buffer.detach()
+    config = json.loads(module.to_json_string()) if has_own_config(module) else {}  # type: ignore[operator]
+    config |= {ALIASES: aliases} if aliases else {}
+    write_into(as_path(save_directory), entries, values.__getitem__, config, {})
 
 
 def write_into(

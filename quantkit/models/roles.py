@@ -52,6 +52,13 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
         for name in getattr(module, "adapter_layer_names", ())  # PEFT's wrappers list them
     )
     uses = _uses_of_weights(modules)
+    saved_apart = tuple(  # as sentence-transformers' projections are, in files of plain tensors
+        f"{path}."
+        for path, module in modules.items()
+        if path and hasattr(model, "save") and hasattr(module, "save") and hasattr(module, "load")
+        if not any(isinstance(inner, PreTrainedModel) for inner in module.modules())
+    )
+
     first_key: dict[int, str] = {}
     ties: dict[str, dict[str, Role]] = {}
     for key, tensor in state.items():
@@ -68,6 +75,8 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
             role = _role_of_layer(key, module, is_head, set().union(*around))
         if key.startswith(adapters):
             role = Role("adapter", "it belongs to an adapter, which stays trainable")
+        if not role.obstacle and key.startswith(saved_apart):
+            role = replace(role, obstacle="its module saves itself, and only dense weights")
         if not role.obstacle and any(re.search(name, key) for name in keep_in_fp32):
             role = replace(role, obstacle="the model keeps it in float32")
         # On the meta device nothing is shared yet. Elsewhere, what is shared is what counts.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from quantkit import ops
+from quantkit.compat import leave_out_of_fsdp1
 from quantkit.errors import QuantkitError
 from quantkit.nn.views import DenseView
 from quantkit.schemes import Scheme
@@ -133,6 +134,7 @@ class _Parameters(dict[str, Any]):
             value = value.layer.codes_on(value.device) if has_moved else value.codes
         if name in _PARTS and type(value) is nn.Parameter:
             vars(value)["requires_grad_"] = _stay_frozen
+            leave_out_of_fsdp1(value)
         super().__setitem__(name, value)
 
 

@@ -3,8 +3,6 @@
 import gzip
 import json
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 import transformers
 from PIL import Image
@@ -87,7 +85,8 @@ def test_containers(tmp_path, tokenizer, name, data):
 )
 def test_records_in_json_and_in_parquet(tmp_path, tokenizer, record, text):
     (tmp_path / "a.jsonl").write_text(json.dumps(record))
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / "a.parquet")
+    pyarrow, parquet = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
+    parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / "a.parquet")
     assert read(tmp_path / "a.jsonl", tokenizer) == read(tmp_path / "a.parquet", tokenizer) == text
 
 

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import quantkit
 from quantkit.cli.commands import app
 from tests.causal import own_code, packed_and_dense
+from tests.language import language_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
 SIZES = dict(vocab_size=64, hidden_size=64, intermediate_size=96, num_hidden_layers=2)
@@ -163,3 +164,11 @@ def test_the_command_prints_text_as_text(checkpoint):
     assert "\x1b" in text
     assert shown.stdout == text.replace("\x1b", "\\x1b") + "\n"
     assert "tokens/s" in shown.stderr
+
+
+def test_a_template_in_the_processors_own_file(tmp_path):
+    folder = language_model(tmp_path / "model")
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert quantkit.generate(folder, "w1 w2", 1, device="cpu").prompt_tokens == 3

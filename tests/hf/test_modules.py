@@ -21,7 +21,7 @@ class Net(nn.Module):
         self.attention, self.norm = nn.MultiheadAttention(64, 2), nn.BatchNorm1d(3)
         self.lm_head = nn.Linear(64, 50, bias=False)
         self.lm_head.weight = self.embed.weight
-        self.register_buffer("shift", torch.linspace(0, 1, 64), persistent=False)
+        self.register_buffer("shift", torch.arange(64.0) / 64, persistent=False)
         self.eval()
 
     def forward(self, ids):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 import transformers
 from PIL import Image
@@ -40,7 +39,7 @@ def sounds(folder, source):
     (folder / "sounds").mkdir()
     tones = np.sin(np.arange(1000) * np.random.default_rng(0).random((12, 1)))
     for number, tone in enumerate(tones[4:]):
-        soundfile.write(folder / "sounds" / f"{number}.wav", tone, 16000)
+        pytest.importorskip("soundfile").write(folder / "sounds" / f"{number}.wav", tone, 16000)
     return folder / "sounds", dict(
         extractor(list(tones[:4]), sampling_rate=16000, return_tensors="pt")
     )

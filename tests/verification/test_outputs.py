@@ -2,7 +2,6 @@ import json
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 import torch.nn.functional as F
 import transformers
@@ -90,7 +89,9 @@ def test_sound_is_mixed_down_and_resampled(tmp_path):
     extractor = transformers.Wav2Vec2FeatureExtractor(do_normalize=False)
     (inputs := tmp_path / "inputs").mkdir()
     tone = np.sin(2 * np.pi * 440 * np.arange(44100) / 44100)
-    soundfile.write(inputs / "a.flac", np.stack([0.2 * tone, 0.6 * tone], 1), 44100)
+    pytest.importorskip("soundfile").write(
+        inputs / "a.flac", np.stack([0.2 * tone, 0.6 * tone], 1), 44100
+    )
     heard = _read_sound(extractor, inputs / "a.flac")
     expected = 0.4 * torch.sin(2 * torch.pi * 440 * torch.arange(16000) / 16000)
     torch.testing.assert_close(heard["input_values"][0], expected, atol=1e-3, rtol=0)
@@ -129,7 +130,7 @@ def test_a_speech_model_is_measured_on_its_transcripts(tmp_path):
     config = transformers.WavLMConfig(**zoo.ARCHITECTURES["WavLMModel"] | dict(vocab_size=8))
     transformers.WavLMForCTC(config).save_pretrained(source)
     (inputs := tmp_path / "inputs").mkdir()
-    soundfile.write(inputs / "a.wav", 0.1 * torch.randn(4000).numpy(), 16000)
+    pytest.importorskip("soundfile").write(inputs / "a.wav", 0.1 * torch.randn(4000).numpy(), 16000)
     errors = []
     for bits in (4, 8):
         quantkit.quantize_checkpoint(source, tmp_path / "out", bits, overwrite=True)
@@ -161,7 +162,7 @@ def test_deep_pictures_keep_their_shades_and_empty_recordings_are_named(tmp_path
         Image.fromarray(values).save(tmp_path / name)
     first, *others = (_read_image(processor, tmp_path / name)["pixel_values"] for name in forms)
     assert all(torch.equal(first, other) for other in others)
-    soundfile.write(tmp_path / "empty.wav", np.zeros(0), 16000)
+    pytest.importorskip("soundfile").write(tmp_path / "empty.wav", np.zeros(0), 16000)
     with pytest.warns(UserWarning, match=r"empty\.wav .* left out"):
         assert _read_sound(transformers.Wav2Vec2FeatureExtractor(), tmp_path / "empty.wav") is None
 
