@@ -96,7 +96,7 @@ def _without_nulls(value: Any) -> Any:
 
 def _message(turn: Message) -> Message:
     message = _without_nulls(turn)
-    role = str(message.pop("role", None) or message.pop("from", "")).lower()
+    role = str(message.pop("role", None) or message.pop("from", "")).strip().lower()
     content = message.pop("content", None) or message.pop("value", "")
     if isinstance(content, list):  # of parts, whose pictures and sound are not here to be read
         parts = (part.get("text", "") if isinstance(part, dict) else part for part in content)

@@ -127,7 +127,7 @@ def _unnested(value: Any) -> Iterator[Any]:
 def _rows(file: IO[str], path: Path) -> Iterator[Record]:
     """The header is the first line that, split at some delimiter, names a known field."""
     splits = (
-        (number, next(csv.reader([line], delimiter=mark), []), mark)
+        (number, next(csv.reader([line], delimiter=mark, skipinitialspace=True), []), mark)
         for number, line in enumerate(iter(partial(file.readline, 1 << 16), ""), 1)
         for mark in ",;\t|"
     )
@@ -140,7 +140,7 @@ def _rows(file: IO[str], path: Path) -> Iterator[Record]:
         )
     skipped, names, delimiter = header
     limit = csv.field_size_limit(_LONGEST_LINE)
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True)
     try:
         for cells in reader:
             where = f"line {skipped + reader.line_num} of {path}"

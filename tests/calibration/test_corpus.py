@@ -50,6 +50,7 @@ def read(path, tokenizer):
             "a.CSV",
             'sep=;\r\nMy data;\r\n Text ;id\r\n"a, ""b""";1\r\n;\r\n"é\r\nd"'.encode("utf-8-sig"),
         ),
+        ("a.csv", 'id, text\n1, "a, ""b"""\n2, "é\nd"\n'.encode()),
         ("a.tsv", 'text\tid\n"a, ""b"""\t1\n"é\nd"\t2\t\n'.encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,11 +1,14 @@
 """The CPU's kernels, against float64 and against the plain dequantization."""
 
+import platform
+
+import llvmlite.binding as llvm
 import pytest
 import torch
 
 import quantkit
 from quantkit import ops
-from quantkit.ops.linear import cpu
+from quantkit.ops.linear import cpu, cpu_kernels
 from quantkit.schemes import Scheme
 from tests.causal import distance, packed_and_dense
 
@@ -72,3 +75,17 @@ def test_a_float32_models_decode_steps_stay_in_float32():
     cache = model(ids[:, :2]).past_key_values
     steps = [model(ids[:, n, None], past_key_values=cache).logits for n in (2, 3)]
     assert distance(torch.cat(steps, 1), dense(ids).logits[:, 2:]) < 1e-5
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs code for older x86 CPUs")
+@pytest.mark.parametrize("name", ["x86-64", "haswell"])
+def test_older_cpus_get_the_same_kernels(name, monkeypatch):
+    if name == "haswell" and not llvm.get_host_cpu_features()["avx2"]:
+        pytest.skip("needs AVX2")
+    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: name)
+    monkeypatch.setattr(llvm, "get_host_cpu_features", llvm.FeatureMap)
+    for kernel in ("matmul", "dequantize"):
+        monkeypatch.setattr(cpu_kernels, kernel, getattr(cpu_kernels, kernel).__wrapped__)
+    w, x = weight("int4-g32-zp", 37, 290), torch.randn(40, 290)
+    exact = x.double() @ w.dequantize(torch.float32).double().t()
+    assert distance(ops.linear(x, w), exact) < 2e-6 > distance(ops.linear(x[:3], w), exact[:3])
