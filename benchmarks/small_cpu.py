@@ -1,4 +1,4 @@
-"""Small real models on the CPU, packed beside dense. Their inputs are too short to hide any work."""
+"""Small real models on the CPU, packed beside dense, on inputs too short to hide any work."""
 
 import statistics
 import tempfile
