@@ -1,94 +1,89 @@
-"""Time and peak memory of `--method gptq` on Llama-3-8B-shaped blocks with random weights.
+"""Time and peak memory of calibration on blocks of a large model's shape, with random weights.
 
-    python -m benchmarks.gptq                 # 4 blocks, on a GPU; 10 GB of disk
-    python -m benchmarks.gptq --blocks 32     # the whole model
-    python -m benchmarks.gptq --tiny          # the same steps on a CPU, to try the script
+    python -m benchmarks.gptq llama-3-8b        # on a GPU; 10 GB of disk
+    python -m benchmarks.gptq qwen3-30b-a3b --method gptq
+    python -m benchmarks.gptq tiny              # the same steps on a CPU, to try the script
 
-It quantizes from disk to disk, with the real vocabulary and the default amount of calibration text.
-`rtn` runs beside it, and the result is verified. Nothing is downloaded.
+It quantizes from disk to disk, with the real vocabulary and the default amount of text. A run of
+one block and one of several tell the time for each block from the time that is spent once. `rtn`
+runs beside them, and the result is verified. Nothing is downloaded.
 """
 
 import argparse
-import resource
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+    Qwen3MoeConfig,
+)
 
 import quantkit
-from quantkit.calibration.driver import window_count
 
-BLOCKS = 32
-LLAMA_3_8B = dict(
-    vocab_size=128256,
-    hidden_size=4096,
-    intermediate_size=14336,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-)
-TINY = dict(vocab_size=512, hidden_size=64, intermediate_size=128, num_attention_heads=2)
+MODELS = {
+    "llama-3-8b": LlamaConfig(
+        vocab_size=128256, intermediate_size=14336, num_hidden_layers=32, num_key_value_heads=8
+    ),
+    "qwen3-30b-a3b": Qwen3MoeConfig(num_hidden_layers=48, head_dim=128),
+    "tiny": LlamaConfig(
+        vocab_size=512, hidden_size=64, intermediate_size=128, num_attention_heads=2
+    ),
+}
 
 
-def write_model(folder: Path, shape: dict[str, int], blocks: int, device: str) -> Path:
-    """The model, its tokenizer of numbers, and random text."""
+def write_model(folder: Path, name: str, blocks: int, device: str) -> Path:
+    """With a tokenizer of bytes, which reads the built-in text."""
+    config = type(MODELS[name])(**MODELS[name].to_dict() | {"num_hidden_layers": blocks})
     with torch.device(device):
-        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=blocks, **shape))
-    model.bfloat16().save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({str(n): n for n in range(shape["vocab_size"])}, "0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    numbers = torch.randint(shape["vocab_size"], (128 * 512,)).tolist()
-    (text := folder / "text").write_text(" ".join(map(str, numbers)))
-    return text
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    letters = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    letters.pre_tokenizer = pre_tokenizers.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
+    return folder
 
 
-def warm_up(folder: Path, device: str) -> None:
-    """So that loading libraries is not scaled up with the blocks."""
-    text = write_model(folder / "tiny", TINY, 1, device)
-    quantkit.quantize_checkpoint(
-        folder / "tiny", folder / "warm", method="gptq", calibration=text, device=device
-    )
-
-
-def run(folder: Path, shape: dict[str, int], blocks: int, device: str) -> None:
-    source, output = folder / "source", folder / "output"
-    text = write_model(source, shape, blocks, device)
+def timed(source: Path, method: str, device: str) -> tuple[float, quantkit.Summary]:
     if device == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
-    quantkit.quantize_checkpoint(source, output, method="gptq", calibration=text, device=device)
-    seconds = time.perf_counter() - start
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    # Work that is done once, on the embeddings and the head, is scaled up with the blocks.
-    print(
-        f"{blocks} blocks in {seconds:.1f} s, so at most {seconds * BLOCKS / blocks / 60:.1f} "
-        f"minutes for {BLOCKS}; {torch.cuda.max_memory_reserved() / 2**30:.1f} GiB reserved on the "
-        f"GPU, {host:.1f} GiB on the host",
-        flush=True,
-    )
-    start = time.perf_counter()
-    quantkit.quantize_checkpoint(source, folder / "rtn", device=device)
-    rounding = time.perf_counter() - start
-    report = quantkit.verify(output, source, device=device)
-    print(f"that is {seconds / rounding:.0f} times rtn's time; faults: {report.faults}")
+    output = source.with_name(f"{source.name}-{method}")
+    summary = quantkit.quantize_checkpoint(source, output, 4, 64, method, device=device)
+    return time.perf_counter() - start, summary
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--blocks", type=int, default=4)
-    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--method", default="auto")
+    parser.add_argument("--blocks", type=int, default=3)
     args = parser.parse_args()
-    shape, device = (TINY, "cpu") if args.tiny else (LLAMA_3_8B, "cuda")
-    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(f"{name}, {window_count(shape['intermediate_size'])} windows of 512 tokens", flush=True)
+    device = "cpu" if args.model == "tiny" else "cuda"
+    print(torch.cuda.get_device_name() if device == "cuda" else "CPU", flush=True)
     torch.manual_seed(0)
-    with TemporaryDirectory() as folder:
-        warm_up(Path(folder), device)
-        run(Path(folder), shape, args.blocks, device)
+    with TemporaryDirectory() as name:
+        folder, seconds = Path(name), []
+        timed(write_model(folder / "warm", "tiny", 1, device), args.method, device)
+        for blocks in (1, args.blocks):
+            source = write_model(folder / str(blocks), args.model, blocks, device)
+            took, summary = timed(source, args.method, device)
+            seconds.append(took)
+            print(f"{blocks} blocks in {took:.1f} s", *summary.notes, flush=True)
+        each, count = (seconds[1] - seconds[0]) / (blocks - 1), MODELS[args.model].num_hidden_layers
+        print(
+            f"{each:.1f} s for each block, so {(seconds[0] + each * (count - 1)) / 60:.1f} minutes "
+            f"for {count}; {torch.cuda.max_memory_reserved() / 2**30:.1f} GiB reserved on the GPU",
+            flush=True,
+        )
+        ratio = seconds[1] / timed(source, "rtn", device)[0]
+        faults = quantkit.verify(summary.path, source, device=device).faults
+        print(f"that is {ratio:.0f} times rtn's time; faults: {faults}")
 
 
 if __name__ == "__main__":

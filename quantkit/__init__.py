@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from quantkit.hf.plugin import QuantkitConfig as QuantkitConfig
     from quantkit.hf.plugin import register_with_transformers as register_with_transformers
     from quantkit.methods.quantize import quantize as quantize
+    from quantkit.quality import Quality as Quality
     from quantkit.quantization.streaming import quantize_checkpoint as quantize_checkpoint
     from quantkit.verification.comparison import TensorError as TensorError
-    from quantkit.verification.quality import Quality as Quality
     from quantkit.verification.report import Report as Report
     from quantkit.verification.verify import verify as verify
     from quantkit.weight import QuantizedWeight as QuantizedWeight
@@ -45,7 +45,7 @@ _NAMES = {
     "hf.plugin": ["QuantkitConfig", "register_with_transformers"],
     "quantization.streaming": ["quantize_checkpoint"],
     "verification.comparison": ["TensorError"],
-    "verification.quality": ["Quality"],
+    "quality": ["Quality"],
     "verification.report": ["Report"],
     "verification.verify": ["verify"],
     "weight": ["QuantizedWeight"],

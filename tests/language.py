@@ -81,3 +81,17 @@ def kl(source, checkpoint):
     windows = write_text(source.with_name("held-out.txt"), 16 * LENGTH, seed=1).view(-1, LENGTH)
     p, q = log_probs(source, windows), log_probs(dense_copy(checkpoint), windows)
     return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
+def reading_model(folder, kind="Llama", **settings):
+    """A model whose tokenizer takes any text, a byte at a time."""
+    return add_byte_tokenizer(language_model(folder, kind, **dict(vocab_size=256) | settings))
+
+
+def add_byte_tokenizer(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    letters = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    letters.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
+    return folder

@@ -30,7 +30,8 @@ SIGNATURES = {
     "register_with_transformers": "",
     "quantize": f"tensor, {SCHEME}, *, dtype=None",
     "quantize_model": f"module, {SCHEME}, *, embeddings=None, overrides=None, dtype=None",
-    "quantize_checkpoint": f"source, output, {SCHEME}, *, embeddings=None, overrides=None,"
+    "quantize_checkpoint": f"source, output, {SCHEME.replace('rtn', 'auto')}, *,"
+    " embeddings=None, overrides=None,"
     " dtype=None, calibration=None, calibration_tokens=None, target_size=None, device=None,"
     " dry_run=False,"
     " overwrite=False, trust_remote_code=False, progress=False, adapter=None, revision=None,"
@@ -83,7 +84,7 @@ RESULTS = {
     " grade advice unchecked notes",
     "verification.comparison:TensorError": "name scheme max_error relative_error sqnr_db"
     " within_bound loss_share",
-    "verification.quality:Quality": "tokens perplexity original_perplexity kl kl_standard_error"
+    "quality:Quality": "tokens perplexity original_perplexity kl kl_standard_error"
     " top1 cosine neighbours word_error measured_on",
     "generation.generate:Generation": "text token_ids prompt_tokens stopped_by tokens_per_second"
     " seconds cuda_graph",

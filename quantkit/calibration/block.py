@@ -14,18 +14,28 @@ import torch
 from torch import Tensor, nn
 
 from quantkit.calibration.dataflow import Dataflow, ExpertInputs, matrix_of, owner_of
-from quantkit.calibration.gradients import FIRST_POSITIONS, Sensitivity, cross_gram, gram
+from quantkit.calibration.gradients import (
+    FIRST_POSITIONS,
+    Sensitivity,
+    add_gram,
+    add_product,
+    gram,
+    mirrored,
+)
+from quantkit.calibration.options import Calibration
 from quantkit.checkpoint.manifest import Packing
 from quantkit.errors import QuantkitError
 from quantkit.methods import gptq
 from quantkit.methods.gptq import FactoredHessian, Rounded, round_calibrated
 from quantkit.running import patching
 from quantkit.running.patching import Form, StopForward, entered, first_tensor, replaced
-from quantkit.running.ranks import Ranks
 from quantkit.running.runner import Batch, BlockRunner, autocast, fast_dtype, reaching
 
 _MAX_TOKEN_NORM = 3.0  # times the median. Attention sinks are hundreds of times larger.
 _EMPHASIS = 4.0, 100.0  # the least and the most that a position counts for, if more than once
+_POOL_STRIDE = 4  # each token reaches several experts, so a part of their inputs holds most tokens
+_BORROWED_PER_INPUT = 1.0  # tokens' weight that an expert's Hessian takes from the pool of all
+_BORROWED_WORTH = 3  # those are a mean of many, so they call for less damping than its own do
 _LIKENESS_WEIGHT = 0.25  # the dampings were tuned on text, whose tokens are not independent either
 
 
@@ -40,10 +50,11 @@ class BlockCalibration:
         batches: Sequence[Batch],
         original: list[Tensor],
         quantized: list[Tensor],
-        ranks: Ranks,
+        options: Calibration,
     ) -> None:
         self.model, self.index, self.dataflow, self.batches = model, index, dataflow, batches
-        self.original, self.quantized, self.ranks = original, quantized, ranks
+        self.original, self.quantized = original, quantized
+        self.ranks, self.search = options.ranks, options.effort.search
         self.numbers = reaching(batches, index)
         for number, batch in enumerate(batches):
             if index in batch.restarts:
@@ -53,6 +64,7 @@ class BlockCalibration:
         self.inputs: dict[str, dict[int, Tensor]] = defaultdict(dict)
         self.streams: dict[str, dict[int, Tensor]] = defaultdict(dict)
         self.outputs: dict[nn.Module, Tensor] = {}  # each branch's, in the current forward pass
+        self.routed: dict[str, list[list[Tensor]]] = {}  # the inputs of each expert of a stack
         self.forms: dict[nn.Module, tuple[bool, Form]] = {}
 
     def quantize(
@@ -104,16 +116,22 @@ class BlockCalibration:
 
     def _run_original(self) -> None:
         def keep(key: str, module: nn.Module, args: Any) -> None:
-            x = args[0].flatten(0, -2).to(self.dtype, copy=True)
-            self.inputs[key][self.number] = x
+            self.inputs[key][self.number] = args[0].flatten(0, -2).to(self.dtype, copy=True)
             if key in self.dataflow.writers:
                 self.streams[key][self.number] = self._stream()
 
-        with entered(
-            owner_of(self.model, stage[0]).register_forward_pre_hook(partial(keep, stage[0]))
-            for stage in self.dataflow.stages
-            if matrix_of(self.model, stage[0]).ndim == 2
-        ):
+        def keep_routed(key: str, expert: int, x: Tensor) -> None:
+            self.routed[key][expert].append(x.flatten(0, -2).to(self.dtype, copy=True))
+
+        def watch(key: str) -> AbstractContextManager[Any]:
+            if (stack := matrix_of(self.model, key)).ndim == 2:
+                return owner_of(self.model, key).register_forward_pre_hook(partial(keep, key))
+            self.routed[key] = [
+                [stack.new_zeros(0, stack.shape[-1], dtype=self.dtype)] for _ in stack
+            ]
+            return ExpertInputs(stack, partial(keep_routed, key))
+
+        with entered(watch(stage[0]) for stage in self.dataflow.stages):
             self._advance(self.original)
 
     def _settled(self, key: str) -> AbstractContextManager[None]:
@@ -143,7 +161,7 @@ class BlockCalibration:
         inputs, streams = self.inputs[key], self.streams.pop(key, {})
         is_writer = key in self.dataflow.writers
         n, k = weights[key].shape
-        hessian = weights[key].new_zeros(k, k)
+        hessian, fast_weight = weights[key].new_zeros(k, k), weights[key].to(self.dtype).mT
         cross = weights[key].new_zeros(n if is_writer else k, k)
 
         def add(module: nn.Module, args: Any) -> None:
@@ -155,30 +173,30 @@ class BlockCalibration:
             factors = factors.view(-1, 1)
             if is_writer:
                 factor = self.dataflow.branches[self.dataflow.writers[key]]
-                lag = (streams[self.number] - self._stream()) / factor
-                missing = lag + missing @ weights[key].mT
+                lag = (streams[self.number] - self._stream()).div_(factor)
+                missing = lag.add_(missing @ fast_weight)
                 # The next norm divides each token by its size, and its error with it.
                 sizes = torch.linalg.vector_norm(self.original[self.number], dim=-1).view(-1, 1)
                 factors *= (_MAX_TOKEN_NORM * sizes.median() / sizes).nan_to_num_(1).clamp_(max=1)
             x, missing = x * factors, missing.mul_(factors)
-            hessian.add_(gram(x))
-            cross.add_(cross_gram(missing, x))
+            add_gram(hessian, x)
+            add_product(cross, missing, x)
             raise StopForward
 
         with owner_of(self.model, key).register_forward_pre_hook(add):
             for number in self.numbers:
                 with suppress(StopForward):
                     self._run(self.quantized, number)
-        self.model.check_finite(self.model.keys(self.index), self.ranks.add_up(hessian))
+        self.ranks.add_up(mirrored(hessian))
+        self.model.check_finite(self.model.keys(self.index), hessian.diagonal())
         tokens = self._samples(inputs)
-        refit, cross = (
-            FactoredHessian(hessian, tokens, gptq.REFIT_DAMPING),
-            self.ranks.add_up(cross),
-        )
-        targets = {
-            key: weight + refit.solve(cross if is_writer else weight @ cross)
-            for key, weight in weights.items()
-        }
+        refit = FactoredHessian(hessian, tokens, gptq.REFIT_DAMPING)
+        self.ranks.add_up(cross)
+        if is_writer:
+            targets = {key: weights[key] + refit.solve(cross)}
+        else:  # the inputs' correction serves every layer that reads them
+            cross = refit.solve(cross)
+            targets = {key: add_product(w.clone(), w.mT, cross) for key, w in weights.items()}
         del refit
         return FactoredHessian(hessian, tokens, gptq.INPUT_DAMPING), targets
 
@@ -207,17 +225,17 @@ class BlockCalibration:
         emphasis = _emphasis([outputs[key].energy for key in stage if key in outputs])
         hessian, targets = self._measure(stage, emphasis.to(device))
         # Layers that are rounded alike go together: the loop over inputs is the slow part.
+        bands_of = {key: outputs[key].bands if key in outputs else [] for key in stage}
         kinds: dict[tuple[Any, ...], list[str]] = {}
         for key in stage:
-            kind = packings[key].scheme, packings[key].scale_dtype, key in outputs
+            kind = packings[key].scheme, packings[key].scale_dtype, bool(bands_of[key])
             kinds.setdefault(kind, []).append(key)
         for keys in kinds.values():
             weights, packing = [matrix_of(self.model, key) for key in keys], packings[keys[0]]
             bands = [
                 FactoredHessian(band.to(device), outputs[key].tokens, gptq.OUTPUT_DAMPING)
                 for key in keys
-                if key in outputs
-                for band in outputs[key].bands
+                for band in bands_of[key]
             ]
             target = torch.cat([targets.pop(key) for key in keys])
             rounded = self._round(keys[0], packing, torch.cat(weights), target, hessian, bands)
@@ -228,21 +246,24 @@ class BlockCalibration:
                 yield key, part
 
     def _round_experts(self, key: str, packing: Packing) -> Rounded:
-        """The two streams may choose different experts, so there is nothing to refit to."""
-        stack = matrix_of(self.model, key)
-        seen = [[stack.new_zeros(0, stack.shape[-1], dtype=self.dtype)] for _ in stack]
+        """The two streams may choose different experts, so there is nothing to refit to.
 
-        def keep(expert: int, x: Tensor) -> None:
-            seen[expert].append(x.flatten(0, -2).to(self.dtype, copy=True))
-
-        with ExpertInputs(stack, keep):
-            for number in self.numbers:
-                self._run(self.quantized, number)
+        Each expert sees few tokens. So where all read the same hidden states, the tokens of all
+        fill in for those that one lacks.
+        """
+        stack, seen = matrix_of(self.model, key), [torch.cat(x) for x in self.routed.pop(key)]
+        width, pooled, borrowed = stack.shape[-1], stack.new_zeros(()), 0
+        if key in self.dataflow.dispatched:
+            sample = torch.cat([x[::_POOL_STRIDE] for x in seen])
+            count = sum(self.ranks.gather(len(sample)))
+            borrowed = min(round(_BORROWED_PER_INPUT * width), count)
+            pooled = self.ranks.add_up(gram(sample)) * (borrowed / max(count, 1))
         parts = []
-        for weight, pieces in zip(stack, seen, strict=True):
-            x = torch.cat(pieces)
-            self.model.check_finite([key], hessian := self.ranks.add_up(gram(x)))
-            factored = FactoredHessian(hessian, sum(self.ranks.gather(len(x))), gptq.INPUT_DAMPING)
+        for weight, x in zip(stack, seen, strict=True):
+            hessian = self.ranks.add_up(gram(x)).add_(pooled)
+            self.model.check_finite([key], hessian.diagonal())
+            tokens = sum(self.ranks.gather(len(x))) + _BORROWED_WORTH * borrowed
+            factored = FactoredHessian(hessian, tokens, gptq.INPUT_DAMPING)
             parts.append(self._round(key, packing, weight, weight, factored, []))
             weight.copy_(parts[-1].values(packing.scheme))
         return Rounded.cat(parts)
@@ -258,7 +279,9 @@ class BlockCalibration:
     ) -> Rounded:
         scheme, dtype = packing.scheme, packing.scale_dtype
         try:
-            return round_calibrated(weight, target, hessian, bands, scheme, dtype, self._share)
+            return round_calibrated(
+                weight, target, hessian, bands, scheme, dtype, self.search, self._share
+            )
         except QuantkitError as error:
             name = next(iter(self.model.routes[key].sources))
             raise QuantkitError(f"cannot quantize {name}: {error}") from None

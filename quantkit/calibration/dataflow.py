@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,12 +22,27 @@ class Dataflow:
     """`stages` lists weights in running order. Those of one stage read the same input.
 
     The block's output is its input plus each child of `branches` times its factor, if it has
-    that form. `writers` maps a weight to the branch whose output it makes.
+    that form. `writers` maps a weight to the branch whose output it makes. The experts of a
+    `dispatched` stack read copies of the same hidden states, and not each its own activations.
     """
 
     stages: list[list[str]] = field(default_factory=list)
     branches: dict[nn.Module, float] = field(default_factory=dict)
     writers: dict[str, nn.Module] = field(default_factory=dict)
+    dispatched: set[str] = field(default_factory=set)
+
+    def widening(self, model: BlockRunner) -> set[str]:
+        """The first half of each MLP: one or two layers that make the next one's wider input."""
+        found: set[str] = set()
+        for stage, following in pairwise(self.stages):
+            shapes, width = (
+                [matrix_of(model, k).shape for k in stage],
+                matrix_of(model, following[0]).shape[-1],
+            )
+            outputs = sum(shape[-2] for shape in shapes)
+            if len(stage) <= 2 and width > shapes[0][-1] and outputs in (width, 2 * width):
+                found.update(stage)
+        return found
 
 
 class ExpertInputs(TorchFunctionMode):
@@ -61,12 +77,16 @@ def matrix_of(model: BlockRunner, key: str) -> Tensor:
 
 
 def trace_blocks(model: BlockRunner, wanted: Collection[str]) -> list[Dataflow]:
-    """Probe the model. A weight that is tied, or not run once on every token, is in no stage."""
+    """Probe the model for the `wanted` tensors of its checkpoint.
+
+    A weight that is tied, or not run once on every token, is in no stage.
+    """
     found: list[Dataflow] = []
+    filled = {k for k, route in model.routes.items() if all(n in wanted for n in route.sources)}
     ties = Counter(role.tie for role in model.roles.values())
 
     def visit(index: int, hidden: Tensor, batch: Batch) -> Tensor:
-        keys = [k for k in model.keys(index) if k in wanted and ties[model.roles[k].tie] == 1]
+        keys = [k for k in model.keys(index) if k in filled and ties[model.roles[k].tie] == 1]
         dataflow, output = _trace_block(model, index, keys, hidden, batch)
         found.append(dataflow)
         return output
@@ -103,6 +123,8 @@ def _trace_block(
     dataflow, shared = Dataflow(branches=_branches(children, hidden, output)), None
     for key, seen in calls.items():
         if not seen:
+            if not dataflow.dispatched:  # the block's first stack
+                dataflow.dispatched.add(key)
             dataflow.stages.append([key])
             shared = None
         elif len(seen) == 1 and _takes_every_token(seen[0][0], hidden):

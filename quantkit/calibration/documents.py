@@ -1,7 +1,9 @@
 """Turn one record of a data set into the text that the model would be given."""
 
 import json
+import re
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from quantkit.errors import QuantkitError
@@ -15,6 +17,7 @@ _QUESTION = "instruction", "prompt", "question", "query", "problem"
 _CONTEXT = "input", "context"
 _ANSWER = "output", "response", "completion", "answer", "chosen", "solution"
 FIELDS = frozenset((*_CHAT, *_TEXT, *_QUESTION, *_CONTEXT, *_ANSWER))
+_TODAY, _DAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)"""), datetime(2025, 1, 15)
 _ROLES = {
     **dict.fromkeys(["human", "prompter"], "user"),
     **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
@@ -119,7 +122,12 @@ def _in_template(messages: list[Message], tools: Any, tokenizer: Any, where: str
     texts, causes = [], []
     for form in (messages, in_parts):
         try:
-            texts.append(str(tokenizer.apply_chat_template(form, tools=tools, tokenize=False)))
+            # Today's date in a template would change the weights from day to day.
+            template = _TODAY.sub(
+                lambda m: repr(_DAY.strftime(m[2])), tokenizer.get_chat_template(None, tools)
+            )
+            options = {"tools": tools, "chat_template": template, "tokenize": False}
+            texts.append(str(tokenizer.apply_chat_template(form, **options)))
         except Exception as error:  # a template may raise anything
             causes.append(error)
         if texts and all(word in texts[-1] for word in words[:8] if word.isalnum()):

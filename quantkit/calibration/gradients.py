@@ -4,8 +4,8 @@ The labels are drawn from the model itself. Squared gradients then estimate the 
 which is the curvature of the KL divergence from this model.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,11 +20,12 @@ from quantkit.calibration.dataflow import owner_of
 from quantkit.calibration.options import Calibration
 from quantkit.running.forward import Inputs
 from quantkit.running.patching import entered
-from quantkit.running.runner import BlockRunner, autocast, fast_dtype
+from quantkit.running.runner import BlockRunner, Watch, autocast, fast_dtype
 from quantkit.sizes import ceil_div
 
 FIRST_POSITIONS = 8  # where attention sinks and class tokens lie
 _BAND = 1024  # channels whose gradients are correlated with each other; memory grows with it
+_GRAM_STRIPS = 4
 _CLIP = 0.5  # times the mean norm. With nearly all tokens at one norm, none can decide everything.
 _MAX_NORM = 1000.0  # times the median norm of a token's gradient
 
@@ -32,7 +33,7 @@ _MAX_NORM = 1000.0  # times the median norm of a token's gradient
 class Sensitivity(NamedTuple):
     """Sums over the gradients at one layer's output."""
 
-    bands: list[Tensor]  # the diagonal blocks of their Gram matrix
+    bands: list[Tensor]  # the diagonal blocks of their Gram matrix, if they were wanted
     tokens: int
     energy: Tensor  # the squared norm at each of the first positions, and then at an average one
 
@@ -47,8 +48,12 @@ def backpropagate(
     watch: Callable[[int], AbstractContextManager[object]],
     folder: Path,
     options: Calibration,
+    watch_tables: Watch | None = None,
 ) -> None:
-    """From the last block to the first, inside `watch(block)`. Their inputs wait in `folder`."""
+    """From the last block to the first, inside `watch(block)`. Their inputs wait in `folder`.
+
+    With `watch_tables`, gradients also reach the weights outside the blocks, inside it.
+    """
     count = len(model.blocks)
     batches, states = model.embed(options.ranks.mine(inputs))
     files = [folder / f"inputs-{index}.pt" for index in range(count)]
@@ -60,7 +65,8 @@ def backpropagate(
                 states = model.advance(index, states, batches)
             bar.update()
         with _repeatable_attention(model.device):
-            known = model.output_gradients(batches, states, options.ranks.mine(range(len(inputs))))
+            seeds = options.ranks.mine(range(len(inputs)))
+            known = model.output_gradients(batches, states, seeds, watch_tables or nullcontext)
         for index, file in reversed(list(enumerate(files))):
             states = scratch.load(file)
             file.unlink()
@@ -74,6 +80,23 @@ def backpropagate(
                     if index not in batch.restarts:
                         gradients.setdefault(index - 1, _tamed(hidden.grad))
             bar.update()
+    if watch_tables:
+        model.backpropagate_to_inputs(batches, [each.get(-1) for each in known], watch_tables)
+
+
+def rehearse(model: BlockRunner, inputs: Inputs) -> None:
+    """Run one block of each make forward and back on a real batch, as the long work will."""
+    (batch,), (embedded,) = model.embed([inputs])
+    makes = {}
+    for index in batch.calls:
+        if (hidden := batch.restarts.get(index, embedded)).numel():
+            make = tuple(key.removeprefix(model.prefixes[index]) for key in model.keys(index))
+            makes[make] = index, hidden
+    for index, hidden in makes.values():
+        with model.holding(model.keys(index)), torch.enable_grad(), model.running_on("this data"):
+            with autocast(model.device), _repeatable_attention(model.device):
+                output = model.run(index, hidden.detach().requires_grad_(), batch)
+            output.sum().backward()  # type: ignore[no-untyped-call]
 
 
 def _tamed(gradient: Tensor) -> Tensor:
@@ -89,7 +112,9 @@ def _repeatable_attention(device: torch.device) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def sensitivities(model: BlockRunner, keys: Sequence[str]) -> Iterator[dict[str, Sensitivity]]:
+def sensitivities(
+    model: BlockRunner, keys: Sequence[str], unbanded: Container[str]
+) -> Iterator[dict[str, Sensitivity]]:
     found: dict[str, Sensitivity] = {}
 
     def add(key: str, gradient: Tensor) -> None:
@@ -101,10 +126,12 @@ def sensitivities(model: BlockRunner, keys: Sequence[str]) -> Iterator[dict[str,
                 by_position[:FIRST_POSITIONS],
                 by_position[FIRST_POSITIONS:].mean(),
             )
-        shrink = (_CLIP * norms.mean() / norms).nan_to_num_(1).clamp_(max=1)
-        rows = (gradient * shrink.to(gradient.dtype)).flatten(0, -2)
-        bands = [gram(band) for band in rows.tensor_split(ceil_div(rows.shape[1], _BAND), 1)]
-        new = Sensitivity(bands, len(rows), energy)
+        bands = []
+        if key not in unbanded:
+            shrink = (_CLIP * norms.mean() / norms).nan_to_num_(1).clamp_(max=1)
+            rows = (gradient * shrink.to(gradient.dtype)).flatten(0, -2)
+            bands = [gram(band) for band in rows.tensor_split(ceil_div(rows.shape[1], _BAND), 1)]
+        new = Sensitivity(bands, norms.numel(), energy)
         found[key] = found[key].plus(new) if key in found else new
 
     def attach(key: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -129,18 +156,31 @@ def squared_gradients(model: BlockRunner, keys: Sequence[str]) -> Iterator[dict[
         yield sums
 
 
-def cross_gram(left: Tensor, right: Tensor) -> Tensor:
-    """left' right in float32, for [tokens, .] inputs. A GPU can afford to compute it so too."""
-    dtype = fast_dtype(left.device) if left.is_cpu else torch.float32
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Add left' right to the float32 `total`, for [tokens, .] inputs."""
+    dtype = fast_dtype(left.device)
+    left, right = left.to(dtype).mT, right.to(dtype)
     with torch.autocast(left.device.type, enabled=False):
-        return (left.to(dtype).mT @ right.to(dtype)).float()
+        if left.is_cuda and dtype != total.dtype:
+            return total.add_(torch.mm(left, right, out_dtype=total.dtype))
+        return total.add_(left @ right)
+
+
+def add_gram(total: Tensor, rows: Tensor) -> Tensor:
+    """Add rows' rows, but only for sure to the lower triangle, which saves up to half the work."""
+    width = rows.shape[1]
+    step = 64 * ceil_div(max(width // _GRAM_STRIPS, 256), 64)
+    for start in range(0, width, step):
+        strip = slice(start, start + step)
+        add_product(total[strip, : strip.stop], rows[:, strip], rows[:, : strip.stop])
+    return total
+
+
+def mirrored(lower: Tensor) -> Tensor:
+    """The symmetric matrix with this lower triangle, in its place."""
+    return lower.tril_().add_(lower.tril(-1).mT)
 
 
 def gram(rows: Tensor) -> Tensor:
-    """`cross_gram(rows, rows)`, which is symmetric, so a wide one takes about half the products."""
-    if (half := rows.shape[1] // 2) < 256:
-        return cross_gram(rows, rows)
-    left, right = rows[:, :half], rows[:, half:]
-    corner = cross_gram(left, right)
-    top, bottom = [gram(left), corner], [corner.mT, gram(right)]
-    return torch.cat([torch.cat(top, 1), torch.cat(bottom, 1)])
+    width = rows.shape[1]
+    return mirrored(add_gram(rows.new_zeros(width, width, dtype=torch.float32), rows))

@@ -1,4 +1,4 @@
-"""Text that a language model writes itself."""
+"""Text that a language model writes itself, where its tokenizer cannot read the built-in text."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,13 +15,6 @@ from quantkit.running.runner import BlockRunner, fast_dtype
 
 _SAMPLED_AT_ONCE = 64
 _PLAIN = dict(temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0)
-
-
-def own_text(model: BlockRunner, count: int, options: Calibration) -> Tensor:
-    """Two samples to a window: short ones are cheaper to write, and more varied."""
-    half = text.window_length(model) // 2
-    samples = sample_windows(model, 2 * count, half, options)
-    return samples.view(count, -1)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.reader import load_weights
 from quantkit.devices import dtype_name
 from quantkit.display import size
+from quantkit.quality import Quality
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Summary:
     """Sizes count tensor data. `bits_per_weight` is over packed tensors, scales included.
 
     `exports` is a sentence on the formats that `convert` can write, in a summary of `quantize`.
+    `quality` and `grade` are what calibration measured on data that it held back.
     """
 
     path: str
@@ -39,6 +41,8 @@ class Summary:
     notes: list[str]
     tensors: list[TensorSummary]
     exports: str | None = None
+    quality: Quality | None = None
+    grade: str | None = None
 
     def table(self) -> list[list[str]]:
         """A header, and a row for each kind of tensor: packed ones first, and then by size."""

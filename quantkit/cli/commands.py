@@ -59,8 +59,12 @@ def quantize(
         Option(help="32, 64, 128, or -1 for per channel. [default: 128 for int4, -1 for int8]"),
     ] = None,
     method: Annotated[
-        str, Option(help="rtn; gptq, slower and far more accurate; or absmax, Paddle's rule.")
-    ] = "rtn",
+        str,
+        Option(
+            help="auto calibrates where that helps; gptq takes longer and loses less; rtn is quick "
+            "and loses far more; absmax is Paddle's rule."
+        ),
+    ] = "auto",
     zero_point: Annotated[bool, Option("--zero-point", help="Add a zero point per group.")] = False,
     embeddings: Annotated[
         int | None, Option(help="Pack token embeddings and the head too, in 4 or 8 bits.")
@@ -81,17 +85,23 @@ def quantize(
         str | None,
         Option(
             metavar="PATH",
-            help="For gptq and --target-size: text, JSON Lines, or a folder of images or sound. "
-            "[default: a language model writes its own]",
+            help="Text, JSON Lines, or a folder of images or sound. [default: built-in text]",
         ),
     ] = None,
     calibration_tokens: Annotated[
         int | None,
-        Option(metavar="N", help="More lose less, and take longer. [default: 24576 to 65536]"),
+        Option(
+            metavar="N",
+            help="More lose less, and take longer. [default: 6144 to 32768, and more for gptq]",
+        ),
     ] = None,
     target_size: Annotated[
         str | None,
         Option(metavar="SIZE", help="Choose each tensor's scheme to fit a size, such as 4.5GB."),
+    ] = None,
+    target_bits: Annotated[
+        float | None,
+        Option(metavar="X", help="The same, for a mean number of bits per packed weight."),
     ] = None,
     adapter: Adapter = None,
     revision: Revision = None,
@@ -113,7 +123,8 @@ def quantize(
         flags = {"--adapter": adapter, "--revision": revision, "--subfolder": subfolder}
         given = [word for flag, value in flags.items() if value for word in (flag, value)]
         command = shlex.join(["quantkit", "verify", output, "--against", source, *given])
-        lines.append(f"To measure the loss: {command} --quality (images or sound: --inputs FOLDER)")
+        measuring = f"To measure the loss: {command} --quality (images or sound: --inputs FOLDER)"
+        lines.append(f"To check every weight: {command}" if summary.quality else measuring)
     show.emit(summary, lines, as_json)
 
 

@@ -12,12 +12,6 @@ if TYPE_CHECKING:
 
 _WORST_SHOWN = 10
 _FAULTS_SHOWN = 50
-_MEANINGS = {
-    "sound": "hard to tell from the original",
-    "fair": "a small loss that benchmarks can show",
-    "degraded": "a loss that users will notice",
-    "broken": "little is left of the original",
-}
 
 
 def emit(result: "Summary | Report", lines: Iterable[str], as_json: bool) -> None:
@@ -52,8 +46,10 @@ def report_lines(report: "Report") -> Iterator[str]:
         yield f"... and {len(report.faults) - _FAULTS_SHOWN} more, which --json lists"
     yield from report.notes
     yield from (f"not checked: {item}" for item in report.unchecked)
+    from quantkit.quality import MEANINGS  # it needs torch, which `--help` must not wait for
+
     verdict = f"{'OK' if report.ok else 'FAILED'} (checked {', '.join(report.checks)})"
-    grade = f"; quality: {report.grade}, {_MEANINGS[report.grade]}" if report.grade else ""
+    grade = f"; quality: {report.grade}, {MEANINGS[report.grade]}" if report.grade else ""
     yield f"{report.path}: {verdict}{grade}"
     if report.advice:
         yield f"To lose less, try: {report.advice}"

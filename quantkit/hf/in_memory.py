@@ -1,21 +1,27 @@
 """Quantize a model that is already in memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from quantkit.checkpoint.manifest import PackedEntry, is_packed
+from quantkit.checkpoint.sources.hub import Origin, is_local
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.decoding import fast_path
 from quantkit.errors import QuantkitError
 from quantkit.hf.packing import adapt_to_packed_layers, pack_parameter
 from quantkit.models.roles import roles_in
+from quantkit.models.skeleton import Skeleton
 from quantkit.nn.layers import PackedLayer, as_parameters
+from quantkit.quantization.calibrating import calibrate_in_memory
 from quantkit.quantization.options import Recipe
-from quantkit.quantization.plan import plan
+from quantkit.quantization.plan import Specs, plan
 from quantkit.quantization.writing import check_scales, round_weight
+from quantkit.running.weights import Weights
 from quantkit.weight import QuantizedWeight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -45,7 +51,6 @@ def quantize_model(
         overrides=overrides,
         dtype=dtype,
     )
-    recipe.require_plain_rounding()
     if any(isinstance(layer, PackedLayer) for layer in module.modules()):
         raise QuantkitError("the model is already quantized; start from the dense one")
     state = {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}
@@ -53,12 +58,18 @@ def quantize_model(
     roles = roles_in(module)
     by_tie: dict[str, QuantizedWeight] = {}
     packed: list[tuple[PackedEntry, QuantizedWeight]] = []
-    for entry in filter(is_packed, plan(specs, roles, recipe)):
-        dense, tie = state[entry.name], roles[entry.name].tie
-        if dense.is_meta:
+    entries = plan(specs, roles, recipe)
+    for entry in filter(is_packed, entries):
+        if (dense := state[entry.name]).is_meta:
             raise QuantkitError(f"{entry.name} is on the meta device; load its weights first")
-        if tie not in by_tie:
-            check_scales(entry, [dense])
+        check_scales(entry, [dense])
+    opened = partial(weights_of, module, lambda key: state[key].clone(), specs)
+    entries, calibrated = calibrate_in_memory(entries, recipe, opened, dense.device)
+    for entry in filter(is_packed, entries):
+        dense, tie = state[entry.name], roles[entry.name].tie
+        if entry.name in calibrated:
+            by_tie[tie] = as_parameters(calibrated.pop(entry.name).to(dense.device))
+        elif tie not in by_tie:
             weight = round_weight(entry, dense.mT if entry.packing.transposed else dense)
             by_tie[tie] = as_parameters(weight)
         packed.append((entry, by_tie[tie]))
@@ -67,3 +78,14 @@ def quantize_model(
     adapt_to_packed_layers(module)
     fast_path.install(module)
     return module
+
+
+def weights_of(
+    model: nn.Module, read: Callable[[str], Tensor], specs: Specs, purpose: str
+) -> Weights:
+    """For calibration, with the tokenizer of the place that the model was loaded from."""
+    if not isinstance(model, PreTrainedModel) or not (name := model.name_or_path):
+        raise QuantkitError(f"{purpose} needs a transformers model that from_pretrained loaded")
+    origin = Origin(name, None if is_local(name) else getattr(model.config, "_commit_hash", None))
+    shapes = {key: spec.shape for key, spec in specs.items()}
+    return Weights(origin.folder, Skeleton(model), shapes, read, purpose, origin.side_files())

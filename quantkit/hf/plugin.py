@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,10 @@ from quantkit.checkpoint.sources.source import read_weights
 from quantkit.decoding import fast_path
 from quantkit.devices import dtype_name
 from quantkit.errors import QuantkitError
+from quantkit.hf.in_memory import weights_of
 from quantkit.hf.quantizer import QuantkitQuantizer
 from quantkit.models.skeleton import Skeleton
+from quantkit.quantization.calibrating import calibrate_in_memory
 from quantkit.quantization.options import Recipe
 from quantkit.quantization.plan import plan
 from quantkit.quantization.writing import packed_pieces
@@ -47,7 +49,7 @@ class QuantkitConfig(QuantizationConfigMixin):
         self.method, self.zero_point = method, zero_point
         self.embeddings, self.overrides = embeddings, overrides and dict(overrides)
         self.dtype = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
-        self.recipe().require_plain_rounding()
+        self.recipe()  # it checks them
         register_with_transformers()
 
     def recipe(self) -> Recipe:
@@ -76,9 +78,17 @@ class _Quantizer(QuantkitQuantizer):
         roles, _ = Skeleton(model).roles_by_key({key: spec.shape for key, spec in specs.items()})
         options = self.quantization_config
         assert isinstance(options, QuantkitConfig)
-        return {entry.name: entry for entry in plan(specs, roles, options.recipe())}
+        opened = partial(weights_of, model, lambda key: self._tensors[key].whole(), specs)
+        with _outside_of_loading():
+            entries, self._calibrated = calibrate_in_memory(
+                plan(specs, roles, options.recipe()), options.recipe(), opened, self.device
+            )
+        return {entry.name: entry for entry in entries}
 
     def pack(self, entry: PackedEntry) -> dict[str, Tensor]:
+        if entry.name in self._calibrated:
+            found = split_parts(self._calibrated.pop(entry.name))
+            return {entry.name + suffix: part for suffix, part in found.items()}
         parts = {
             s: torch.empty(p.numel, dtype=p.dtype, device="cpu") for s, p in entry.parts.items()
         }
@@ -93,6 +103,18 @@ class _Quantizer(QuantkitQuantizer):
         super()._process_model_after_weight_loading(model, **kwargs)
         if _FUSE.get():
             fast_path.install(model)
+
+
+@contextmanager
+def _outside_of_loading() -> Iterator[None]:
+    """from_pretrained makes new tensors on the meta device, in the model's dtype."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.device("cpu"):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 @cache

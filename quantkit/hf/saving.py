@@ -185,6 +185,8 @@ def _as_stored(
             packing = entry.packing and replace(entry.packing, transposed=route.transposed)
             if packing and old and old.packing:  # each expert has a record of its own
                 packing, entry = replace(packing, method=old.packing.method), old
+            elif route.converter:  # a stack's record is true of none of its parts
+                entry = replace(entry, record={})
             spec = TensorSpec(entry.source.dtype, tuple(shapes[key]))
             why_dense = "" if packing else role.obstacle or entry.why_dense
             entries.append(Entry(key, spec, role.name, packing, why_dense, record=entry.record))

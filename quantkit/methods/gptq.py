@@ -19,12 +19,19 @@ from quantkit.methods.rounding import round_to_codes
 from quantkit.methods.scale_search import search_scales
 from quantkit.schemes import Scheme
 
-_PASSES = 8
 # Each damping is a floor, and a multiple of the Hessian's width per token seen.
 INPUT_DAMPING = 0.01, 2.0
-REFIT_DAMPING = 0.01, 16.0  # a refit has far more freedom than rounding to fit the text alone
+REFIT_DAMPING = 0.01, 5.0  # a refit has far more freedom than rounding to fit the text alone
 OUTPUT_DAMPING = 0.1, 4.0
 _MAX_DRIFT = 0.75  # of a channel's norm. Zeros are 1 away, and another channel about 1.4.
+
+
+class Search(NamedTuple):
+    """How hard to look for good codes."""
+
+    passes: int  # over the output channels
+    factor_stride: int  # every so many of a format's scale factors are tried
+    polishes: bool
 
 
 class Rounded(NamedTuple):
@@ -60,7 +67,7 @@ class FactoredHessian:
         # keeps dead channels and singular Hessians solvable.
         share = damping[0] + damping[1] * len(hessian) / max(samples, 1)
         backwards = self.order.flip(0)
-        damped = hessian.index_select(0, backwards).index_select(1, backwards).div_(self.unit)
+        damped = hessian[backwards].gather(1, backwards.expand_as(hessian)).div_(self.unit)
         extra = (damped.diagonal() + 1) * (share / 2)
         while True:
             damped.diagonal().add_(extra)
@@ -71,6 +78,11 @@ class FactoredHessian:
         self.diagonal = damped.diagonal().flip(0)[self.order.argsort()]
         del damped
         self.factor = lower.flip(0, 1)
+
+    @cached_property
+    def carry(self) -> Tensor:
+        """In `order`: row i says how much of each earlier axis's error axis i makes up for."""
+        return torch.div(self.factor, self.factor.diagonal()).mT.contiguous().tril_(-1)
 
     @cached_property
     def matrix(self) -> Tensor:
@@ -100,6 +112,7 @@ def round_calibrated(
     bands: Sequence[FactoredHessian],
     scheme: Scheme,
     dtype: torch.dtype,
+    search: Search,
     share: Share = lambda round_some, count: round_some(slice(count)),
 ) -> Rounded:
     """Codes close to the float32 [N, K] `target`, which is `weight` after any refit.
@@ -108,7 +121,10 @@ def round_calibrated(
     """
 
     def round_all(rows: Tensor, aims: Tensor) -> Rounded:
-        return share(lambda s: _round_channels(rows[s], aims[s], inputs, scheme, dtype), len(rows))
+        def round_some(some: slice) -> Rounded:
+            return _round_channels(rows[some], aims[some], inputs, scheme, dtype, search)
+
+        return share(round_some, len(rows))
 
     if not bands:
         return round_all(weight, target)
@@ -116,10 +132,10 @@ def round_calibrated(
     firsts = accumulate((len(band.order) for band in bands[:-1]), initial=0)
     orders = [band.order + first for band, first in zip(bands, firsts, strict=True)]
     parts, visited = [], []
-    for step in range(_PASSES):
+    for step in range(search.passes):
         channels, aims = [], []
         for band, order in zip(bands, orders, strict=True):
-            start, stop = (len(order) * n // _PASSES for n in (step, step + 1))
+            start, stop = (len(order) * n // search.passes for n in (step, step + 1))
             own, earlier = band.factor[start:stop, start:stop], band.factor[:start, start:stop]
             channels.append(order[start:stop])
             aims.append(target[order[start:stop]])
@@ -134,23 +150,24 @@ def round_calibrated(
 
 
 def _round_channels(
-    weight: Tensor, target: Tensor, inputs: FactoredHessian, scheme: Scheme, dtype: torch.dtype
+    weight: Tensor,
+    target: Tensor,
+    inputs: FactoredHessian,
+    scheme: Scheme,
+    dtype: torch.dtype,
+    search: Search,
 ) -> Rounded:
-    # No weighting of the inputs predicts the best scales, since error feedback moves later inputs.
-    # So two weightings run side by side, and each channel keeps the one with the least loss.
     lasting = inputs.factor.diagonal().square()[inputs.order.argsort()]  # net of error feedback
-    weightings = torch.stack([lasting, lasting.sqrt()])
-    scales, zeros = (t.flatten(0, 1) for t in search_scales(target, weightings, scheme, dtype))
-    copies = target.repeat(len(weightings), 1)
-    codes, losses = round_in_order(copies, scales, zeros, inputs.order, inputs.factor, scheme)
-    n = len(target)
-    best = losses.view(-1, n).argmin(0) * n + torch.arange(n, device=target.device)
-    codes, scales, zeros = Rounded(codes, scales.to(dtype), zeros.to(torch.uint8)).take(best)
-    rounded = Rounded(*polish(target, codes, scales, zeros, inputs.matrix, scheme), zeros)
+    factors = scheme.scale_factors[:: search.factor_stride]
+    scales, zeros = search_scales(target, lasting, factors, scheme, dtype)
+    codes = round_in_order(target, scales, zeros, inputs.order, inputs.carry, scheme)
+    rounded = Rounded(codes, scales.to(dtype), zeros.to(torch.uint8))
+    if search.polishes:
+        rounded = Rounded(*polish(target, *rounded, inputs.matrix, scheme), rounded.zeros)
     # A channel past the limit has overfitted the calibration text. `verify` checks this limit.
     values = rounded.values(scheme)
     is_near = torch.linalg.vector_norm(values - weight, dim=-1) <= _MAX_DRIFT * weight.norm(dim=-1)
-    if (strays := ~(is_near & values.to(dtype).isfinite().all(-1))).any():
+    if (strays := ~(is_near & values.abs_().amax(-1).to(dtype).isfinite())).any():
         for part, plain in zip(rounded, round_plainly(weight[strays], scheme, dtype), strict=True):
             part[strays] = plain
     return rounded

@@ -1,6 +1,8 @@
 """Round a weight's inputs one after another, each making up for the errors of those before it."""
 
+from collections.abc import Sequence
 from ctypes import Structure, c_int64, c_void_p
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -26,11 +28,12 @@ def kernel_spec(scheme: Scheme) -> KernelSpec:
 
 
 def round_in_order(
-    target: Tensor, scales: Tensor, zeros: Tensor, order: Tensor, factor: Tensor, scheme: Scheme
-) -> tuple[Tensor, Tensor]:
-    """Codes, and each channel's loss. Groups keep their places, so the order leaves no trace.
+    target: Tensor, scales: Tensor, zeros: Tensor, order: Tensor, carry: Tensor, scheme: Scheme
+) -> Tensor:
+    """The codes. Groups keep their places, so the order leaves no trace.
 
-    `factor` is the upper triangular R of the inputs' Hessian R R', taken in `order`.
+    `carry` is strictly lower triangular, in `order`: row i says how much of each earlier input's
+    error input i makes up for.
     """
     k = target.shape[1]
     groups = order // scheme.group_width(k)
@@ -38,34 +41,38 @@ def round_in_order(
     # Inputs first, so that each step works on contiguous rows.
     columns = scales, reciprocal(scales), lowest, lowest + scheme.span
     tables = torch.stack([table.mT for table in columns]).contiguous()
-    errors = target.mT[order].contiguous()  # each row is the target until it is rounded
+    errors = target.mT.contiguous()[order]  # each row is the target until it is rounded
     levels = errors.clone()  # each row is what to aim for, until it becomes its level
-    pivots = factor.diagonal()
-    losses = target.new_zeros(len(target))
-    round_run = _launch if has_kernels(target) else _reference
+    if has_kernels(target):
+        round_run = partial(_launch, scheme, tables)
+    else:
+        round_run = partial(_reference, scheme, list(zip(*tables, strict=True)))
     for start in range(0, k, _RUN):
         run = slice(start, start + _RUN)
-        carry = factor[: run.stop, run] / pivots[run]
-        inherited = carry[:start].mT @ errors[:start]
-        shares = carry[start:].triu(1).contiguous()
-        round_run(levels[run].add_(inherited), errors[run], shares, groups[run], tables, scheme)
-        unmet = inherited.addmm_(carry[start:].mT, errors[run])
-        losses += pivots[run].square() @ unmet.square_()
-    return scheme.codes(levels, zeros.mT[groups])[order.argsort()].mT.contiguous(), losses
+        aims = levels[run].addmm_(carry[run, :start], errors[:start])
+        round_run(aims, errors[run], carry[run, run], groups[run])
+    return scheme.codes(levels, zeros.mT.contiguous()[groups])[order.argsort()].mT.contiguous()
 
 
 def _reference(
-    levels: Tensor, errors: Tensor, shares: Tensor, groups: Tensor, tables: Tensor, scheme: Scheme
+    scheme: Scheme,
+    tables: Sequence[Sequence[Tensor]],
+    levels: Tensor,
+    errors: Tensor,
+    shares: Tensor,
+    groups: Tensor,
 ) -> None:
-    step, per_step, lowest, highest = (table[groups].unbind() for table in tables)
-    for i, (level, error, share) in enumerate(zip(levels, errors, shares, strict=True)):
-        scheme.nearest(level.mul_(per_step[i]), lowest[i], highest[i], out=level)
-        levels.addr_(share, error.addcmul_(level, step[i], value=-1))
+    by_channel = errors.mT
+    for level, error, share, group in zip(levels, errors, shares, groups.tolist(), strict=True):
+        step, per_step, lowest, highest = tables[group]
+        scheme.nearest(level.addmv_(by_channel, share).mul_(per_step), lowest, highest, out=level)
+        error.addcmul_(level, step, value=-1)
 
 
 def _launch(
-    levels: Tensor, errors: Tensor, shares: Tensor, groups: Tensor, tables: Tensor, scheme: Scheme
+    scheme: Scheme, tables: Tensor, levels: Tensor, errors: Tensor, shares: Tensor, groups: Tensor
 ) -> None:
     """One launch in place of five for each input, which would leave a GPU waiting for the host."""
+    shares = shares.mT.contiguous()
     addresses = (tensor.data_ptr() for tensor in (levels, errors, shares, groups, *tables))
     launch_over(levels.shape[1], kernel_spec(scheme), levels, _Arguments(*addresses, *levels.shape))

@@ -1,4 +1,4 @@
-"""Lower the loss of rounded channels further, alternating between their scales and codes."""
+"""Lower the loss of rounded channels further, by refitting their scales and then their codes."""
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +8,8 @@ from quantkit.methods.scale_search import reciprocal
 from quantkit.schemes import Scheme
 from quantkit.weight import rows_per_piece
 
-_ROUNDS = 2
 _INPUTS_PER_MOVE = 96  # about one code in this many gains by moving
-_MOVES = 8, 48  # the fewest and the most in a round
+_MOVES = 8, 48  # the fewest and the most
 
 
 def polish(
@@ -23,18 +22,15 @@ def polish(
     levels, lowest = scheme.levels(codes, offsets), scheme.lowest_level(offsets)
     error = target - levels * scales.float()[:, groups]
     slope = error @ hessian
-    for _ in range(_ROUNDS):
-        change = _scale_change(levels, slope, hessian, scheme)
-        refitted = scheme.nearest_scales(scales + change, scales.dtype)
-        new_error = target - levels * refitted.float()[:, groups]
-        new_slope = new_error @ hessian
-        # The scales' dtype may round the gain away.
-        gains = (new_error * new_slope).sum(1, True) < (error * slope).sum(1, True)
-        gains &= (refitted.sign() == scales.sign()).all(1, True)
-        scales, slope = torch.where(gains, refitted, scales), torch.where(gains, new_slope, slope)
-        steps = scales.float()[:, groups]
-        _descend(levels, steps, slope, hessian, lowest, scheme)
-        error = target - levels * steps
+    change = _scale_change(levels, slope, hessian, scheme)
+    refitted = scheme.nearest_scales(scales + change, scales.dtype)
+    new_error = target - levels * refitted.float()[:, groups]
+    new_slope = new_error @ hessian
+    # The scales' dtype may round the gain away.
+    gains = (new_error * new_slope).sum(1, True) < (error * slope).sum(1, True)
+    gains &= (refitted.sign() == scales.sign()).all(1, True)
+    scales, slope = torch.where(gains, refitted, scales), torch.where(gains, new_slope, slope)
+    _descend(levels, scales.float()[:, groups], slope, hessian, lowest, scheme)
     return scheme.codes(levels, offsets), scales
 
 

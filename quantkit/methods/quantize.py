@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantkitError
-from quantkit.methods.rounding import check_method, check_underflow, round_to_codes
+from quantkit.methods.rounding import AUTO, check_method, check_underflow, round_to_codes
 from quantkit.schemes import Scheme
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight, rows_per_piece
 
@@ -24,6 +24,7 @@ def quantize(
     tensor's dtype unless `dtype` says otherwise.
     """
     scheme = Scheme.of(bits, group_size, zero_point)
+    method = "rtn" if method == AUTO else method  # a bare tensor has no inputs to calibrate on
     check_method(method, scheme)
     if tensor.ndim not in (2, 3) or not tensor.numel() or tensor.dtype not in FLOAT_DTYPES:
         raise QuantkitError(

@@ -12,16 +12,17 @@ from quantkit.schemes import Scheme
 
 METHODS = ("rtn", "absmax")
 CALIBRATED = "gptq"
+AUTO = "auto"  # a quick gptq where calibration helps and can run, and rtn elsewhere
 _SMALLEST_FLOAT16_SCALE = 2.0**-22  # float16 steps by 2^-24 there, so rounding adds up to a quarter
 
 
 def check_method(method: str, scheme: Scheme) -> None:
     if method == CALIBRATED:
         raise QuantkitError(
-            "gptq calibrates a whole checkpoint on text; call quantize_checkpoint, or use rtn"
+            "gptq calibrates a whole model on text; call quantize_checkpoint, or use rtn"
         )
     if method not in METHODS:
-        raise QuantkitError(f"the method must be rtn, absmax or gptq, not {method!r}")
+        raise QuantkitError(f"the method must be auto, rtn, absmax or gptq, not {method!r}")
     if method == "absmax" and scheme.zero_point:
         raise QuantkitError("absmax is symmetric and has no zero points; use the rtn method")
 

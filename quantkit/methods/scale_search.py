@@ -1,5 +1,7 @@
 """Choose each group's scale for the inputs that matter, rather than for its largest weight."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -9,15 +11,17 @@ from quantkit.weight import rows_per_piece
 
 
 def search_scales(
-    weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype
+    weight: Tensor, importance: Tensor, factors: Sequence[float], scheme: Scheme, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """For [N, K] weights and [C, K] weightings of the squared error: [C, N, G] scales and zeros.
+    """[N, G] scales and zeros, for [N, K] weights whose squared errors cost `importance` each.
 
-    Both are floats. Each scale is a value of `dtype`, and a symmetric zero is the midpoint.
+    Both are floats. Each scale is a value of `dtype` near one of `factors` times rtn's, and a
+    symmetric zero is the midpoint.
     """
+    cost = scheme.split_groups(importance / importance.amax())
     pieces = torch.split(weight, rows_per_piece(4 * weight.shape[1], weight.device))
-    scales, zeros = zip(*(_search(p, importance, scheme, dtype) for p in pieces), strict=True)
-    return torch.cat(scales, 1), torch.cat(zeros, 1)
+    scales, zeros = zip(*(_search(p, cost, factors, scheme, dtype) for p in pieces), strict=True)
+    return torch.cat(scales), torch.cat(zeros)
 
 
 def reciprocal(scales: Tensor) -> Tensor:
@@ -26,20 +30,19 @@ def reciprocal(scales: Tensor) -> Tensor:
 
 
 def _search(
-    weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype
+    weight: Tensor, cost: Tensor, factors: Sequence[float], scheme: Scheme, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     _, widest, points = round_to_codes(weight, scheme, "rtn", dtype)
     widest = widest.float()
     zeros = torch.full_like(widest, scheme.midpoint) if points is None else points.float()
     groups, heights = scheme.split_groups(weight), -scheme.lowest_level(zeros)[..., None]
-    cost = scheme.split_groups(importance / importance.amax(1, True))
-    best = widest.expand(len(importance), -1, -1)
-    least = torch.full_like(best, torch.inf)
-    for factor in scheme.scale_factors:
-        scales = scheme.nearest_scales(widest * factor, dtype).float()
-        above_lowest = torch.addcmul(heights, groups, reciprocal(scales)[..., None])
-        misses = scheme.nearest(above_lowest, 0, scheme.span).sub_(above_lowest)
-        loss = torch.einsum("ngw,cgw->cng", misses.square_(), cost) * (scales / widest).square()
-        better = (loss < least) & (scales != 0)  # never true of a scale that overflowed
-        best, least = torch.where(better, scales, best), torch.where(better, loss, least)
-    return best, zeros.expand_as(best)
+    scales = scheme.nearest_scales(torch.stack([widest * f for f in factors]), dtype).float()
+    losses, (above_lowest, misses) = torch.empty_like(scales), groups.new_empty(2, *groups.shape)
+    for per_step, loss in zip(reciprocal(scales)[..., None], losses, strict=True):
+        torch.mul(groups, per_step, out=above_lowest).add_(heights)
+        scheme.nearest(above_lowest, 0, scheme.span, out=misses).sub_(above_lowest)
+        torch.sum(misses.square_().mul_(cost), -1, out=loss)
+    losses *= (scales / widest).square()
+    is_usable = losses.isfinite() & (scales != 0)  # a scale may overflow or underflow
+    best = losses.masked_fill_(~is_usable, torch.inf).min(0, keepdim=True).indices
+    return torch.where(is_usable.any(0), scales.gather(0, best)[0], widest), zeros

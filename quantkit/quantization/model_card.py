@@ -28,7 +28,7 @@ Most weights of this model are `{scheme}`, by the `{method}` method. This made t
 {command}
 ```
 
-With quantkit installed, this loads them:
+{loss}With quantkit installed, this loads them:
 
 ```python
 import quantkit
@@ -39,8 +39,8 @@ import quantkit
 """
 
 
-def model_card(source: Source, entries: Sequence[Entry], options: Options) -> str:
-    """It holds no name or path of the user's own."""
+def model_card(source: Source, entries: Sequence[Entry], options: Options, loss: str = "") -> str:
+    """It holds no name or path of the user's own. `loss` is a sentence on what was measured."""
     metadata, text = _read_card(source.side_files.get(CARD))
     # The original's results do not hold for this model. A local folder's name is the user's own
     # affair, so its card keeps whatever it says of a base model.
@@ -54,6 +54,7 @@ def model_card(source: Source, entries: Sequence[Entry], options: Options) -> st
     section = _SECTION.format(
         **describe(entries),
         command=printable(shlex.join(words)).replace("`", "\\x60"),
+        loss=loss and f"{loss}\n\n",
         call="model = quantkit.load" if loads else "weights = quantkit.load_weights",
     )
     head = f"---\n{yaml.serialize(fields, allow_unicode=True)}---\n"
@@ -93,6 +94,7 @@ def flags(options: Options, is_public: bool) -> Iterator[str]:
         "--embeddings": options.embeddings,
         "--dtype": options.scale_dtype and dtype_name(options.scale_dtype),
         "--target-size": options.target_size,
+        "--target-bits": options.target_bits,
         "--revision": options.revision,
         "--subfolder": options.subfolder and (options.subfolder if is_public else "SUBFOLDER"),
         "--calibration": options.calibration and "CALIBRATION",

@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from decimal import Decimal
 from functools import cached_property
 
 import torch
 
+from quantkit.calibration.options import QUICK, THOROUGH, Calibration
 from quantkit.checkpoint.files import Location, as_path
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError
-from quantkit.methods.rounding import CALIBRATED, check_method
+from quantkit.methods.rounding import AUTO, CALIBRATED, check_method
 from quantkit.schemes import Scheme
 
+TABLES = "embedding", "head", "position table"  # roles
 _CALIBRATION_TOKENS = range(512, (1 << 24) + 1)
 
 
@@ -38,11 +40,24 @@ class Recipe:
         for scheme in filter(
             None, (self.scheme, self.table_scheme, *self.override_schemes.values())
         ):
-            check_method("rtn" if self.method == CALIBRATED else self.method, scheme)
+            check_method("rtn" if self.calibrates else self.method, scheme)
 
-    def require_plain_rounding(self) -> None:
-        """For weights that are not in a checkpoint, which calibration needs."""
-        check_method(self.method, self.scheme)
+    @property
+    def calibrates(self) -> bool:
+        return self.method in (AUTO, CALIBRATED)
+
+    def method_for(self, role: str, scheme: Scheme) -> str:
+        """Tables are looked up, and eight bits lose too little to be worth the time unasked."""
+        if not self.calibrates:
+            return self.method
+        is_plain = role in TABLES or (self.method == AUTO and scheme.bits >= 8)
+        return "rtn" if is_plain else CALIBRATED
+
+    def calibration_on(self, device: torch.device) -> Calibration:
+        is_thorough = self.method == CALIBRATED
+        return Calibration(
+            device, effort=THOROUGH if is_thorough else QUICK, is_required=is_thorough
+        )
 
     @cached_property
     def scheme(self) -> Scheme:
@@ -79,9 +94,11 @@ class _Places:
 class Options(Recipe, _Places):
     """The arguments of `quantize_checkpoint` and of the command: two places, a recipe, these."""
 
+    method: str = field(default=AUTO, kw_only=False)
     calibration: Location | None = None
     calibration_tokens: int | None = None
     target_size: int | str | None = None
+    target_bits: float | None = None
     adapter: Location | None = None
     revision: str | None = None
     subfolder: str | None = None
@@ -96,10 +113,14 @@ class Options(Recipe, _Places):
         super().__post_init__()
         choose_device(self.device)
         data, tokens = self.calibration, self.calibration_tokens
-        calibrates = self.budget_bytes is not None or self.method == CALIBRATED
-        if (data is not None or tokens is not None) and not calibrates:
+        if (bits := self.target_bits) is not None:
+            if self.target_size is not None:
+                raise QuantkitError("pass --target-size or --target-bits, not both")
+            if type(bits) not in (int, float) or not 0 < bits <= 32:
+                raise QuantkitError(f"--target-bits must be a number such as 4.5, not {bits!r}")
+        if not (self.has_budget or self.calibrates) and (data is not None or tokens is not None):
             raise QuantkitError(
-                f"{self.method} uses no calibration text; pass --method gptq, or drop it"
+                f"{self.method} uses no calibration text; leave out --method, or the text"
             )
         if data is not None and not (as_path(data).is_file() or as_path(data).is_dir()):
             raise QuantkitError(
@@ -110,6 +131,10 @@ class Options(Recipe, _Places):
             raise QuantkitError(
                 f"--calibration-tokens must be from {first} to {last}, not {tokens!r}"
             )
+
+    @property
+    def has_budget(self) -> bool:
+        return self.budget_bytes is not None or self.target_bits is not None
 
     @property
     def budget_bytes(self) -> int | None:

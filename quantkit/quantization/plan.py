@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from quantkit.checkpoint.manifest import Entry, Packing, can_pack, natural_order
 from quantkit.checkpoint.tensor_file import TensorSpec, check_tensor_count
 from quantkit.errors import QuantkitError
-from quantkit.methods.rounding import CALIBRATED
 from quantkit.models.roles import Role
 from quantkit.quantization.options import Recipe
 from quantkit.schemes import Scheme
@@ -15,9 +14,10 @@ Specs = Mapping[str, TensorSpec]
 Roles = Mapping[str, Role]
 
 DENSE_BY_REQUEST = "kept dense by --set"
+DENSE_TABLE = "packed only with --embeddings"
 _WHY_DENSE = {
-    "embedding": "packed only with --embeddings",
-    "head": "packed only with --embeddings",
+    "embedding": DENSE_TABLE,
+    "head": DENSE_TABLE,
     "position table": "small, and added to every token",
     "router": "a small error would change which experts run",
 }
@@ -41,8 +41,7 @@ def plan(specs: Specs, roles: Roles, recipe: Recipe) -> list[Entry]:
         if obstacle or scheme is None:
             entries.append(Entry(name, spec, role.name, why_dense=obstacle or why_dense))
             continue
-        is_table = role.name in ("embedding", "head", "position table")
-        method = "rtn" if is_table and recipe.method == CALIBRATED else recipe.method
+        method = recipe.method_for(role.name, scheme)
         packing = Packing(scheme, method, recipe.scale_dtype or spec.dtype, role.transposed)
         entries.append(entry := Entry(name, spec, role.name, packing))
         if taken := [name + suffix for suffix in entry.parts if suffix and name + suffix in specs]:

@@ -3,9 +3,9 @@
 Such a model tells its blocks' arguments without running them, so no pass reads all the weights.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from quantkit.running import patching
 from quantkit.running.forward import Inputs, Output, random_gradient
 from quantkit.running.patching import Form, StopForward, entered, first_tensor, replaced
-from quantkit.running.runner import Batch, BlockArguments, BlockRunner, Visit, autocast
+from quantkit.running.runner import Batch, BlockArguments, BlockRunner, Visit, Watch, autocast
 
 _PROBE_TOKENS = 16
 
@@ -73,20 +73,43 @@ class CausalRunner(BlockRunner):
         return self._skip_blocks(Batch.of(ids), hidden)
 
     def output_gradients(
-        self, batches: Sequence[Batch], states: Sequence[Tensor], seeds: Sequence[int]
+        self, batches: Sequence[Batch], states: Sequence[Tensor], seeds: Sequence[int], watch: Watch
     ) -> list[dict[int, Tensor]]:
         """For each batch, a random gradient at the last block's output, which `states` holds."""
         found = []
-        with self.holding(self.outer_keys), torch.enable_grad():
+        with self.holding(self.outer_keys), torch.enable_grad(), watch():
             for batch, hidden, seed in zip(batches, states, seeds, strict=True):
                 with autocast(self.device):
                     logits = self.logits(hidden.requires_grad_(), batch.inputs["input_ids"])
                 _, gradient = random_gradient(Output(logits, None), seed)
                 self.check_finite(self.outer_keys, gradient[..., 0])
-                found.append(
-                    {len(self.blocks) - 1: torch.autograd.grad(logits, hidden, gradient)[0]}
-                )
+                logits.backward(gradient)  # type: ignore[no-untyped-call]
+                assert hidden.grad is not None
+                found.append({len(self.blocks) - 1: hidden.grad})
         return found
+
+    def backpropagate_to_inputs(
+        self, batches: Sequence[Batch], gradients: Sequence[Tensor | None], watch: Watch
+    ) -> None:
+        with self.holding(self.outer_keys), torch.enable_grad(), watch():
+            for batch, gradient in zip(batches, gradients, strict=True):
+                if (hidden := self._skip_blocks(Batch(batch.inputs), None)).requires_grad:
+                    hidden.backward(gradient)  # type: ignore[no-untyped-call]
+
+    def outputs(self, inputs: Sequence[Inputs]) -> Iterator[Output]:
+        """The head stays in float32: logits are large, so bfloat16 would round them visibly."""
+        batches, states = self.embed(inputs)
+        for index in range(len(self.blocks)):
+            with autocast(self.device):
+                states = self.advance(index, states, batches)
+        with self.holding(self.outer_keys):
+            for hidden, call in zip(states, inputs, strict=True):
+                yield Output(self.logits(hidden, call["input_ids"]).flatten(0, -2), None)
+
+    def twin(self, read: Callable[[str], Tensor]) -> Self:
+        other = super().twin(read)
+        other._forms = self._forms
+        return other
 
     def _skip_blocks(self, batch: Batch, last: Tensor | None) -> Tensor:
         """Note each block's arguments. Give their input, or the logits if they had made `last`."""

@@ -10,10 +10,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from accelerate import init_empty_weights
@@ -27,7 +27,7 @@ from quantkit.devices import free_bytes
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.models.compat import initialize, may_be_missing, set_experts_implementation
 from quantkit.models.key_mapping import Route
-from quantkit.running.forward import Inputs, random_gradient, run_model
+from quantkit.running.forward import Inputs, Output, random_gradient, run_model
 from quantkit.running.patching import entered, first_tensor, replaced
 from quantkit.running.weights import Weights
 
@@ -68,6 +68,7 @@ class Batch:
 
 
 Visit = Callable[[int, Tensor, Batch], Tensor]
+Watch = Callable[[], AbstractContextManager[object]]  # entered while the outer keys are held
 
 
 class BlockRunner:
@@ -208,8 +209,7 @@ class BlockRunner:
         if resident < count:
             warn_once(
                 f"only {resident} of {count} blocks fit in memory, so each pass through the model "
-                "reads the others again, which is slow; a language model needs no such pass with "
-                "--calibration FILE"
+                "reads the others again, which is slow"
             )
         held = chain(self.outer_keys, *map(self.keys, range(resident)))
         with self.holding(held, dtype), self.streaming(range(resident, count), dtype):
@@ -225,7 +225,7 @@ class BlockRunner:
         return sum(size <= room for size in accumulate(sizes))
 
     def check_finite(self, held: Sequence[str], *results: Tensor) -> None:
-        if all(result.isfinite().all() for result in results):
+        if all(result.sum().isfinite() or result.isfinite().all() for result in results):
             return
         state = self.model.state_dict()
         for key in held:
@@ -319,7 +319,7 @@ class BlockRunner:
                 hidden = (visit or self.run)(index, hidden, self._sample)
 
     def output_gradients(
-        self, batches: Sequence[Batch], states: Sequence[Tensor], seeds: Sequence[int]
+        self, batches: Sequence[Batch], states: Sequence[Tensor], seeds: Sequence[int], watch: Watch
     ) -> list[dict[int, Tensor]]:
         """For each batch, a random gradient at each block's output: the model may read any."""
         found: list[dict[int, Tensor]] = []
@@ -328,12 +328,28 @@ class BlockRunner:
             tensor = first_tensor(output).requires_grad_()
             tensor.register_hook(lambda gradient: found[-1].update({index: gradient.cpu()}))  # type: ignore[no-untyped-call]
 
-        with self.whole(), self._after_each_block(attach), torch.enable_grad():
+        with self.whole(), self._after_each_block(attach), torch.enable_grad(), watch():
             for batch, seed in zip(batches, seeds, strict=True):
                 found.append({})
                 output, gradient = random_gradient(self._forward(batch.inputs), seed)
                 output.backward(gradient)  # type: ignore[no-untyped-call]
         return found
+
+    def backpropagate_to_inputs(
+        self, batches: Sequence[Batch], gradients: Sequence[Tensor | None], watch: Watch
+    ) -> None:
+        """From the first block's input to the embeddings. `output_gradients` went that far."""
+
+    def outputs(self, inputs: Sequence[Inputs]) -> Iterator[Output]:
+        """What the model makes of each batch."""
+        with self.whole():
+            yield from map(self._forward, inputs)
+
+    def twin(self, read: Callable[[str], Tensor]) -> Self:
+        """The same model with other weights, which can be held at the same time."""
+        other = type(self)(replace(self.weights, read=read), self.device)
+        other._use_blocks([prefix[:-1] for prefix in self.prefixes])
+        return other
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

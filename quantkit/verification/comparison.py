@@ -95,6 +95,8 @@ def compare_packed(
 
 def _check_record(entry: PackedEntry, **measured: float) -> list[str]:
     """gptq records its errors before packing, so a later change to weight or source shows."""
+    if not entry.record:  # a part of a weight that was calibrated in memory, and split on saving
+        return []
     for figure, value in measured.items():
         recorded, words = entry.record.get(figure), figure.replace("_", " ")
         if not isinstance(recorded, float):

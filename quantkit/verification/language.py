@@ -11,27 +11,33 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from quantkit.calibration import built_in
 from quantkit.calibration.options import Calibration
 from quantkit.calibration.sampling import sample_windows
-from quantkit.calibration.text import corpus_of, read_windows, window_length
+from quantkit.calibration.text import (
+    CALIBRATION_WINDOW,
+    corpus_of,
+    held_back_rows,
+    read_windows,
+    window_length,
+    windows,
+)
 from quantkit.errors import QuantkitError, warn_once
+from quantkit.quality import Quality, divergence, loss_share
 from quantkit.running.causal import CausalRunner
 from quantkit.running.runner import BlockRunner
 from quantkit.running.weights import Weights
 from quantkit.verification.fp8 import rounding_inputs
-from quantkit.verification.quality import Quality, divergence, loss_share
 from quantkit.verification.running import decoding_faults
 
 _WINDOWS = 16
 _WINDOWS_FOR_SHARES = 8  # each keeps every block's input
-_WRITTEN_LENGTH = 256
+_WRITTEN = "the original's own text"
 _SEED = 1 << 30  # far from any that calibration takes
 
 
 class LanguageCheck:
     """Making one reads the text, so that bad input is reported before any long work."""
-
-    writes_own_text = True
 
     def __init__(
         self,
@@ -42,7 +48,7 @@ class LanguageCheck:
         device: torch.device,
     ) -> None:
         self.models = [CausalRunner(each, device) for each in (ours, original) if each]
-        self._text, self._in_fp8, self.notes = text, in_fp8, list[str]()
+        self._kind, self._in_fp8, self.notes = "text", in_fp8, list[str]()
         if original and len({model.vocabulary for model in self.models}) > 1:
             raise QuantkitError(
                 f"{original.folder} has another vocabulary; name the original model"
@@ -55,15 +61,20 @@ class LanguageCheck:
                 warn_once(
                     f"{text} has only {self.windows.numel()} tokens, too few for sure figures"
                 )
+        elif original and not built_in.obstacle(original):
+            self._kind = "built-in text"
+            self.windows = windows(self.models[1], held_back_rows(self.models[1])).to(device)
+        else:
+            self._kind = _WRITTEN
 
     @torch.no_grad()
     def measure(self, progress: bool) -> Quality:
         """Each window's first token is context only."""
         for model in self.models:
             model.probe()
-        if not self._text:
+        if self._kind == _WRITTEN:
             writer = self.models[1]
-            length = min(_WRITTEN_LENGTH, window_length(writer))
+            length = window_length(writer, CALIBRATION_WINDOW)
             written = sample_windows(
                 writer, _WINDOWS, length, Calibration(writer.device, progress=progress), _SEED
             )
@@ -79,7 +90,7 @@ class LanguageCheck:
         if not figures.isfinite().all():
             raise QuantkitError("a model predicts NaN or Inf for this text; check its weights")
         tokens, (loss, *compared) = self.windows[:, 1:].numel(), figures.mean(0).tolist()
-        on = f"{tokens:,} tokens of " + ("text" if self._text else "the original's own text")
+        on = f"{tokens:,} tokens of {self._kind}"
         if not compared:
             return Quality(tokens, _perplexity(loss), measured_on=on)
         original_loss, kl, top1 = compared
@@ -127,14 +138,14 @@ class LanguageCheck:
 
     def loss_shares(self, progress: bool) -> dict[str, float]:
         """Each stored tensor's part of the KL, from one backward pass, a block at a time."""
-        (ours, original), windows = self.models, self.windows[:_WINDOWS_FOR_SHARES]
-        batches, states = ours.embed(windows[:, None])
+        (ours, original), some = self.models, self.windows[:_WINDOWS_FOR_SHARES]
+        batches, states = ours.embed(some[:, None])
         inputs, shares = [], defaultdict[str, float](float)
         for index in range(len(ours.blocks)):
             inputs.append([hidden.cpu() for hidden in states])
             states = ours.advance(index, states, batches)
         with self._attributing(ours.outer_keys, shares):
-            for window, hidden, theirs in zip(windows, states, self._ends[1], strict=False):
+            for window, hidden, theirs in zip(some, states, self._ends[1], strict=False):
                 logits = self._logits(window, (hidden.requires_grad_(), theirs))
                 divergence(logits[1], logits[0]).mean().backward()  # type: ignore[no-untyped-call]
         for index in tqdm(
@@ -146,7 +157,7 @@ class LanguageCheck:
                     ours.run(index, hidden, batch).backward(output.grad)  # type: ignore[no-untyped-call]
         table = ours.model.get_input_embeddings()
         path = next(path for path, module in ours.model.named_modules() if module is table)
-        looked_up = sum(map(loss_share, states, original.embed(windows[:, None])[1]))
+        looked_up = sum(map(loss_share, states, original.embed(some[:, None])[1]))
         self._credit(f"{path}.weight", looked_up, shares)
         return shares
 

@@ -15,11 +15,11 @@ from tqdm import tqdm
 from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.inputs import read_inputs, read_passages, tokenize
 from quantkit.errors import QuantkitError
+from quantkit.quality import Quality, divergence, loss_share
 from quantkit.running.forward import SOUND, Inputs, continued, on_device, run_model, write
 from quantkit.running.runner import BlockRunner
 from quantkit.running.weights import Weights
 from quantkit.verification.fp8 import rounding_inputs
-from quantkit.verification.quality import Quality, divergence, loss_share
 from quantkit.verification.running import allowance, mismatch
 from quantkit.verification.sentences import SENTENCES
 
@@ -33,8 +33,6 @@ _FEWEST_FOR_NEIGHBOURS = 20
 
 class OutputCheck:
     """Making one reads the inputs, so that bad input is reported before any long work."""
-
-    writes_own_text = False
 
     def __init__(
         self,

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from quantkit.quality import Quality
 from quantkit.verification.comparison import TensorError
-from quantkit.verification.quality import Quality
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from quantkit.checkpoint.files import CONFIG, as_path
-from quantkit.checkpoint.manifest import IMPORTED, is_packed
+from quantkit.checkpoint.files import CONFIG, Location, as_path
+from quantkit.checkpoint.manifest import IMPORTED, Packing, is_packed
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.sources.hub import is_local, locate
@@ -19,12 +19,16 @@ from quantkit.checkpoint.summary import summarize
 from quantkit.checkpoint.tensor_file import same_bytes
 from quantkit.checkpoint.writer import describe
 from quantkit.devices import choose_device
+from quantkit.display import size
 from quantkit.errors import QuantkitError
 from quantkit.hf.loading import load
 from quantkit.models.loadable import check_loadable
 from quantkit.models.opening import SourceModel, as_model
 from quantkit.models.skeleton import Skeleton
 from quantkit.ops.linear import fp8
+from quantkit.quality import GRADES, Quality
+from quantkit.quantization.options import TABLES
+from quantkit.quantization.plan import DENSE_TABLE
 from quantkit.running.weights import Weights
 from quantkit.schemes import Scheme
 from quantkit.signature import takes
@@ -36,11 +40,11 @@ from quantkit.verification.layout import layout_faults
 from quantkit.verification.options import Options
 from quantkit.verification.outputs import OutputCheck
 from quantkit.verification.page import render_page
-from quantkit.verification.quality import GRADES, Quality
 from quantkit.verification.report import Report
 from quantkit.verification.running import fits
 from quantkit.weight import QuantizedWeight
 
+_SIMILAR_SIZE = 1.25  # times the size of a checkpoint that advice may call for
 _PURPOSE = "measuring quality"
 # Masks and tables that older files hold, and that models now make for themselves.
 _REBUILT = re.compile(r"\.(masked_bias|position_ids|inv_freq|causal_mask|(attn|attention)\.bias)$")
@@ -79,7 +83,7 @@ def verify(options: Options) -> Report:
         words = [
             word for flag, value in given.items() if value for word in (f"--{flag}", str(value))
         ]
-        words += _better_options(opened, scoring.writes_own_text)
+        words += _better_options(opened, options.inputs)
         advice = shlex.join(["quantkit", "quantize", str(against), "OUTPUT", *words])
     found = run.checks, run.faults, errors, measured, grade, advice, run.unchecked, run.notes
     report = Report(str(opened.folder), not run.faults, *found)
@@ -242,15 +246,24 @@ def _unmatched_tensors(checkpoint: Checkpoint, source: SourceModel) -> list[str]
     return faults
 
 
-def _better_options(checkpoint: Checkpoint, writes_own_text: bool) -> list[str]:
-    """The next step up in quality from the options that made it."""
-    made = describe(checkpoint.entries.values())
-    widest = ["--bits", str(Scheme.widths()[-1])]
-    if made.get("bits") == Scheme.widths()[-1]:
-        return [*widest, "--group-size", "32"]
-    if writes_own_text and made.get("method") != "gptq":
-        return ["--method", "gptq", "--group-size", "32" if made.get("group_size") == 32 else "64"]
-    return widest
+def _better_options(checkpoint: Checkpoint, inputs: Location | None) -> list[str]:
+    """The options that lose least at a size near the checkpoint's."""
+    entries = checkpoint.entries.values()
+    made, bits = describe(entries), Scheme.widths()[-1]
+    if made.get("bits") == bits:
+        return ["--bits", str(bits), "--group-size", "32"]
+    packable = [e for e in entries if e.packing or e.why_dense == DENSE_TABLE]
+    tables = [entry for entry in packable if entry.role in TABLES]
+    widest = (replace(e, packing=Packing(Scheme.of(bits), "rtn", e.source.dtype)) for e in packable)
+    growth = sum(entry.nbytes for entry in widest) - sum(entry.nbytes for entry in packable)
+    if growth <= (_SIMILAR_SIZE - 1) * sum(entry.nbytes for entry in entries):
+        return ["--bits", str(bits), *["--embeddings", str(bits)] * bool(tables)]
+    data = ["--calibration", str(inputs)] if inputs else []
+    if made.get("method") != "gptq":
+        kept = ["--embeddings", str(bits)] * any(map(is_packed, tables))
+        return ["--group-size", "32" if made.get("group_size") == 32 else "64", *kept, *data]
+    files = sum(path.stat().st_size for path in checkpoint.folder.iterdir() if path.is_file())
+    return ["--target-size", size(int(_SIMILAR_SIZE * files)).replace(" ", ""), *data]
 
 
 def _worst_first(error: TensorError) -> tuple[bool, float]:

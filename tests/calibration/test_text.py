@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from quantkit import QuantkitError
 from quantkit.calibration.options import Calibration
 from quantkit.calibration.sampling import sample_windows
-from quantkit.calibration.text import calibration_windows, corpus_of, read_windows
+from quantkit.calibration.text import corpus_of, read_windows, sample_rows, windows
 from quantkit.checkpoint.sources.source import open_source
 from quantkit.models.opening import as_model
 from quantkit.running.causal import CausalRunner
@@ -29,6 +29,10 @@ def runner_of(folder):
 def opened(tmp_path_factory):
     folder = language_model(tmp_path_factory.mktemp("model"))
     return runner_of(folder)
+
+
+def calibration_windows(model, corpus, count):
+    return windows(model, sample_rows(model, corpus, count)[0])
 
 
 def read(opened, path, data, count=4):
@@ -53,9 +57,9 @@ def test_files_as_people_save_them(opened, tmp_path, name, data, ids):
 
 def test_windows_are_the_first_whole_ones(opened, tmp_path):
     words, ids = [f"w{n % 90}" for n in range(9000)], torch.arange(9000) % 90 + 4
-    windows = ids[: 4 * LENGTH].view(4, LENGTH).tolist()
-    assert read(opened, tmp_path / "long.txt", " ".join(words)) == windows
-    assert read(opened, tmp_path / "short.txt", " ".join(words[:70])) == windows[:2]
+    whole = ids[: 4 * LENGTH].view(4, LENGTH).tolist()
+    assert read(opened, tmp_path / "long.txt", " ".join(words)) == whole
+    assert read(opened, tmp_path / "short.txt", " ".join(words[:70])) == whole[:2]
 
 
 @pytest.mark.parametrize(
@@ -127,5 +131,5 @@ def test_every_window_starts_as_the_tokenizer_starts_a_text(tmp_path):
     read = [
         take(model, corpus_of(model, path, 16), 16) for take in (read_windows, calibration_windows)
     ]
-    for windows in (*read, sample_windows(model, 16, LENGTH, Calibration(CPU))):
-        assert windows.shape == (16, LENGTH) and (windows[:, 0] == 1).all()
+    for rows in (*read, sample_windows(model, 16, LENGTH, Calibration(CPU))):
+        assert rows.shape == (16, LENGTH) and (rows[:, 0] == 1).all()

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from quantkit.calibration.options import QUICK, THOROUGH
 from quantkit.methods import polish
 from quantkit.methods.gptq import (
     INPUT_DAMPING,
@@ -21,25 +22,28 @@ def correlated(rows, width, device="cpu"):
     return mixed.to(device)
 
 
-def solve(weight, x, scheme, bands=(), dtype=torch.bfloat16):
+def solve(weight, x, scheme, bands=(), search=THOROUGH.search):
     factored = FactoredHessian(x.T @ x, len(x), INPUT_DAMPING)
-    return round_calibrated(weight, weight, factored, bands, scheme, dtype)
+    return round_calibrated(weight, weight, factored, bands, scheme, torch.bfloat16, search)
 
 
+@pytest.mark.parametrize("effort", [QUICK, THOROUGH])
 @pytest.mark.parametrize("name", SCHEMES)
-def test_outputs_move_far_less_than_under_rounding(name, device):
+def test_outputs_move_far_less_than_under_rounding(name, effort, device):
     scheme, weight = Scheme.parse(name), torch.randn(37, 150, device=device)
     seen, unseen = correlated(4000, 150, device).chunk(2)
-    ours, plain = solve(weight, seen, scheme), round_plainly(weight, scheme, torch.bfloat16)
+    ours, plain = (
+        solve(weight, seen, scheme, (), effort.search),
+        round_plainly(weight, scheme, torch.bfloat16),
+    )
     errors = [(unseen @ (r.values(scheme) - weight).T).square().sum() for r in (ours, plain)]
     assert errors[0] < 0.4 * errors[1]
     assert ours.codes.max() <= 2**scheme.bits - 1 and ours.scales.dtype == torch.bfloat16
 
 
-def test_codes_are_those_of_the_textbook_algorithm_in_float64(device, monkeypatch):
-    monkeypatch.setattr(polish, "_ROUNDS", 0)
+def test_codes_are_those_of_the_textbook_algorithm_in_float64(device):
     scheme, weight, x = Scheme.of(4, 32), torch.randn(20, 150), correlated(600, 150)
-    ours = solve(weight.to(device), x.to(device), scheme)
+    ours = solve(weight.to(device), x.to(device), scheme, search=QUICK.search)
     factored = FactoredHessian(x.T @ x, len(x), INPUT_DAMPING)
     order, hessian = factored.order, (x.T @ x).double() / factored.unit
     hessian.diagonal().copy_(factored.diagonal)
@@ -127,7 +131,7 @@ def test_gptq_ends_with_searched_scales():
 def test_the_scale_search_serves_the_important_input():
     weight, importance, scheme = torch.randn(200, 64), torch.ones(64), Scheme.of(4, 64)
     importance[5] = 1e4
-    (scales,), _ = search_scales(weight, importance[None], scheme, torch.float32)
+    scales, _ = search_scales(weight, importance, scheme.scale_factors, scheme, torch.float32)
     ours = (weight / scales).round().clamp(-8, 7) * scales
     plain = round_plainly(weight, scheme, torch.float32).values(scheme)
     assert (ours - weight)[:, 5].norm() < 0.5 * (plain - weight)[:, 5].norm()

@@ -132,7 +132,10 @@ def test_blocks_that_text_never_reaches_are_rounded_plainly_and_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("BertForMaskedLM", "cannot write its own text"), ("ViTForImageClassification", "of images")],
+    [
+        ("BertForMaskedLM", "pass --calibration with text"),
+        ("ViTForImageClassification", "of images"),
+    ],
 )
 def test_a_model_that_needs_data_says_which(name, message, tmp_path):
     with pytest.raises(QuantkitError, match=message):

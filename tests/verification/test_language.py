@@ -12,8 +12,8 @@ from quantkit.fusion import lowering
 from quantkit.models.opening import as_model
 from quantkit.models.skeleton import Skeleton
 from quantkit.ops.linear import cpu
+from quantkit.quality import divergence
 from quantkit.verification import language
-from quantkit.verification.quality import divergence
 from tests.language import LENGTH, language_model, write_text
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -45,11 +45,22 @@ def test_its_text_is_not_that_of_calibration(tmp_path):
 
 
 def test_a_large_loss_is_graded_and_advised_on_but_fails_only_by_max_kl(tmp_path):
-    output, source = quantized(tmp_path, change=lambda model: model.model.norm.weight.mul_(6))
+    output, source = quantized(
+        tmp_path, change=lambda model: model.model.norm.weight.mul_(6), embeddings=8
+    )
     report = quantkit.verify(output, source, quality=True, device="cpu")
     assert (report.ok, report.grade) == (True, "degraded")
-    assert report.advice == f"quantkit quantize {source} OUTPUT --method gptq --group-size 64"
+    assert report.advice == f"quantkit quantize {source} OUTPUT --group-size 64 --embeddings 8"
     assert not quantkit.verify(output, source, quality=True, max_kl=0.1, device="cpu").ok
+
+
+def test_advice_is_int8_throughout_where_dense_tables_make_that_as_small(tmp_path):
+    source = language_model(
+        tmp_path / "source", vocab_size=4000, change=lambda model: model.model.norm.weight.mul_(6)
+    )
+    quantkit.quantize_checkpoint(source, output := tmp_path / "out", device="cpu")
+    report = quantkit.verify(output, source, quality=True, device="cpu")
+    assert report.advice.endswith("OUTPUT --bits 8 --embeddings 8")
 
 
 @pytest.mark.parametrize("embeddings", [None, 4])

@@ -6,7 +6,7 @@ import torch
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.calibration import driver as calibrated
+from quantkit.calibration import results as calibrated
 from quantkit.methods.gptq import Rounded
 from tests.language import LENGTH, dense_copy, language_model, log_probs, write_text
 from tests.support import SHARD, flip_bit, plain_source, rewrite
@@ -70,13 +70,13 @@ def test_calibrated_weights_fail_against_another_source(factor, tmp_path, device
 
 
 def test_misplaced_channels_fail_though_record_and_checksums_agree(tmp_path, monkeypatch):
-    channels = calibrated._Results._channels
+    channels = calibrated.Results._channels
 
     def swapped(self, name):
         parts = channels(self, name)
         return Rounded(*(torch.cat([p[:2].flip(0), p[2:]]) if name == DOWN else p for p in parts))
 
-    monkeypatch.setattr(calibrated._Results, "_channels", swapped)
+    monkeypatch.setattr(calibrated.Results, "_channels", swapped)
     output, source, _, _ = prepare(tmp_path, method="gptq")
     (fault,) = quantkit.verify(output, source).faults
     assert fault.startswith(DOWN) and "channel 0, where gptq allows" in fault

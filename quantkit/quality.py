@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-GRADES = "sound", "fair", "degraded", "broken"
+MEANINGS = {
+    "sound": "hard to tell from the original",
+    "fair": "a small loss that benchmarks can show",
+    "degraded": "a loss that users will notice",
+    "broken": "little is left of the original",
+}
+GRADES = tuple(MEANINGS)
 # The most that each figure may lose for the first three grades.
 _KL = 0.02, 0.1, 2.0
 _COSINE = 0.003, 0.015, 0.4
@@ -51,6 +57,14 @@ class Quality:
         if 1 in ranks and (self.word_error or 0) > _WORDS:
             ranks.append(2)
         return GRADES[max(ranks)] if ranks else None
+
+    def sentence(self) -> str:
+        """The KL, or else the cosine, and the grade."""
+        figure = f"the KL from the original is {self.kl or 0:.2g}"
+        if self.kl is None:
+            figure = f"the embeddings' cosine to the original's is {self.cosine:.4f}"
+        grade = self.grade() or ""
+        return f"On {self.measured_on}, {figure}: {grade}, {MEANINGS[grade]}."
 
     def figures(self) -> list[tuple[str, str]]:
         """Labels and values, for people."""

@@ -6,9 +6,12 @@ from hypothesis import strategies as st
 
 import quantkit
 from quantkit import QuantkitError
-from quantkit.calibration.budget import allocate, allocate_cautiously
+from quantkit.quantization import budget as module
+from quantkit.quantization import streaming
+from quantkit.quantization.budget import allocate, allocate_cautiously
 from quantkit.quantization.options import parse_size
 from tests.language import kl, language_model, write_text
+from tests.support import contents
 
 
 def fit(source, name, size, device="cpu", **options):
@@ -102,3 +105,49 @@ def test_sizes_as_people_write_them():
     for bad in ("4,5GB", "-1GB", "big", "", "4.5", "1e9"):
         with pytest.raises(QuantkitError, match=r"like 4\.5GB"):
             parse_size(bad)
+
+
+def test_tables_are_packed_only_where_the_bytes_are_needed(tmp_path):
+    source = language_model(tmp_path / "source", "GPTNeoX")
+    tables = "gpt_neox.embed_in.weight", "embed_out.weight"
+    tight, roomy = (
+        fit(source, name, size, method="rtn")[1]
+        for name, size in (("tight", smallest(source) + 120_000), ("roomy", "1GB"))
+    )
+    assert [tight[name][:4] for name in tables] == ["int8"] * 2
+    assert [roomy[name] for name in tables] == ["dense"] * 2
+
+
+@pytest.mark.parametrize("kind", ["Llama", "GPTNeoX"])
+@pytest.mark.parametrize("spare", [0, 90_000])
+def test_the_prediction_is_near_the_loss(kind, spare, tmp_path, device):
+    source, output = language_model(tmp_path / "source", kind), tmp_path / "out"
+    size = smallest(source) + spare
+    write_text(text := tmp_path / "long.txt", 128 * 32)
+    options = dict(method="rtn", calibration=text, device=device)
+    summary = quantkit.quantize_checkpoint(source, output, target_size=size, **options)
+    predicted = float(re.search(r"predicts a KL of (\S+)\.", " ".join(summary.notes))[1])
+    assert 1 / 1.5 < predicted / kl(source, output) < 1.5
+
+
+def test_a_budget_in_bits(tmp_path):
+    source = language_model(tmp_path / "source")
+    output, schemes = fit(source, "out", None, target_bits=8, method="rtn")
+    assert 7.8 < quantkit.inspect(output).bits_per_weight <= 8
+    assert {scheme[:4] for scheme in schemes.values()} == {"int4", "int8", "dens"}
+    for size, bits, message in ((None, 4, "fewest possible are 5.5"), ("1GB", 5, "not both")):
+        with pytest.raises(QuantkitError, match=message):
+            fit(source, "none", size, target_bits=bits)
+
+
+def test_a_stopped_run_does_not_measure_again(tmp_path, monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    source = language_model(tmp_path / "source")
+    clean = contents(fit(source, "clean", "150kB", method="rtn")[0])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(streaming, "write_entries", interrupt)
+        fit(source, "out", "150kB", method="rtn")
+    monkeypatch.setattr(module, "measure_harm", None)
+    assert contents(fit(source, "out", "150kB", method="rtn")[0]) == clean
