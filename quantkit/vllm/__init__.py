@@ -1,4 +1,4 @@
-"""The vLLM plug-in. Only `config.py` and `methods.py` import vLLM."""
+"""The vLLM plug-in. `sharding.py` and `weights.py` do not import vLLM."""
 
 
 def register() -> None:

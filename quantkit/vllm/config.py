@@ -7,16 +7,14 @@ from torch import nn
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 if TYPE_CHECKING:
-    from quantkit.checkpoint.manifest import Entry
+    from quantkit.vllm.building import Build
 
 
 class QuantkitConfig(QuantizationConfig):
-    """`entries` describes the checkpoint's tensors, under the names that vLLM's model uses."""
-
     def __init__(self) -> None:
         super().__init__()
-        self.entries: dict[str, Entry] = {}
-        self._built_packed_embedding = False
+        self._mappers: list[Any] = []
+        self._build: Build | None = None
 
     @classmethod
     def get_name(cls) -> str:
@@ -40,29 +38,23 @@ class QuantkitConfig(QuantizationConfig):
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        """Each tensor's scheme stands in its shard's header, not in config.json."""
-        from quantkit.checkpoint.reader import load_weights
-        from quantkit.checkpoint.sources.hub import locate
-
-        checkpoint = load_weights(locate(model_name, revision))
-        checkpoint.check_whole()  # vLLM reads the shards itself
-        self.entries = checkpoint.entries
+        """The files are opened with the first layer: only then is vLLM's download folder known."""
+        self._model = model_name, revision
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        """A model within a model brings a mapper too, for names of its own: so keep both."""
-        self.entries = self.entries | hf_to_vllm_mapper.apply_dict(self.entries)
+        self._mappers.append(hf_to_vllm_mapper)
+
+    def _building(self) -> "Build":
+        from quantkit.vllm.building import Build
+
+        self._build = self._build or Build(*self._model)
+        while self._mappers:
+            self._build.rename(self._mappers.pop(0))
+        return self._build
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        from quantkit.vllm.methods import TableMethod, method_for
-
-        method = method_for(layer, prefix, self.entries, self.packed_modules_mapping)
-        self._built_packed_embedding |= isinstance(method, TableMethod) and not method.is_head
-        return method
+        return self._building().method_for(layer, prefix, self.packed_modules_mapping)
 
     def get_checkpoint_weight_mapper(self) -> Any:
         """The first call that follows the building of the model."""
-        from quantkit.vllm.methods import companion_mapper, refuse_packed_embeddings
-
-        if not self._built_packed_embedding:
-            refuse_packed_embeddings(self.entries)
-        return super().get_checkpoint_weight_mapper() | companion_mapper()
+        return super().get_checkpoint_weight_mapper() | self._building().finish()

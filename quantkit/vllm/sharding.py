@@ -7,9 +7,10 @@ lines, and along the inputs only between groups too.
 import math
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NoReturn
 
-from quantkit.checkpoint.manifest import ORDER, Entry, PackedEntry, is_packed
+from quantkit.checkpoint.manifest import ORDER, Entry, PackedEntry, is_packed, text_checksum
 from quantkit.errors import QuantkitError
 from quantkit.models.joined import JOINED
 from quantkit.schemes import FORMATS, PER_CHANNEL, Scheme
@@ -63,6 +64,15 @@ def find_experts(entries: Entries, prefix: str) -> tuple[PackedEntry, PackedEntr
     return gate_up, down
 
 
+def digest(entries: Entries) -> str:
+    """Differs between checkpoints whose layers make different calls."""
+    calls = {
+        name: entry.packing and (entry.packing.scheme.name, entry.parts)
+        for name, entry in sorted(entries.items())
+    }
+    return text_checksum(repr(calls))
+
+
 def _alike(parts: Sequence[Entry]) -> PackedEntry | None:
     def kind(entry: Entry) -> object:
         packing = entry.packing
@@ -77,7 +87,7 @@ def _alike(parts: Sequence[Entry]) -> PackedEntry | None:
             f"it runs in one matmul with {others[0].name}, which is stored differently",
             " ".join(f"--set '{p}={first.packing.scheme.name}'" for p in _patterns(parts)),
         )
-    if first.packing.transposed:
+    if first.packing.transposed and first.role != "experts":
         refuse(first, "vLLM transposes it on loading", keep_dense(first))
     return first
 
@@ -92,6 +102,13 @@ def check_channels(entry: PackedEntry, pieces: Sequence[int]) -> None:
             )
             options = f"--set '{_patterns([entry])[0]}={next(fitting, 'dense')}'"
             refuse(entry, f"a rank's {piece} channels are no multiple of {r}", options)
+
+
+def check_chosen_channels(entry: PackedEntry, channels: Sequence[int]) -> None:
+    """A rank takes these channels of the whole, in this order."""
+    starts = [at for at, channel in enumerate(channels) if channel != channels[at - 1] + 1]
+    lengths = [end - start for start, end in pairwise([*starts, len(channels)])]
+    check_channels(entry, lengths + [channels[start] for start in starts])
 
 
 def check_inputs(entry: PackedEntry, share: int) -> None:
@@ -112,6 +129,10 @@ def refuse(entry: Entry, why: str, options: str) -> NoReturn:
     raise QuantkitError(
         f"vLLM cannot serve {entry.name}: {why}; quantize the original with {options}"
     )
+
+
+def refuse_table(entry: PackedEntry) -> NoReturn:
+    refuse(entry, "its code for this model builds dense embeddings", "no --embeddings")
 
 
 def keep_dense(entry: Entry) -> str:

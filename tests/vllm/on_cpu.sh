@@ -12,7 +12,7 @@ venv=${1:-build/vllm}
 if [ ! -e "$venv/ready" ]; then
     python3 -m venv "$venv"
     pip=("$venv/bin/pip" install --quiet --no-compile)
-    "${pip[@]}" --no-deps vllm==0.35.0 xgrammar==0.2.9  # both would bring Triton
+    "${pip[@]}" --no-deps vllm==0.36.0 xgrammar==0.2.9  # both would bring Triton
     gpu_only='^(torch|flashinfer|nvidia|nvtx|numba|tilelang|quack|tokenspeed|humming|PyNv'
     gpu_only+='|fastsafetensors|instanttensor|xgrammar)'
     sed -n '/extra ==/d; s/^Requires-Dist: //p' "$venv"/lib/*/site-packages/vllm-*-info/METADATA |

@@ -5,8 +5,10 @@ import sys
 
 if __name__ == "__main__":
     from vllm import LLM, SamplingParams
+    from vllm.lora.request import LoRARequest
 
     folder, prompts, count, options = json.loads(sys.argv[1])
+    adapter = options.pop("adapter", None)
     engine = LLM(
         folder,
         dtype="float32",
@@ -18,5 +20,9 @@ if __name__ == "__main__":
         **options,
     )
     greedy = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
-    results = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy)
+    results = engine.generate(
+        [{"prompt_token_ids": prompt} for prompt in prompts],
+        greedy,
+        lora_request=adapter and LoRARequest("adapter", 1, adapter),
+    )
     print("TOKENS", json.dumps([list(result.outputs[0].token_ids) for result in results]))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import quantkit
 
@@ -19,6 +21,9 @@ PROMPTS, COUNT = [[1, 90, 7, 42, 5], [1, 33, 100], [1, 8, 9, 10, 11, 12, 13, 60]
 TINY = dict(vocab_size=101, hidden_size=128, intermediate_size=256, num_hidden_layers=2)
 TINY |= dict(num_attention_heads=4, num_key_value_heads=2, head_dim=32, initializer_range=0.1)
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128)
+LATENT = dict(kv_lora_rank=512, q_lora_rank=64, num_key_value_heads=4, first_k_dense_replace=2)
+LATENT |= dict(head_dim=64, num_experts_per_tok=2)
+MAMBA = dict(mamba_n_heads=8, mamba_d_head=32, mamba_d_state=16, attn_layer_indices=[1])
 MIXED = {"*.0.mlp.down_proj": "int8", "*.1.*.o_proj": "dense", "*.1.*.[qkv]_proj": "int8-g32-zp"}
 # A model's type, its settings, and the options that it is quantized with.
 MODELS = {
@@ -28,26 +33,34 @@ MODELS = {
     "mixture": ("qwen3_moe", EXPERTS, dict(group_size=64)),
     "stacked": ("granitemoe", dict(num_local_experts=4), dict(bits=8)),
     "coarse": ("llama", {}, {}),
+    "oss": ("gpt_oss", dict(num_local_experts=4, num_experts_per_tok=2), dict(group_size=64)),
+    "latent": ("deepseek_v2", LATENT, dict(group_size=64)),
+    "hybrid": ("bamba", MAMBA, dict(group_size=32, zero_point=True)),
     "mixtral": ("mixtral", dict(num_local_experts=4), dict(embeddings=8)),
 }
+SETTINGS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_NO_USAGE_STATS": "1"}
+SETTINGS |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 def quantized(name, folder):
     kind, settings, options = MODELS[name]
     if kind:
         config = transformers.AutoConfig.for_model(kind, **TINY | settings)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "source")
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for key, parameter in model.named_parameters():
+            if key.endswith("bias"):
+                parameter.data.normal_(0, 0.1)
+        model.save_pretrained(folder / "source")
+    options = {"method": "rtn"} | options
     quantkit.quantize_checkpoint(folder / "source" if kind else SMOL, folder / "ours", **options)
     return folder / "ours"
 
 
 def serve(folder, **options):
     job = json.dumps([str(folder), PROMPTS, COUNT, options])
-    settings = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_NO_USAGE_STATS": "1"}
-    settings |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("serve.py"), job],
-        env=os.environ | settings,
+        env=os.environ | SETTINGS,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -57,9 +70,9 @@ def serve(folder, **options):
 
 
 @torch.no_grad()
-def assert_greedy_tokens(log, checkpoint):
+def assert_greedy_tokens(log, checkpoint, model=None):
     served = json.loads(log.partition("TOKENS")[2].partition("\n")[0])
-    model = quantkit.load(checkpoint, "cpu", torch.float32)
+    model = model or quantkit.load(checkpoint, "cpu", torch.float32)
     for prompt, tokens in zip(PROMPTS, served, strict=True):
         logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
         assert len(tokens) == COUNT and logits.argmax(-1).tolist() == tokens
@@ -77,6 +90,8 @@ def assert_greedy_tokens(log, checkpoint):
         ("mixture", {"tensor_parallel_size": 2}),
         ("mixture", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
         ("stacked", {"tensor_parallel_size": 2}),
+        ("oss", {"tensor_parallel_size": 2}),
+        ("oss", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
     ],
     ids=str,
 )
@@ -103,3 +118,73 @@ def test_the_export_gives_our_tokens(name, tmp_path):
 def test_what_cannot_be_served_is_refused_with_a_remedy(name, options, advice, tmp_path):
     log = serve(quantized(name, tmp_path), **options)
     assert f"quantize the original with {advice}" in log and "TOKENS" not in log
+
+
+def test_an_adapter_on_packed_experts_gives_the_merged_models_tokens(tmp_path):
+    ours, dense, adapter = quantized("mixture", tmp_path), tmp_path / "dense", tmp_path / "adapter"
+    quantkit.convert(ours, dense, "dense")
+    targets, factors = ["q_proj", "gate_proj", "up_proj", "down_proj"], {}
+    for shard in dense.glob("*.safetensors"):
+        tensors = load_file(shard)
+        for name, weight in tensors.items():
+            if name.split(".")[-2] in targets:
+                a, b = torch.randn(8, weight.shape[1]) / 6, torch.randn(len(weight), 8) / 6
+                module = "base_model.model." + name.removesuffix(".weight")
+                factors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+                weight += b @ a
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, shard)
+    adapter.mkdir()
+    save_file(factors, adapter / "adapter_model.safetensors")
+    settings = dict(r=8, lora_alpha=8, target_modules=targets)
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    log = serve(ours, enable_lora=True, adapter=str(adapter))
+    assert_greedy_tokens(log, ours, transformers.AutoModelForCausalLM.from_pretrained(dense))
+
+
+def build(folder, *models, ranks=1, **settings):
+    """For each model's options and each rank, what build.py saves."""
+    jobs = [(options, str(folder / f"held{number}")) for number, options in enumerate(models)]
+    script, meeting = Path(__file__).with_name("build.py"), folder / "meeting"
+    meeting.unlink(missing_ok=True)
+    processes = [
+        subprocess.Popen(
+            [sys.executable, script, json.dumps([jobs, str(meeting), rank, ranks])],
+            env=os.environ | SETTINGS | settings,
+        )
+        for rank in range(ranks)
+    ]
+    assert not any([process.wait() for process in processes])
+    return [[torch.load(f"{target}-{rank}") for rank in range(ranks)] for _, target in jobs]
+
+
+@pytest.mark.parametrize("name", ["latent", "hybrid"])
+def test_each_rank_holds_what_it_would_of_the_dense_model(name, tmp_path):
+    ours, dense = quantized(name, tmp_path), tmp_path / "dense"
+    quantkit.convert(ours, dense, "dense")
+    held = build(tmp_path, dict(model=str(ours)), dict(model=str(dense)), ranks=2)
+    for actual, expected in zip(*held, strict=True):
+        del actual["hash"], expected["hash"]
+        assert any(key.endswith(("kv_b_proj", "in_proj")) for key in expected)
+        torch.testing.assert_close(actual, expected)
+
+
+def test_the_compile_cache_tells_apart_checkpoints_with_one_path_and_config(tmp_path):
+    ours, hashes, configs = quantized("coarse", tmp_path), [], set()
+    for layer in (0, 1, 0):
+        options = dict(method="rtn", overrides={f"*.{layer}.*.o_proj": "int8"}, overwrite=True)
+        quantkit.quantize_checkpoint(tmp_path / "source", ours, **options)
+        configs.add((ours / "config.json").read_text())
+        hashes.append(build(tmp_path, dict(model=str(ours)))[0][0]["hash"])
+    assert len(configs) == 1 and hashes[0] == hashes[2] != hashes[1]
+
+
+def test_the_files_come_from_vllms_revision_and_download_folder_when_offline(tmp_path):
+    ours, commit, repository = quantized("coarse", tmp_path), "c" * 40, "models--team--tiny"
+    for cache, names in (("downloads", ()), ("hub", ("*.safetensors", "*.index.json"))):
+        snapshot = tmp_path / cache / repository / "snapshots" / commit
+        shutil.copytree(ours, snapshot, ignore=shutil.ignore_patterns(*names))
+    named = dict(model="team/tiny", revision=commit, download_dir=str(tmp_path / "downloads"))
+    settings = dict(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "hub"))
+    (fetched,), (local,) = build(tmp_path, named, dict(model=str(ours)), **settings)
+    del fetched["hash"], local["hash"]
+    torch.testing.assert_close(fetched, local)

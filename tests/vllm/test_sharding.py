@@ -13,6 +13,8 @@ import quantkit
 from quantkit import QuantkitError
 from quantkit.checkpoint.manifest import Entry, Packing, split_parts
 from quantkit.checkpoint.tensor_file import TensorSpec
+from quantkit.ops.moe.gate import Gate
+from quantkit.runtime import launch
 from quantkit.schemes import Scheme
 from quantkit.vllm import sharding, weights
 from quantkit.vllm.weights import Share
@@ -111,9 +113,8 @@ def expert_rank(scheme, projections, rank, ranks, device="cpu"):
                 param = layer.get_parameter(("w2" if shard == "w2" else "w13") + suffix)
                 weights.load_expert(param, data, shard, number, rank)
     layer.to(device)
-    return lambda x, ids, gates, places=None: weights.run_experts(
-        x, gate_up.of(layer), down.of(layer), ids, gates, "silu", places
-    )
+    experts = weights.Experts(gate_up.of(layer), down.of(layer), Gate("silu"))
+    return lambda x, ids, gates, places=None: experts.run(x, weights.local_ids(ids, places), gates)
 
 
 def mixture(scheme, device="cpu"):
@@ -142,12 +143,15 @@ def test_the_ranks_shares_of_experts_add_up(scheme):
     assert_near(total, case.y)
 
 
-def test_the_layer_calls_compile_whole_and_replay_in_a_graph(device):
+@pytest.mark.filterwarnings("ignore:.*(float32 activations|one at a time)")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_layer_calls_compile_whole_and_replay_in_a_graph(device, dtype):
     case, whole, layer = mixture("int4-g64", device), packed("int4-g64", 64, 64), nn.Module()
     share = Share.create(layer, "weight", entry("w", "int4-g64"), (64, 64), None)
     layer.load_state_dict({f"weight{suffix}": data for suffix, data in split_parts(whole).items()})
     layer.to(device)
     experts = expert_rank("int4-g64", case.parts, 0, 1, device)
+    case.inputs[0] = case.inputs[0].to(dtype)
 
     def step(x, ids, gates):
         table = share.of(layer)
@@ -169,6 +173,28 @@ def test_the_layer_calls_compile_whole_and_replay_in_a_graph(device):
                 blank.copy_(tensor)
             graph.replay()
             assert_near(y, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("adapted", [False, True])
+def test_no_request_compiles_after_the_warm_up(adapted, monkeypatch):
+    def weight(*shape):
+        return quantkit.quantize(torch.randn(shape, dtype=torch.bfloat16, device="cuda"), 4, 64)
+
+    linear, most = weight(1536 + 256 * adapted, 1024), 700
+    experts = weights.Experts(weight(8, 1024, 1024), weight(8, 1024, 512), Gate("silu"))
+    weights.warm_up_linear(linear, torch.bfloat16, most)
+    monkeypatch.setattr(weights, "_WARMED", set())
+    weights.warm_up_experts(experts, torch.bfloat16, 2, most, adapted)
+    loaded = launch.load_kernel.cache_info().currsize
+    for m in range(1, most + 1):
+        x, ids = linear.scales.new_ones(m, 1024), torch.randint(8, (m, 2), device="cuda").int()
+        quantkit.ops.linear(x, linear)
+        if adapted:
+            experts.project_down(experts.gate(experts.project_up(x, ids)), ids, ids.float())
+        else:
+            experts.run(x, ids, ids.float())
+    assert launch.load_kernel.cache_info().currsize == loaded > 10
 
 
 def test_the_entry_point_imports_nothing_by_itself():

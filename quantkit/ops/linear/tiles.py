@@ -26,6 +26,11 @@ def choose_tile(m: int, layer: Layer, gpu: Gpu) -> Tile | None:
     return _batch_tile(m, layer, gpu) if m <= 192 else None
 
 
+def telling_counts(most: int) -> list[int]:
+    """Counts of tokens that between them get every tile that any count up to `most` gets."""
+    return [*range(1, 9), *range(TOKEN_WIDTHS[0], most + TOKEN_WIDTHS[0], TOKEN_WIDTHS[0])]
+
+
 def decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
     """Keep as many loads in flight as registers hold, and all blocks in one wave if possible."""
     narrow = layer.scheme.bits <= 4

@@ -21,7 +21,7 @@ from quantkit.ops.linear.kernels import (
 from quantkit.ops.moe.gate import Gate
 from quantkit.ops.moe.tiles import choose_tiles, most_token_tiles
 from quantkit.ops.operands import address
-from quantkit.runtime.gpu import describe
+from quantkit.runtime.gpu import describe, has_kernels
 from quantkit.runtime.launch import (
     CudaKernel,
     KernelSpec,
@@ -35,6 +35,7 @@ from quantkit.sizes import ceil_div
 from quantkit.weight import QuantizedWeight
 
 MOST_EXPERTS = 1024  # one for each thread of the sort
+_FEW_ROWS = 16  # whose sums go faster in more threads, with fewer channels each
 
 
 class _SortArguments(Structure):
@@ -89,6 +90,19 @@ def expert_linear(x: Tensor, w: QuantizedWeight, ids: Tensor, bias: Tensor | Non
     y = routing.matmul(0, routing.arrange(x.flatten(0, -2)), w, bias, Gate("silu"))
     y = combine(y, routing.ids.view(-1, 1), routing.experts, routing.places, None)
     return y.view(*ids.shape, -1)
+
+
+def telling_counts(x: Tensor, weights: tuple[QuantizedWeight, ...], top_k: int) -> set[int]:
+    """Counts of x's rows that between them launch every kernel that any count would."""
+    if not has_kernels(x) or x.itemsize != 2:
+        return {1}
+    layers, gpu = tuple(_layer(x, w) for w in weights), describe(x.get_device())
+    experts = weights[0].shape[0]
+    counts = {
+        (*choose_tiles(m * top_k, experts, layers, gpu), m > _FEW_ROWS, m * top_k > _FEW_ROWS): m
+        for m in range(len(x), 0, -1)
+    }
+    return set(counts.values())
 
 
 def _layer(x: Tensor, w: QuantizedWeight) -> Layer:
@@ -172,7 +186,7 @@ def combine(
 ) -> Tensor:
     """`places` is the address of each pair's row among the results, or 0 if they are in order."""
     (tokens, top_k), width = ids.shape, results.shape[1]
-    y, count = results.new_empty(tokens, width), math.gcd(width, 8 if tokens > 16 else 2)
+    y, count = results.new_empty(tokens, width), math.gcd(width, 8 if tokens > _FEW_ROWS else 2)
     share_dtype = torch.float32 if shares is None else shares.dtype
     spec = kernel_spec("combine_experts", y.dtype, ids.dtype, share_dtype, width, count, top_k)
     pointers = results.data_ptr(), ids.data_ptr(), places, address(shares), y.data_ptr()

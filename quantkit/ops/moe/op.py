@@ -108,6 +108,17 @@ def by_expert(x: Tensor, ids: Tensor, shape: tuple[int, ...], product: ExpertPro
     return torch.empty_like(y).index_copy_(0, pairs, y).view(*ids.shape, shape[1])
 
 
+def _by_every_expert(
+    x: Tensor, ids: Tensor, shape: tuple[int, ...], product: ExpertProduct
+) -> Tensor:
+    """As `by_expert`, for a graph, in which the host cannot look at the ids."""
+    y = x.new_zeros(*ids.shape, shape[1])
+    for expert in range(shape[0]):
+        results = product(x.flatten(0, -2), expert).view(len(x), -1, shape[1])
+        y = torch.where(ids[..., None] == expert, results, y)
+    return y
+
+
 def _check(name: str, x: Tensor, w: QuantizedWeight, ids: Tensor, bias: Tensor | None) -> None:
     packed.check_is_weight(w)
     check_floats("x", x)
@@ -126,7 +137,7 @@ def _uses_kernels(x: Tensor, w: QuantizedWeight, ids: Tensor) -> bool:
         return False
     if x.itemsize != 2 or w.shape[0] > cuda.MOST_EXPERTS:
         warn_once(
-            "experts are chosen on the host, since the grouped kernels take float16 or bfloat16 "
+            "experts run one at a time, since the grouped kernels take float16 or bfloat16 "
             f"and up to {cuda.MOST_EXPERTS} experts"
         )
         return False
@@ -143,6 +154,8 @@ def _run_linear(x: Tensor, w: QuantizedWeight, ids: Tensor, bias: Tensor | None)
             return F.linear(rows, stored_columns(matrix, x.dtype), own_bias)
         return cpu.linear(rows, matrix, own_bias)
 
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return _by_every_expert(x, ids, w.shape, product)
     return by_expert(x, ids, w.shape, product)
 
 

@@ -68,16 +68,40 @@ def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, slots, *_, **
 
 
 def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, **call):
-    assert call["sliding_window"] < 0 and not call["softcap"] and call["alibi_slopes"] is None
-    starts = pairwise(call["query_start_loc"].tolist())
+    assert not call["softcap"] and call["alibi_slopes"] is None
+    starts, window = pairwise(call["query_start_loc"].tolist()), call["sliding_window"]
     for blocks, length, (a, b) in zip(call["block_table"], call["seq_lens"], starts, strict=False):
         k, v = (
             c[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for c in (key_cache, value_cache)
         )
-        mask = torch.ones(b - a, length, dtype=torch.bool).tril(length - (b - a))
-        output[a:b] = F.scaled_dot_product_attention(
-            query[a:b].transpose(0, 1), k, v, mask, scale=call["scale"], enable_gqa=True
-        ).transpose(0, 1)
+        k, v = (t.repeat_interleave(query.shape[1] // len(t), 0) for t in (k, v))
+        behind = torch.arange(length - (b - a), length)[:, None] - torch.arange(length)
+        hidden = (behind < 0) | (behind >= (window if window > 0 else length))
+        scores = (query[a:b].transpose(0, 1) @ k.mT * call["scale"]).masked_fill(hidden, -torch.inf)
+        scores = F.pad(scores, (0, 1), value=-torch.inf)
+        if call["s_aux"] is not None:
+            scores[..., -1] = call["s_aux"][:, None]
+        output[a:b] = (scores.softmax(-1)[..., :-1] @ v).transpose(0, 1)
+
+
+def adapt_experts(x, a, b, slots, ids):
+    """x is [M, T, K]. Adapters are [slot, expert, ...], and a token in slot -1 has none."""
+    pairs = slots[:, None], ids
+    change = (b[pairs] @ (a[pairs] @ x[..., None]))[..., 0]
+    return change * ((slots[:, None] >= 0) & (ids >= 0))[..., None]
+
+
+def add_lora_w13(punica, y, x, a, b, ids, weights, expert_map, *_, **__):
+    ids = ids if expert_map is None else expert_map[ids]
+    slots = punica.token_lora_indices
+    y += torch.cat(
+        [adapt_experts(x[:, None], *ab, slots, ids) for ab in zip(a, b, strict=True)], -1
+    )
+    return None, ids, None, slots
+
+
+def add_lora_w2(punica, y, x, a, b, weights, _, ids, __, slots, *___, **____):
+    y += adapt_experts(x.unflatten(0, ids.shape), a[0], b[0], slots, ids) * weights[..., None]
 
 
 def expand(layer, name, bits):
@@ -123,6 +147,7 @@ def look_up(method, layer, ids):
 
 def install():
     from vllm import _cpu_ops
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
     from vllm.model_executor.layers.quantization.compressed_tensors import (
         compressed_tensors_embedding as embedding,
     )
@@ -134,6 +159,7 @@ def install():
     )
 
     vars(_cpu_ops).update({name: f for name, f in globals().items() if "cpu" in name})
+    PunicaWrapperCPU.add_lora_w13, PunicaWrapperCPU.add_lora_w2 = add_lora_w13, add_lora_w2
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     linear.choose_mp_linear_kernel = lambda config: DenseKernel
     embedding.CompressedTensorsEmbeddingWNA16Int.embedding = look_up
