@@ -25,8 +25,11 @@ if TYPE_CHECKING:
     from quantkit.methods.quantize import quantize as quantize
     from quantkit.quality import Quality as Quality
     from quantkit.quantization.streaming import quantize_checkpoint as quantize_checkpoint
-    from quantkit.verification.comparison import TensorError as TensorError
+    from quantkit.verification.compare import compare as compare
+    from quantkit.verification.ranking import Candidate as Candidate
+    from quantkit.verification.ranking import Comparison as Comparison
     from quantkit.verification.report import Report as Report
+    from quantkit.verification.tensors import TensorError as TensorError
     from quantkit.verification.verify import verify as verify
     from quantkit.weight import QuantizedWeight as QuantizedWeight
 
@@ -44,7 +47,9 @@ _NAMES = {
     "hf.modules": ["load_into", "save"],
     "hf.plugin": ["QuantkitConfig", "register_with_transformers"],
     "quantization.streaming": ["quantize_checkpoint"],
-    "verification.comparison": ["TensorError"],
+    "verification.compare": ["compare"],
+    "verification.ranking": ["Candidate", "Comparison"],
+    "verification.tensors": ["TensorError"],
     "quality": ["Quality"],
     "verification.report": ["Report"],
     "verification.verify": ["verify"],

@@ -82,7 +82,7 @@ RESULTS = {
     " source_bytes stored_bytes",
     "verification.report:Report": "path ok checks faults tensors quality"
     " grade advice unchecked notes",
-    "verification.comparison:TensorError": "name scheme max_error relative_error sqnr_db"
+    "verification.tensors:TensorError": "name scheme max_error relative_error sqnr_db"
     " within_bound loss_share",
     "quality:Quality": "tokens perplexity original_perplexity kl kl_standard_error"
     " top1 cosine neighbours word_error measured_on",

@@ -26,6 +26,10 @@ Include = Annotated[
     list[str] | None,
     Option(metavar="GLOB", help="Also take along these files of the source. Repeatable."),
 ]
+Inputs = Annotated[
+    str | None, Option(metavar="FOLDER", help="Measure the loss on these images or recordings.")
+]
+Page = Annotated[str | None, Option(metavar="FILE.html", help="Write the result as a web page.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the table.")]
 
 

@@ -14,14 +14,18 @@ from quantkit.cli.arguments import (
     Compute,
     Device,
     Include,
+    Inputs,
     Json,
     Output,
     Overwrite,
+    Page,
     Revision,
     Subfolder,
     keywords,
 )
+from quantkit.cli.compare import compare
 from quantkit.cli.generate import generate
+from quantkit.cli.serve import serve
 from quantkit.display import size
 
 app = typer.Typer(
@@ -155,15 +159,11 @@ def verify(
     quality: Annotated[
         bool, Option("--quality", help="Measure and grade the loss, with no text of yours.")
     ] = False,
-    inputs: Annotated[
-        str | None, Option(metavar="FOLDER", help="Measure the loss on these images or recordings.")
-    ] = None,
+    inputs: Inputs = None,
     max_kl: Annotated[
         float | None, Option(metavar="X", help="Fail if the KL divergence is above X.")
     ] = None,
-    report: Annotated[
-        str | None, Option(metavar="FILE.html", help="Write the result as a web page.")
-    ] = None,
+    report: Page = None,
     adapter: Adapter = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
@@ -198,7 +198,10 @@ def convert(
         ),
     ],
     converter: Annotated[
-        str | None, Option(metavar="PATH", help="For gguf: llama.cpp's convert_hf_to_gguf.py.")
+        str | None,
+        Option(
+            metavar="PATH", help="For gguf: convert_hf_to_gguf.py. [default: the installed one]"
+        ),
     ] = None,
     include: Include = None,
     overwrite: Overwrite = False,
@@ -210,4 +213,6 @@ def convert(
     show.emit(summary, [written, *summary.notes], as_json)
 
 
+app.command()(compare)
 app.command()(generate)
+app.command(context_settings={"ignore_unknown_options": True})(serve)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from quantkit.display import printable, size
 
 if TYPE_CHECKING:
-    from quantkit import Report, Summary
+    from quantkit import Comparison, Report, Summary
 
 _WORST_SHOWN = 10
 _FAULTS_SHOWN = 50
 
 
-def emit(result: "Summary | Report", lines: Iterable[str], as_json: bool) -> None:
+def emit(result: "Summary | Report | Comparison", lines: Iterable[str], as_json: bool) -> None:
     print(json.dumps(asdict(result)) if as_json else "\n".join(map(printable, lines)))
 
 
@@ -53,6 +53,12 @@ def report_lines(report: "Report") -> Iterator[str]:
     yield f"{report.path}: {verdict}{grade}"
     if report.advice:
         yield f"To lose less, try: {report.advice}"
+
+
+def comparison_lines(comparison: "Comparison") -> Iterator[str]:
+    yield from _table(*comparison.table())
+    yield f"On {comparison.measured_on}. Speed is on {comparison.device}."
+    yield from comparison.notes
 
 
 def _table(*rows: Sequence[str]) -> Iterator[str]:

@@ -31,8 +31,8 @@ def convert(
     """Write a checkpoint in another format, with every dequantized value kept.
 
     `to` is "dense" (the original's keys, shapes and dtypes), "compressed-tensors" or "gguf" for one
-    of ours, and "quantkit" for a GPTQ, AWQ or compressed-tensors checkpoint. "gguf" needs
-    `converter`, the path of llama.cpp's convert_hf_to_gguf.py.
+    of ours, and "quantkit" for a GPTQ, AWQ or compressed-tensors checkpoint. "gguf" runs
+    llama.cpp's convert_hf_to_gguf.py: the installed one, or `converter`.
     """
     if to not in _FORMATS:
         raise QuantkitError(f"the formats to convert to are {', '.join(_FORMATS)}, not {to!r}")

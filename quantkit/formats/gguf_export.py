@@ -1,11 +1,14 @@
 """Take a checkpoint to llama.cpp: export it dense, run the converter, and put our codes back."""
 
+import os
+import shutil
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,19 +25,33 @@ from quantkit.formats.exporting import side_files_of, write_export
 from quantkit.models.skeleton import Skeleton
 
 FILE = "model.gguf"  # where the output is a folder
+_SCRIPT = "convert_hf_to_gguf.py"
+_SOURCE = "git+https://github.com/ggml-org/llama.cpp"
+# Its own requirements would replace transformers with an older one.
+_INSTALL = f"pip install --no-deps {_SOURCE} '{_SOURCE}#subdirectory=gguf-py'"
 
 
 def find_converter(converter: Location | None) -> Path:
     """The script, which may be named by the folder that holds it."""
-    script = Path(converter or "").expanduser()
-    script = script / "convert_hf_to_gguf.py" if script.is_dir() else script
-    if converter is None or not script.is_file():
+    places = [Path(converter).expanduser()] if converter else _usual_places()
+    scripts = [place / _SCRIPT if os.path.isdir(place) else place for place in places]
+    if not (script := next(filter(os.path.isfile, scripts), None)):
         raise QuantkitError(
-            ("gguf needs --converter" if converter is None else f"there is no file {script}")
-            + "; name convert_hf_to_gguf.py in a copy of llama.cpp's source"
+            (f"there is no file {scripts[0]}" if converter else "gguf needs llama.cpp's converter")
+            + f"; install it with `{_INSTALL}`, or name {_SCRIPT} with --converter"
         )
     gguf.library()
     return script
+
+
+def _usual_places() -> list[Path]:
+    """pip's module, then PATH, where Homebrew and CMake put it, then a source tree's build/bin."""
+    module = find_spec(Path(_SCRIPT).stem)
+    places = [Path(module.origin)] if module and module.origin else []
+    places += [Path(folder, _SCRIPT) for folder in os.get_exec_path() if os.path.isabs(folder)]
+    if program := shutil.which("llama-cli"):
+        places += Path(program).resolve().parents[:3]
+    return places
 
 
 def export_gguf(

@@ -1,24 +1,19 @@
 """The README.md of a checkpoint: the source's own, and what was done to it."""
 
-import io
 import json
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-import yaml
-
-from quantkit.checkpoint.files import CARD
+from quantkit.checkpoint.card import RESULTS, Card
+from quantkit.checkpoint.files import CARD, as_path
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.sources.source import Source
 from quantkit.checkpoint.writer import describe
 from quantkit.devices import dtype_name
 from quantkit.display import printable
-from quantkit.errors import warn
 from quantkit.quantization.options import Options
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(\n|$)", re.DOTALL)
 _SECTION = """
 # Quantized with quantkit
 
@@ -33,48 +28,31 @@ Most weights of this model are `{scheme}`, by the `{method}` method. This made t
 ```python
 import quantkit
 
-{call}("OUTPUT")  # this folder, or its Hugging Face id
+{call}({folder})  # this folder, or its Hugging Face id
 ```
 
 """
 
 
 def model_card(source: Source, entries: Sequence[Entry], options: Options, loss: str = "") -> str:
-    """It holds no name or path of the user's own. `loss` is a sentence on what was measured."""
-    metadata, text = _read_card(source.side_files.get(CARD))
+    """Of the user's own names it holds only its folder's. `loss` tells what was measured."""
+    card = Card.read(source.side_files.get(CARD))
     # The original's results do not hold for this model. A local folder's name is the user's own
     # affair, so its card keeps whatever it says of a base model.
     base = _hub_id(source)
     added = {"base_model": base, "base_model_relation": "quantized"} if base else {}
-    kept = [pair for pair in metadata if pair[0].value not in ("model-index", *added)]
-    fields = yaml.SafeDumper(io.StringIO()).represent_data(added)
-    fields.value[:0] = kept
+    folder = as_path(options.output).resolve().name
     words = ["quantkit", "quantize", base or "SOURCE", "OUTPUT", *flags(options, bool(source.repo))]
     loads = bool(source.config.get("architectures"))
     section = _SECTION.format(
         **describe(entries),
         command=printable(shlex.join(words)).replace("`", "\\x60"),
+        folder=json.dumps(folder).replace("`", "\\x60"),
         loss=loss and f"{loss}\n\n",
         call="model = quantkit.load" if loads else "weights = quantkit.load_weights",
     )
-    head = f"---\n{yaml.serialize(fields, allow_unicode=True)}---\n"
-    return head + section + (f"---\n\n{text}" if text.strip() else "")
-
-
-def _read_card(path: Path | None) -> tuple[list[tuple[yaml.Node, yaml.Node]], str]:
-    """Its metadata and its text. YAML's nodes keep each value as it was spelled, such as `no`."""
-    data = path.read_bytes() if path else b""
-    text = data.decode(json.detect_encoding(data), "replace").replace("\r\n", "\n")
-    if "\ufffd" in text:
-        warn(f"{path} is not UTF-8, so the new card lacks some of its letters; save it as UTF-8")
-    if not (front := _FRONT_MATTER.match(text)):
-        return [], text
-    try:
-        node = yaml.compose(front[1] or "{}")
-    except yaml.YAMLError as error:
-        warn(f"the metadata of {path} does not parse, and was kept as text ({error})")
-        return [], text
-    return (node.value, text[front.end() :]) if isinstance(node, yaml.MappingNode) else ([], text)
+    head = card.front_matter({RESULTS: None, **added})
+    return head + section + (f"---\n\n{card.text}" if card.text.strip() else "")
 
 
 def _hub_id(source: Source) -> str:

@@ -53,6 +53,13 @@ def side_file_faults(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
     return faults, notes
 
 
+def check_adapter_is_named(checkpoint: Checkpoint, source: SourceModel) -> None:
+    if checkpoint.config().get("quantization_config", {}).get("merged") and not source.is_merged:
+        raise QuantkitError(
+            f"an adapter was merged into {checkpoint.folder}; name it with --adapter"
+        )
+
+
 def source_faults(
     checkpoint: Checkpoint, skeleton: Skeleton | None, source: SourceModel
 ) -> tuple[list[str], list[str]]:

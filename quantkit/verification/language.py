@@ -1,13 +1,15 @@
 """Score a causal language model in float32, with one block in memory at a time."""
 
 import math
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
@@ -22,9 +24,11 @@ from quantkit.calibration.text import (
     window_length,
     windows,
 )
+from quantkit.devices import free_bytes
 from quantkit.errors import QuantkitError, warn_once
 from quantkit.quality import Quality, divergence, loss_share
 from quantkit.running.causal import CausalRunner
+from quantkit.running.patching import entered
 from quantkit.running.runner import BlockRunner
 from quantkit.running.weights import Weights
 from quantkit.verification.fp8 import rounding_inputs
@@ -32,22 +36,30 @@ from quantkit.verification.running import decoding_faults
 
 _WINDOWS = 16
 _WINDOWS_FOR_SHARES = 8  # each keeps every block's input
+_WARM_UP_TOKENS, _TIMED_TOKENS = 8, 32
 _WRITTEN = "the original's own text"
 _SEED = 1 << 30  # far from any that calibration takes
 
 
 class LanguageCheck:
-    """Making one reads the text, so that bad input is reported before any long work."""
+    """Making one reads the text, so that bad input is reported before any long work.
+
+    `models` are the checkpoints and then any original, which runs once for them all. Only `measure`
+    and `speed` are for more than the first checkpoint.
+    """
+
+    SPEED_UNIT = "tokens/s"
 
     def __init__(
         self,
-        ours: Weights,
+        ours: Sequence[Weights],
         original: Weights | None,
         in_fp8: set[str],
         text: Path | None,
         device: torch.device,
     ) -> None:
-        self.models = [CausalRunner(each, device) for each in (ours, original) if each]
+        self.models = [CausalRunner(each, device) for each in (*ours, original) if each]
+        self._count = len(ours)
         self._kind, self._in_fp8, self.notes = "text", in_fp8, list[str]()
         if original and len({model.vocabulary for model in self.models}) > 1:
             raise QuantkitError(
@@ -63,17 +75,17 @@ class LanguageCheck:
                 )
         elif original and not built_in.obstacle(original):
             self._kind = "built-in text"
-            self.windows = windows(self.models[1], held_back_rows(self.models[1])).to(device)
+            self.windows = windows(self.models[-1], held_back_rows(self.models[-1])).to(device)
         else:
             self._kind = _WRITTEN
 
     @torch.no_grad()
-    def measure(self, progress: bool) -> Quality:
+    def measure(self, progress: bool) -> list[Quality]:
         """Each window's first token is context only."""
         for model in self.models:
             model.probe()
         if self._kind == _WRITTEN:
-            writer = self.models[1]
+            writer = self.models[-1]
             length = window_length(writer, CALIBRATION_WINDOW)
             written = sample_windows(
                 writer, _WINDOWS, length, Calibration(writer.device, progress=progress), _SEED
@@ -83,9 +95,31 @@ class LanguageCheck:
         with rounding_inputs(self.models[0], self._in_fp8):
             with tqdm(desc="Scoring", total=total, unit="block", disable=not progress) as bar:
                 self._ends = [self._last_states(model, bar) for model in self.models]
-            with self._holding(self.models[0].outer_keys):
-                each = zip(self.windows, *self._ends, strict=True)
-                scores = [list(self._score(*row)) for row in each]
+            scores = self._scores()
+        return list(map(self._quality, scores))
+
+    def _scores(self) -> list[list[list[float]]]:
+        """For each checkpoint and window: the loss, then the original's, KL and agreement."""
+        scores: list[list[list[float]]] = [[] for _ in range(self._count)]
+        first, original = self.models[0], range(self._count, len(self.models))
+        held = 4 * 2 * first.model.get_input_embeddings().weight.numel()  # and as much for a head
+        at_once = max(free_bytes(first.device) // (2 * held) - 1, 1)
+        for start in range(0, self._count, at_once):
+            group = range(start, min(start + at_once, self._count))
+            with entered(
+                self.models[n].holding(self.models[n].outer_keys) for n in (*group, *original)
+            ):
+                for index, window in enumerate(self.windows):
+                    theirs = [self._log_probabilities(n, index) for n in original]
+                    for n in group:
+                        scores[n].append(_score(window, self._log_probabilities(n, index), *theirs))
+        return scores
+
+    def _log_probabilities(self, model: int, window: int) -> Tensor:
+        logits = self.models[model].logits(self._ends[model][window], self.windows[window, None])
+        return logits[0, :-1].float().log_softmax(-1)
+
+    def _quality(self, scores: list[list[float]]) -> Quality:
         figures = torch.tensor(scores, dtype=torch.float64)
         if not figures.isfinite().all():
             raise QuantkitError("a model predicts NaN or Inf for this text; check its weights")
@@ -105,25 +139,17 @@ class LanguageCheck:
             bar.update()
         return states
 
-    @contextmanager
-    def _holding(self, keys: list[str]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for model in self.models:
-                stack.enter_context(model.holding(key for key in keys if key in model.roles))
-            yield
-
-    def _logits(self, window: Tensor, states: Iterable[Tensor]) -> list[Tensor]:
-        pairs = zip(self.models, states, strict=True)
-        return [model.logits(hidden, window[None])[0, :-1].float() for model, hidden in pairs]
-
-    def _score(self, window: Tensor, *states: Tensor) -> Iterator[float]:
-        """Each model's loss, and then KL and agreement if there are two."""
-        logits = self._logits(window, states)
-        yield from (torch.nn.functional.cross_entropy(each, window[1:]).item() for each in logits)
-        if len(logits) == 2:
-            ours, original = logits
-            yield divergence(original, ours).mean().item()
-            yield (ours.argmax(-1) == original.argmax(-1)).float().mean().item()
+    @torch.no_grad()
+    def speed(self, model: Any) -> float:
+        """Of `generate` on a loaded model, once its step is compiled."""
+        model.generation_config.stop_strings = None
+        ids, seconds = self.windows[:1, :1], []
+        for count in (_WARM_UP_TOKENS, _TIMED_TOKENS):
+            lengths = dict(min_new_tokens=count, max_new_tokens=count, do_sample=False, num_beams=1)
+            start = time.perf_counter()
+            model.generate(ids, attention_mask=torch.ones_like(ids), **lengths).tolist()
+            seconds.append(time.perf_counter() - start)
+        return _TIMED_TOKENS / seconds[-1]
 
     def running_faults(self, load: Callable[[], Any]) -> list[str]:
         model = self.models[0]
@@ -146,8 +172,9 @@ class LanguageCheck:
             states = ours.advance(index, states, batches)
         with self._attributing(ours.outer_keys, shares):
             for window, hidden, theirs in zip(some, states, self._ends[1], strict=False):
-                logits = self._logits(window, (hidden.requires_grad_(), theirs))
-                divergence(logits[1], logits[0]).mean().backward()  # type: ignore[no-untyped-call]
+                found = ours.logits(hidden.requires_grad_(), window[None])[0, :-1]
+                expected = original.logits(theirs, window[None])[0, :-1]
+                divergence(expected, found).mean().backward()  # type: ignore[no-untyped-call]
         for index in tqdm(
             range(len(inputs))[::-1], "Attributing", unit="block", disable=not progress
         ):
@@ -163,7 +190,8 @@ class LanguageCheck:
 
     @contextmanager
     def _attributing(self, keys: list[str], shares: dict[str, float]) -> Iterator[None]:
-        with self._holding(keys), torch.enable_grad():
+        each = (model.holding(key for key in keys if key in model.roles) for model in self.models)
+        with entered(each), torch.enable_grad():
             held = [dict(m.model.named_parameters(remove_duplicate=False)) for m in self.models]
             matrices = [key for key in keys if key in held[0] and held[0][key].ndim > 1]
             for key in matrices:
@@ -179,6 +207,15 @@ class LanguageCheck:
         sources = model.routes[key if key in model.routes else next(tied)].sources
         for name in sources:
             shares[name] += share / len(sources)
+
+
+def _score(window: Tensor, ours: Tensor, original: Tensor | None = None) -> list[float]:
+    """From log-probabilities."""
+    figures = [F.nll_loss(each, window[1:]) for each in (ours, original) if each is not None]
+    if original is not None:
+        figures.append(divergence(original, ours).mean())
+        figures.append((ours.argmax(-1) == original.argmax(-1)).float().mean())
+    return [figure.item() for figure in figures]
 
 
 def _perplexity(loss: float) -> float:

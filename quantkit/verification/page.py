@@ -1,70 +1,42 @@
-"""A report as one HTML page, with no script and nothing to fetch."""
+"""A report as one HTML page."""
 
 import glob
-import html
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from quantkit.checkpoint.summary import Summary
-from quantkit.display import printable, size
-from quantkit.verification.comparison import TensorError
+from quantkit.display import size
+from quantkit.verification.markup import document, escaped, table, tiles
 from quantkit.verification.report import Report
+from quantkit.verification.tensors import TensorError
 
 _WORST_SHOWN = 15
 _SPARSEST = 4  # cells of a grid for each that is filled
 _FAULTS_SHOWN = 200
 _IN_LAYER = re.compile(r"(.*?)\.?\b([0-9]{1,9})\.(.+?)(?:\.weight)?", re.DOTALL)
-_STYLE = """
-:root { color-scheme: light dark; --line: #8884; --good: #1a7f37; --bad: #cf222e }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.4rem } h2 { font-size: 1.15rem; margin: 2rem 0 .5rem } h3 { font-size: 1rem }
-h1, li, .names td:first-child { overflow-wrap: anywhere }
-.verdict { color: #fff; background: var(--bad); padding: .15em .6em; border-radius: .3em }
-.verdict.ok { background: var(--good) }
-dl { display: flex; flex-wrap: wrap; gap: .75rem; margin: 0 }
-dl div { border: 1px solid var(--line); border-radius: .4rem; padding: .5rem .9rem }
-dt, p { opacity: .8 } dd { margin: 0; font-size: 1.3rem }
-.scroll { overflow-x: auto }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid var(--line) }
-th:first-child, td:first-child { text-align: left }
-.names td:first-child { min-width: 14rem } .names td + td { white-space: nowrap }
-.map { font-size: .85rem } .map th, .map td { text-align: center; padding: .05rem .4rem }
-.map td[style] { color: #000 } .map td.fault { color: #fff; background: var(--bad) }
-"""
 
 
 def render_page(report: Report, summary: Summary) -> str:
     verdict = "OK" if report.ok else "FAILED"
     parts = [
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        '<meta http-equiv="Content-Security-Policy" '
-        "content=\"default-src 'none'; style-src 'unsafe-inline'\">",
-        f"<title>{verdict}: {_text(report.path)}</title><style>{_STYLE}</style></head><body>",
-        f'<h1><span class="verdict {verdict.lower()}">{verdict}</span> {_text(report.path)}',
+        f'<h1><span class="verdict {verdict.lower()}">{verdict}</span> {escaped(report.path)}',
         f", quality {report.grade}</h1>" if report.grade else "</h1>",
         f"<p>Checked: {', '.join(report.checks)}.</p>",
-        *(f"<p>Not checked: {_text(item)}.</p>" for item in report.unchecked),
-        *(f"<p>{_text(note)}</p>" for note in report.notes),
+        *(f"<p>Not checked: {escaped(item)}.</p>" for item in report.unchecked),
+        *(f"<p>{escaped(note)}</p>" for note in report.notes),
         *_faults(report.faults),
         *_quality(report),
         *_sizes(summary),
         *_errors(report.tensors),
-        "</body></html>\n",
     ]
-    return "\n".join(parts)
-
-
-def _text(value: str) -> str:
-    return html.escape(printable(value))
+    return document(f"{verdict}: {report.path}", parts)
 
 
 def _faults(faults: Sequence[str]) -> Iterator[str]:
     if faults:
         yield f"<h2>Faults ({len(faults)})</h2><ul>"
-        yield from (f"<li>{_text(fault)}</li>" for fault in faults[:_FAULTS_SHOWN])
+        yield from (f"<li>{escaped(fault)}</li>" for fault in faults[:_FAULTS_SHOWN])
         yield "</ul>"
     if len(faults) > _FAULTS_SHOWN:
         yield f"<p>These are the first {_FAULTS_SHOWN}. <code>--json</code> lists them all.</p>"
@@ -74,24 +46,24 @@ def _quality(report: Report) -> Iterator[str]:
     yield "<h2>Quality</h2>"
     if report.quality:
         grade = [("grade", report.grade)] if report.grade else []
-        yield _tiles([*grade, *report.quality.figures()])
-        yield f"<p>On {_text(report.quality.measured_on)}.</p>"
+        yield tiles([*grade, *report.quality.figures()])
+        yield f"<p>On {escaped(report.quality.measured_on)}.</p>"
     else:
         yield "<p>Not measured.</p>"
     if report.advice:
-        yield f"<p>To lose less, try <code>{_text(report.advice)}</code></p>"
+        yield f"<p>To lose less, try <code>{escaped(report.advice)}</code></p>"
 
 
 def _sizes(summary: Summary) -> Iterator[str]:
     yield "<h2>Size</h2>"
-    yield _tiles(
+    yield tiles(
         [
             ("original", size(summary.source_bytes)),
             ("quantized", size(summary.stored_bytes)),
             ("bits per packed weight", f"{summary.bits_per_weight:.2f}"),
         ]
     )
-    yield "<br>" + _table(*summary.table())
+    yield "<br>" + table(*summary.table())
 
 
 def _errors(tensors: Sequence[TensorError]) -> Iterator[str]:
@@ -107,7 +79,7 @@ def _errors(tensors: Sequence[TensorError]) -> Iterator[str]:
         yield (
             "<p>How much of the loss of quality each weight causes. Darker is more, and red is a "
             f"fault. A cell of several experts shows their sum. The top three cause {share:.0%}; "
-            f"to keep them at int8, add <code>{_text(flags)}</code></p>"
+            f"to keep them at int8, add <code>{escaped(flags)}</code></p>"
         )
     else:
         yield (
@@ -117,7 +89,7 @@ def _errors(tensors: Sequence[TensorError]) -> Iterator[str]:
         )
     yield from _maps(tensors, has_shares)
     yield f"<h2>Furthest {min(len(tensors), _WORST_SHOWN)} of {len(tensors)} packed tensors</h2>"
-    yield _table(["tensor", *TensorError.COLUMNS], *map(TensorError.cells, tensors[:_WORST_SHOWN]))
+    yield table(["tensor", *TensorError.COLUMNS], *map(TensorError.cells, tensors[:_WORST_SHOWN]))
 
 
 def _maps(tensors: Sequence[TensorError], has_shares: bool) -> Iterator[str]:
@@ -138,7 +110,7 @@ def _maps(tensors: Sequence[TensorError], has_shares: bool) -> Iterator[str]:
     def td(cell: list[TensorError] | None) -> str:
         if cell is None:
             return "<td></td>"
-        look, title = 'class="fault"', _text(f"{cell[0].name}, {cell[0].scheme}")
+        look, title = 'class="fault"', escaped(f"{cell[0].name}, {cell[0].scheme}")
         if cell[0].relative_error is not None and cell[0].within_bound:
             depth = max(value(cell) - low, 0) / (high - low or 1)
             look = f'style="background: hsl(210 80% {96 - 40 * depth**0.5:.0f}%)"'
@@ -146,26 +118,13 @@ def _maps(tensors: Sequence[TensorError], has_shares: bool) -> Iterator[str]:
 
     for stack, grid in sorted(grids.items()):
         rows, columns = (sorted(set(axis)) for axis in zip(*grid, strict=True))
-        yield f'<h3>{_text(stack)}</h3><div class="scroll"><table class="map">'
+        yield f'<h3>{escaped(stack)}</h3><div class="scroll"><table class="map">'
         if len(rows) * len(columns) > _SPARSEST * len(grid):  # layers that have little in common
             for (row, column), cell in sorted(grid.items()):
-                yield f"<tr><th>{row}.{_text(column)}</th>{td(cell)}</tr>"
+                yield f"<tr><th>{row}.{escaped(column)}</th>{td(cell)}</tr>"
         else:
-            titles = (_text(column).replace(".", ".<wbr>") for column in ["layer", *columns])
+            titles = (escaped(column).replace(".", ".<wbr>") for column in ["layer", *columns])
             yield "<tr>" + "".join(f"<th>{title}</th>" for title in titles) + "</tr>"
             for row in rows:
                 yield f"<tr><th>{row}</th>{''.join(td(grid.get((row, c))) for c in columns)}</tr>"
         yield "</table></div>"
-
-
-def _tiles(figures: Iterable[tuple[str, str]]) -> str:
-    tiles = (f"<div><dt>{_text(name)}</dt><dd>{_text(value)}</dd></div>" for name, value in figures)
-    return f"<dl>{''.join(tiles)}</dl>"
-
-
-def _table(header: Sequence[str], *rows: Sequence[str]) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    body = "\n".join(line("td", row) for row in rows)
-    return f'<div class="scroll"><table class="names">{line("th", header)}{body}</table></div>'

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from quantkit.quality import Quality
-from quantkit.verification.comparison import TensorError
+from quantkit.verification.tensors import TensorError
 
 
 @dataclass(frozen=True)

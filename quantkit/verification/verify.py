@@ -25,27 +25,23 @@ from quantkit.hf.loading import load
 from quantkit.models.loadable import check_loadable
 from quantkit.models.opening import SourceModel, as_model
 from quantkit.models.skeleton import Skeleton
-from quantkit.ops.linear import fp8
 from quantkit.quality import GRADES, Quality
 from quantkit.quantization.options import TABLES
 from quantkit.quantization.plan import DENSE_TABLE
-from quantkit.running.weights import Weights
 from quantkit.schemes import Scheme
 from quantkit.signature import takes
-from quantkit.verification.comparison import TensorError, compare_packed
-from quantkit.verification.folder import side_file_faults, source_faults
+from quantkit.verification.folder import check_adapter_is_named, side_file_faults, source_faults
 from quantkit.verification.kernels import kernel_faults
-from quantkit.verification.language import LanguageCheck
 from quantkit.verification.layout import layout_faults
 from quantkit.verification.options import Options
-from quantkit.verification.outputs import OutputCheck
 from quantkit.verification.page import render_page
 from quantkit.verification.report import Report
 from quantkit.verification.running import fits
+from quantkit.verification.scoring import Scoring, prepare_scoring
+from quantkit.verification.tensors import TensorError, compare_packed
 from quantkit.weight import QuantizedWeight
 
 _SIMILAR_SIZE = 1.25  # times the size of a checkpoint that advice may call for
-_PURPOSE = "measuring quality"
 # Masks and tables that older files hold, and that models now make for themselves.
 _REBUILT = re.compile(r"\.(masked_bias|position_ids|inv_freq|causal_mask|(attn|attention)\.bias)$")
 
@@ -57,7 +53,9 @@ def verify(options: Options) -> Report:
     A damaged checkpoint gives a report whose `ok` is false. Only unusable arguments raise.
     """
     run, against, max_kl = _Verification(options), options.against, options.max_kl
-    scoring = run.prepare_scoring() if options.measures and run.can_run else None
+    scoring = None
+    if options.measures and run.can_run:
+        scoring = prepare_scoring([run.checkpoint], run.source, options, run.device)
     errors = run.check_tensors()
     measured = run.measure(scoring) if scoring and run.can_run else None
     if measured and scoring and options.report and errors:
@@ -146,36 +144,10 @@ class _Verification:
         self.can_run &= not faults
         self.faults += faults
         if self._config is not None:
-            if self._config.get("quantization_config", {}).get("merged") and not source.is_merged:
-                raise QuantkitError(
-                    f"an adapter was merged into {checkpoint.folder}; name it with --adapter"
-                )
+            check_adapter_is_named(checkpoint, source)
             faults, unchecked = source_faults(checkpoint, self._skeleton, source)
             self.faults += faults
             self.unchecked += unchecked
-
-    def prepare_scoring(self) -> LanguageCheck | OutputCheck:
-        given = self.options.inputs or self.options.text
-        data = as_path(given) if given else None
-        if (skeleton := self._skeleton) is None:
-            raise QuantkitError(
-                f"{_PURPOSE} needs a model class that transformers ships, and "
-                f"{self.checkpoint.folder} names none; leave that option out"
-            )
-        ours = Weights.of_checkpoint(self.checkpoint, skeleton, self.device, _PURPOSE)
-        original = Weights.of_source(self.source, _PURPOSE) if self.source else None
-        packed = filter(is_packed, self.checkpoint.entries.values() if self.options.compute else ())
-        in_fp8 = {entry.name for entry in packed if fp8.takes(entry.packing.scheme)}
-        if self.options.compute:
-            self.notes.append(f"The inputs of {len(in_fp8)} weights were rounded to fp8.")
-        if skeleton.is_causal and not self.options.inputs:
-            return LanguageCheck(ours, original, in_fp8, data, self.device)
-        if not original:
-            raise QuantkitError(
-                f"{skeleton.name} is no causal language model, so it has no perplexity; "
-                "pass --against to compare its outputs with the original's"
-            )
-        return OutputCheck(ours, original, in_fp8, data, self.device)
 
     def check_tensors(self) -> list[TensorError]:
         checkpoint, errors = self.checkpoint, []
@@ -207,9 +179,9 @@ class _Verification:
                 bar.update(entry.source.nbytes)
         return sorted(errors, key=_worst_first)
 
-    def measure(self, scoring: LanguageCheck | OutputCheck) -> Quality | None:
+    def measure(self, scoring: Scoring) -> Quality | None:
         try:
-            quality = scoring.measure(self.options.progress)
+            (quality,) = scoring.measure(self.options.progress)
         except QuantkitError as error:
             if not self.faults:
                 raise

@@ -39,7 +39,8 @@ class Share:
     ) -> "Share":
         """The parameters' attributes tell a loader how to cut them."""
         scheme = entry.packing.scheme
-        local = replace(entry, source=TensorSpec(entry.source.dtype, shape))
+        packing = replace(entry.packing, transposed=False)
+        local = replace(entry, source=TensorSpec(entry.source.dtype, shape), packing=packing)
         for suffix, spec in local.parts.items():
             parameter = nn.Parameter(torch.zeros(spec.shape, dtype=spec.dtype), False)
             cuts: dict[str, Any] = (

@@ -4,6 +4,8 @@ A small script stands in for llama.cpp's converter. Set LLAMA_CPP_CONVERTER to t
 """
 
 import os
+import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import transformers
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.formats.gguf_export import find_converter
 from tests import zoo
 from tests.support import saved_model
 
@@ -123,8 +126,6 @@ def test_a_failing_converter_leaves_nothing_behind(name, converter, tmp_path):
 
 def test_only_our_own_file_is_overwritten(converter, tmp_path):
     ours, path = quantized(tmp_path), tmp_path / "m.gguf"
-    with pytest.raises(QuantkitError, match="needs --converter"):
-        quantkit.convert(ours, path, "gguf")
     for overwrite in (False, True):
         quantkit.convert(ours, path, "gguf", converter=converter, overwrite=overwrite)
     with pytest.raises(QuantkitError, match="pass --overwrite"):
@@ -132,6 +133,23 @@ def test_only_our_own_file_is_overwritten(converter, tmp_path):
     path.write_bytes(b"GGUF of another tool")
     with pytest.raises(QuantkitError, match="did not write it"):
         quantkit.convert(ours, path, "gguf", converter=converter, overwrite=True)
+
+
+@pytest.mark.parametrize("place", ["module", "PATH", "source tree", None])
+def test_an_installed_converter_is_found(place, converter, tmp_path, monkeypatch):
+    (programs := tmp_path / "llama.cpp/build/bin").mkdir(parents=True)
+    (programs / "llama-cli").touch(0o755)
+    monkeypatch.setenv("PATH", f"{programs}{os.pathsep}.")
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
+    monkeypatch.chdir(converter.parent)  # a script that merely lies here is not run
+    homes = {"module": tmp_path / "site", "PATH": programs, "source tree": programs.parents[1]}
+    if place:
+        homes[place].mkdir(exist_ok=True)
+        script = shutil.copy(converter, homes[place])
+        assert str(find_converter(None)) == script
+    else:
+        with pytest.raises(QuantkitError, match="pip install --no-deps"):
+            find_converter(None)
 
 
 @pytest.mark.skipif("LLAMA_CPP_CONVERTER" not in os.environ, reason="needs llama.cpp's source")

@@ -38,7 +38,7 @@ def test_its_text_is_not_that_of_calibration(tmp_path):
     output, _ = quantized(tmp_path)
     checkpoint, cpu = quantkit.load_weights(output), torch.device("cpu")
     opened = language.Weights.of_checkpoint(checkpoint, Skeleton.of(checkpoint.config()), cpu, "")
-    check = language.LanguageCheck(opened, opened, set(), None, cpu)
+    check = language.LanguageCheck([opened], opened, set(), None, cpu)
     check.measure(False)
     seen = sampling.sample_windows(check.models[1], 64, LENGTH, Calibration(cpu)).tolist()
     assert not any(window in seen for window in check.windows.tolist())

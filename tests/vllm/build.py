@@ -10,6 +10,7 @@ import sys
 import torch
 
 if __name__ == "__main__":
+    import vllm.v1.worker.cpu.shm  # noqa: F401  (it stands in for torch.accelerator)
     from vllm.config import set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.engine.arg_utils import EngineArgs

@@ -14,6 +14,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import quantkit
+from tests.cli.test_serve import assert_greedy_reply, served
+from tests.language import language_model
 
 pytestmark = pytest.mark.skipif(not find_spec("plain_torch"), reason="run tests/vllm/on_cpu.sh")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,7 +25,7 @@ TINY |= dict(num_attention_heads=4, num_key_value_heads=2, head_dim=32, initiali
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128)
 LATENT = dict(kv_lora_rank=512, q_lora_rank=64, num_key_value_heads=4, first_k_dense_replace=2)
 LATENT |= dict(head_dim=64, num_experts_per_tok=2)
-MAMBA = dict(mamba_n_heads=8, mamba_d_head=32, mamba_d_state=16, attn_layer_indices=[1])
+MAMBA = dict(mamba_n_heads=8, mamba_d_head=32, mamba_d_state=16, mamba_d_ssm=256)
 MIXED = {"*.0.mlp.down_proj": "int8", "*.1.*.o_proj": "dense", "*.1.*.[qkv]_proj": "int8-g32-zp"}
 # A model's type, its settings, and the options that it is quantized with.
 MODELS = {
@@ -35,7 +37,7 @@ MODELS = {
     "coarse": ("llama", {}, {}),
     "oss": ("gpt_oss", dict(num_local_experts=4, num_experts_per_tok=2), dict(group_size=64)),
     "latent": ("deepseek_v2", LATENT, dict(group_size=64)),
-    "hybrid": ("bamba", MAMBA, dict(group_size=32, zero_point=True)),
+    "hybrid": ("falcon_h1", MAMBA, dict(group_size=32, zero_point=True)),
     "mixtral": ("mixtral", dict(num_local_experts=4), dict(embeddings=8)),
 }
 SETTINGS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_NO_USAGE_STATS": "1"}
@@ -188,3 +190,14 @@ def test_the_files_come_from_vllms_revision_and_download_folder_when_offline(tmp
     (fetched,), (local,) = build(tmp_path, named, dict(model=str(ours)), **settings)
     del fetched["hash"], local["hash"]
     torch.testing.assert_close(fetched, local)
+
+
+def test_serve_streams_our_greedy_reply(tmp_path):
+    sizes = dict(hidden_size=128, max_position_embeddings=128, eos_token_id=None)
+    source = language_model(tmp_path / "source", **sizes)
+    quantkit.quantize_checkpoint(source, ours := tmp_path / "ours", method="rtn")
+    flags = "--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", str(1 << 28)
+    flags += "--compilation-config", '{"custom_ops": ["none"]}'
+    settings = os.environ | SETTINGS | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    with served(ours, *flags, settings=settings) as client:
+        assert_greedy_reply(client, ours)

@@ -1,0 +1,166 @@
+"""Measure several checkpoints against one run of their original."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantkit.checkpoint import files
+from quantkit.checkpoint.card import RESULTS, Card
+from quantkit.checkpoint.files import CARD, Location, as_path
+from quantkit.checkpoint.ownership import is_checkpoint
+from quantkit.checkpoint.reader import Checkpoint, load_weights
+from quantkit.checkpoint.sources.hub import Origin, is_local, locate
+from quantkit.checkpoint.sources.source import open_source
+from quantkit.checkpoint.staging import scratch_folder, staged_file
+from quantkit.checkpoint.summary import summarize
+from quantkit.devices import choose_device
+from quantkit.errors import QuantkitError
+from quantkit.formats.importing import import_checkpoint
+from quantkit.generation.generate import find_tokenizer, generate
+from quantkit.hf.loading import load, load_dense
+from quantkit.models.opening import SourceModel, as_model
+from quantkit.quality import Quality
+from quantkit.verification.comparison_page import render_comparison
+from quantkit.verification.folder import check_adapter_is_named
+from quantkit.verification.language import LanguageCheck
+from quantkit.verification.options import Options
+from quantkit.verification.ranking import Candidate, Comparison, beaten_by
+from quantkit.verification.running import fits
+from quantkit.verification.scoring import Scoring, prepare_scoring
+
+_PROMPTS = [
+    "Why is the sky blue?",
+    "Write a Python function that reverses a string.",
+    "A shirt costs 20 euros after a discount of a fifth. What did it cost before?",
+]
+_REPLY_TOKENS = 64
+_METRICS = "kl", "perplexity", "top1", "cosine", "correlation", "neighbours", "word_error"
+
+
+def compare(
+    source: Location,
+    checkpoints: Sequence[Location],
+    *,
+    text: Location | None = None,
+    inputs: Location | None = None,
+    report: Location | None = None,
+    card: bool = False,
+    adapter: Location | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    device: torch.device | str | None = None,
+    progress: bool = False,
+) -> Comparison:
+    """The size, loss and speed of checkpoints of ours, or of any that `convert` reads.
+
+    `report` names an HTML page to write. `card` writes each one's scores into its README.md, as Hub
+    metadata. The other options are `verify`'s.
+    """
+    if isinstance(checkpoints, str | os.PathLike) or not checkpoints:
+        raise QuantkitError("compare takes the original and a list of at least one checkpoint")
+    options = Options(checkpoints[0], source, text=text, quality=True, inputs=inputs, report=report)
+    place, names = choose_device(device), list({os.fspath(each): None for each in checkpoints})
+    if card and (remote := [name for name in names if not is_local(name)]):
+        raise QuantkitError(f"--card writes into folders, and {remote[0]} is none; download it")
+    with scratch_folder() as scratch:
+        opened = [_open(name, scratch / str(n), progress) for n, name in enumerate(names)]
+        model = as_model(open_source(source, revision, subfolder), adapter, keep=opened[0].entries)
+        for checkpoint in opened:
+            check_adapter_is_named(checkpoint, model)
+        scoring = prepare_scoring(opened, model, options, place)
+        qualities = scoring.measure(progress)
+        is_language = isinstance(scoring, LanguageCheck)
+        trial = _Trial(scoring, place, _PROMPTS if report and is_language else [])
+        original = trial.run(_original(os.fspath(source), model), _dense_loader(model, place))
+        found = [
+            trial.run(
+                _candidate(name, checkpoint, quality), partial(load, checkpoint.folder, place)
+            )
+            for name, checkpoint, quality in zip(names, opened, qualities, strict=True)
+        ]
+        if any(checkpoint.folder.parent == scratch for checkpoint in opened):
+            trial.notes.append("Other tools' checkpoints were converted, and ran on our kernels.")
+    found = [replace(each, beaten_by=beaten_by(each, found)) for each in found]
+    setting = qualities[0].measured_on, scoring.SPEED_UNIT, str(place)
+    result = Comparison(original, found, *setting, trial.prompts, scoring.notes + trial.notes)
+    if report:
+        as_path(report).write_text(render_comparison(result), encoding="utf-8")
+    for name, quality in zip(names if card else (), qualities, strict=False):
+        _write_scores(as_path(name), quality, is_language)
+    return result
+
+
+def _open(name: str, scratch: Path, progress: bool) -> Checkpoint:
+    if not is_checkpoint(folder := locate(name)):
+        import_checkpoint(name, folder := scratch, False, progress, ())
+    (checkpoint := load_weights(folder)).check_whole()
+    return checkpoint
+
+
+def _original(name: str, model: SourceModel) -> Candidate:
+    specs = [tensor.spec for tensor in model.tensors.values()]
+    nbytes = sum(spec.nbytes for spec in specs)
+    return Candidate(name, nbytes, 8 * nbytes / sum(spec.numel for spec in specs))
+
+
+def _dense_loader(model: SourceModel, device: torch.device) -> Callable[[], Any]:
+    def loaded() -> Any:
+        if model.is_merged:
+            raise QuantkitError("its adapter is merged only on the way to a checkpoint")
+        return load_dense(model.path, device, None)
+
+    return loaded
+
+
+def _candidate(name: str, checkpoint: Checkpoint, quality: Quality) -> Candidate:
+    """Its size is that of its own weight files, whichever tool wrote them."""
+    origin = Origin(locate(name))
+    weights = files.weight_files(origin.folder, origin.weights())
+    nbytes = sum((origin.folder / file).stat().st_size for file in weights)
+    bits = summarize(name, list(checkpoint.entries.values())).bits_per_weight
+    return Candidate(name, nbytes, bits, quality, quality.grade())
+
+
+class _Trial:
+    """Loads one model at a time as its users would, to time it and to ask it the prompts."""
+
+    def __init__(self, scoring: Scoring, device: torch.device, prompts: list[str]) -> None:
+        self._scoring, self._device, self.prompts = scoring, device, prompts
+        self.notes: list[str] = []
+
+    def run(self, candidate: Candidate, loaded: Callable[[], Any]) -> Candidate:
+        try:
+            if not fits(candidate.stored_bytes, self._device):
+                raise QuantkitError(f"it does not fit on {self._device}")
+            model = loaded()
+            candidate = replace(candidate, speed=self._scoring.speed(model))
+            settings: dict[str, Any] = dict(max_new_tokens=_REPLY_TOKENS, temperature=0)
+            prompts = self.prompts if self.prompts and find_tokenizer(model) else []
+            replies = [generate(model, prompt, **settings).text for prompt in prompts]
+            return replace(candidate, replies=replies)
+        except (QuantkitError, torch.OutOfMemoryError) as error:
+            self.notes.append(f"{candidate.name} did not run to the end: {error}")
+            return candidate
+
+
+def _write_scores(folder: Path, quality: Quality, is_language: bool) -> None:
+    figures = {name: vars(quality)[name] for name in _METRICS}
+    result = {
+        "task": {"type": "text-generation" if is_language else "other"},
+        "dataset": {"name": quality.measured_on, "type": "quantkit-compare"},
+        "metrics": [
+            {"type": name, "value": float(f"{value:.4g}")}
+            for name, value in figures.items()
+            if value is not None
+        ],
+    }
+    path = folder / CARD
+    card = Card.read(path if path.exists() else None)
+    text = card.front_matter({RESULTS: [{"name": folder.resolve().name, "results": [result]}]})
+    with staged_file(path, 0) as file:
+        file.write_text(text + card.text, encoding="utf-8")
