@@ -18,6 +18,9 @@ CONFIG = "config.json"
 SINGLE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 INDEX = SINGLE + INDEX_SUFFIX
+PIPELINE = "model_index.json"
+DIFFUSERS_CLASS = "_class_name"  # a field of the config
+DIFFUSERS_SINGLE = f"diffusion_pytorch_{SINGLE}"
 PICKLE = "pytorch_model.bin"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 WEIGHT_SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
@@ -93,7 +96,8 @@ def with_setting(config: dict[str, Any], name: str, value: object) -> dict[str, 
 def choose_weights(names: Collection[str], where: object) -> str:
     """The one weights file or index to read, in transformers' own order of preference."""
     names = [name for name in names if "/" not in name]
-    for name in (SINGLE, INDEX, PICKLE, PICKLE + INDEX_SUFFIX):
+    of_diffusers = DIFFUSERS_SINGLE, DIFFUSERS_SINGLE + INDEX_SUFFIX
+    for name in (SINGLE, INDEX, *of_diffusers, PICKLE, PICKLE + INDEX_SUFFIX):
         if name in names and not (name.startswith(PICKLE) and _has_shards(names)):
             return name
     usable = sorted(name for name in names if not _NOT_WEIGHTS.match(name))

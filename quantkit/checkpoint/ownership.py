@@ -78,6 +78,14 @@ def own_files(folder: Path) -> dict[str, str]:
     return dict.fromkeys([*found, INDEX, CONFIG], "") if found else {}
 
 
+def adopt(folder: Path, name: str) -> None:
+    """Count a file of a checkpoint as unedited, once quantkit itself has rewritten it."""
+    index = read_json(folder / INDEX)
+    index["metadata"][FORMAT_NAME]["files"][name] = file_checksum(folder / name)
+    write_json(draft := folder / f".{INDEX}", index)
+    draft.replace(folder / INDEX)
+
+
 def holds_another_model(folder: Path) -> bool:
     """Whether a checkpoint there would hide another tool's weights, or take their config."""
     own = own_files(folder)

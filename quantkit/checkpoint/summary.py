@@ -1,11 +1,14 @@
 """Sizes and schemes of a checkpoint, or of the plan for one."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from quantkit.checkpoint.files import Location
 from quantkit.checkpoint.manifest import Entry
+from quantkit.checkpoint.pipeline import Pipeline
 from quantkit.checkpoint.reader import load_weights
+from quantkit.checkpoint.sources.hub import locate
 from quantkit.devices import dtype_name
 from quantkit.display import size
 from quantkit.quality import Quality
@@ -74,6 +77,21 @@ def summarize(
     )
 
 
+def joined(path: object, parts: Mapping[str, Summary]) -> Summary:
+    """Of a pipeline, from those of its packed components."""
+    tensors = [replace(t, name=f"{n}/{t.name}") for n, part in parts.items() for t in part.tensors]
+    packed = [tensor for tensor in tensors if tensor.method]
+    weights = sum(math.prod(tensor.shape) for tensor in packed)
+    return Summary(
+        path=str(path),
+        source_bytes=sum(part.source_bytes for part in parts.values()),
+        stored_bytes=sum(part.stored_bytes for part in parts.values()),
+        bits_per_weight=8 * sum(tensor.stored_bytes for tensor in packed) / max(weights, 1),
+        notes=[f"{name}: {note}" for name, part in parts.items() for note in part.notes],
+        tensors=tensors,
+    )
+
+
 def _summarize_tensor(entry: Entry) -> TensorSummary:
     return TensorSummary(
         name=entry.name,
@@ -90,5 +108,7 @@ def _summarize_tensor(entry: Entry) -> TensorSummary:
 
 def inspect(checkpoint: Location) -> Summary:
     """Describe a checkpoint from its headers, without reading its weights."""
-    opened = load_weights(checkpoint)
+    if pipeline := Pipeline.at(folder := locate(checkpoint)):
+        return joined(folder, {name: inspect(folder / name) for name in pipeline.packed()})
+    opened = load_weights(folder)
     return summarize(opened.folder, list(opened.entries.values()))

@@ -6,11 +6,18 @@ from typing import Any
 
 from quantkit.checkpoint.files import Location
 from quantkit.checkpoint.manifest import Entry, is_packed
+from quantkit.checkpoint.pipeline import Pipeline
 from quantkit.checkpoint.reader import load_weights
+from quantkit.checkpoint.sources.hub import locate
 from quantkit.checkpoint.summary import Summary
 from quantkit.errors import QuantkitError
 from quantkit.formats import compressed_tensors, gguf
-from quantkit.formats.exporting import export_compressed, export_dense, ties_to_undo
+from quantkit.formats.exporting import (
+    export_compressed,
+    export_dense,
+    export_pipeline,
+    ties_to_undo,
+)
 from quantkit.formats.gguf_export import export_gguf, find_converter, why_no_gguf
 from quantkit.formats.importing import import_checkpoint
 from quantkit.models.skeleton import Skeleton
@@ -41,6 +48,10 @@ def convert(
     options = Path(output).expanduser(), overwrite, progress
     if to == "quantkit":
         return import_checkpoint(source, *options, include or ())
+    if pipeline := Pipeline.at(locate(source)):
+        if to != "dense":
+            raise QuantkitError(f"{source} is a pipeline, which converts only --to dense")
+        return export_pipeline(pipeline, *options, include or ())
     if to == "gguf":
         if include:
             raise QuantkitError("a GGUF file takes no other file along; drop --include")

@@ -9,15 +9,23 @@ from typing import Any
 from torch import nn
 
 from quantkit.checkpoint.blocks import write_block
-from quantkit.checkpoint.files import CARD, INDEX, with_setting
+from quantkit.checkpoint.files import (
+    CARD,
+    DIFFUSERS_CLASS,
+    DIFFUSERS_SINGLE,
+    INDEX,
+    SINGLE,
+    with_setting,
+)
 from quantkit.checkpoint.manifest import SCALE, Entry, PackedEntry, is_packed
+from quantkit.checkpoint.pipeline import Pipeline
 from quantkit.checkpoint.progress import progress_bar
-from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.reader import Checkpoint, load_weights
 from quantkit.checkpoint.side_files import SideFiles, left_behind, write_side_files
 from quantkit.checkpoint.sources.hub import Origin
 from quantkit.checkpoint.sources.source import plain_config
 from quantkit.checkpoint.staging import staged
-from quantkit.checkpoint.summary import Summary, summarize
+from quantkit.checkpoint.summary import Summary, joined, summarize
 from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorFileWriter, TensorSpec
 from quantkit.checkpoint.writer import Shard, split_into_shards, write_index
 from quantkit.errors import QuantkitError
@@ -34,11 +42,16 @@ PROVENANCE = "exported_from_quantkit"  # in the index: what an import needs to u
 def side_files_of(checkpoint: Checkpoint, include: Iterable[str]) -> tuple[SideFiles, list[str]]:
     """Those that an export takes along, and a note on the rest."""
     origin = Origin(checkpoint.folder)
-    sides: dict[str, Path | str] = {**origin.side_files(include)}
-    if isinstance(card := sides.get(CARD), Path):  # an export loads without quantkit
-        sides[CARD] = _HOW_TO_LOAD.sub("", card.read_text("utf-8", "replace"), 1)
+    sides = _without_example(origin.side_files(include))
     weights = {INDEX, *(path.name for path in checkpoint.files)}
     return sides, left_behind(origin.names(), {*sides, *weights})
+
+
+def _without_example(files: Mapping[str, Path]) -> dict[str, Path | str]:
+    """An export loads without quantkit."""
+    if CARD not in files:
+        return {**files}
+    return {**files, CARD: _HOW_TO_LOAD.sub("", files[CARD].read_text("utf-8", "replace"), 1)}
 
 
 def export_dense(
@@ -50,6 +63,21 @@ def export_dense(
     with staged(output, checkpoint.files, overwrite, summary.stored_bytes) as folder:
         write_export(checkpoint, entries, config, sides, folder, progress)
     return summary
+
+
+def export_pipeline(
+    pipeline: Pipeline, output: Path, overwrite: bool, progress: bool, include: Iterable[str]
+) -> Summary:
+    others = _without_example(pipeline.files_but(packed := pipeline.packed(), include))
+    with staged(output, [pipeline.folder], overwrite, 0) as folder:
+        parts = {
+            name: export_dense(
+                load_weights(pipeline.folder / name), folder / name, False, progress, ()
+            )
+            for name in packed
+        }
+        pipeline.write(folder, others)
+    return joined(output, parts)
 
 
 def export_compressed(
@@ -131,8 +159,10 @@ def write_export(
 ) -> None:
     """`entries` are as exported: those that are still packed go into compressed-tensors' words."""
     files, copies = [], provenance["copies"] if provenance else {}
+    prefix = DIFFUSERS_SINGLE.removesuffix(SINGLE) if DIFFUSERS_CLASS in config else ""
     with progress_bar("Converting", entries, progress) as bar:
         for shard in split_into_shards(entries):
+            shard = replace(shard, file=prefix + shard.file)
             specs = [item for e in shard.entries for item in _specs(e).items()]
             file = TensorFileWriter(folder / shard.file, specs, {})
             for entry in shard.entries:
@@ -142,6 +172,7 @@ def write_export(
             files.append(Shard(shard.file, [Entry(name, spec, "") for name, spec in specs]))
     write_side_files(folder, config, sides)
     write_index(folder, files, {PROVENANCE: provenance} if provenance else {})
+    (folder / INDEX).rename(folder / f"{prefix}{INDEX}")
 
 
 def _specs(entry: Entry) -> dict[str, TensorSpec]:

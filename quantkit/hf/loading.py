@@ -6,6 +6,7 @@ import uuid
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ import torch
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from quantkit.checkpoint.files import CONFIG, Location
+from quantkit.checkpoint.files import CONFIG, DIFFUSERS_CLASS, Location
 from quantkit.checkpoint.manifest import FORMAT_NAME, Entry
+from quantkit.checkpoint.pipeline import Pipeline
 from quantkit.checkpoint.reader import load_weights
 from quantkit.checkpoint.sources.fp8 import check_config
 from quantkit.checkpoint.sources.hub import locate
@@ -22,6 +24,7 @@ from quantkit.checkpoint.sources.source import open_stored
 from quantkit.decoding import fast_path
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError, warn_once
+from quantkit.hf.pipelines import load_component, load_pipeline
 from quantkit.hf.plugin import fusing, register_with_transformers
 from quantkit.models.classes import (
     classifier_class,
@@ -48,8 +51,8 @@ def load(
     subfolder: str | None = None,
     compute: str | None = None,
     **options: Any,
-) -> PreTrainedModel:
-    """The checkpoint's own transformers class, in eval mode, with every checksum checked.
+) -> Any:
+    """The checkpoint's own class in transformers or diffusers, with every checksum checked.
 
     `device` defaults to the GPU if there is one. `dtype` is that of the activations and the dense
     weights, by default the source's; scales always keep their own. `device_map` is transformers':
@@ -64,9 +67,17 @@ def load(
             choose_device(f"cuda:{part}" if isinstance(part, int) else part)
     place, compute_dtype = choose_device(device), choose_dtype(options.pop("torch_dtype", dtype))
     of_the_hub = {name: options.pop(name) for name in _OF_THE_HUB if name in options}
-    opened = load_weights(locate(checkpoint, revision, subfolder, **of_the_hub))
-    folder = opened.folder
-    config = opened.config()
+    folder = locate(checkpoint, revision, subfolder, **of_the_hub)
+    if pipeline := Pipeline.at(folder):
+        if device_map is not None:
+            raise QuantkitError("a pipeline takes a device; offload it with diffusers' own calls")
+        each = partial(load, fuse=fuse, compute=compute, trust_remote_code=trust_remote_code)
+        return load_pipeline(pipeline, place, compute_dtype, each, **options)
+    config = (opened := load_weights(folder)).config()
+    if DIFFUSERS_CLASS in config and "architectures" not in config:
+        if device_map is not None or options:
+            raise QuantkitError("a model of diffusers takes only a device, a dtype and compute")
+        return _set_compute(load_component(folder, place, compute_dtype), compute)
     match config:
         case {"quantization_config": {"quant_method": method}} if method == FORMAT_NAME:
             skeleton = Skeleton.of(config, folder if trust_remote_code else None)
@@ -103,17 +114,16 @@ def load(
                 raise
             raise QuantkitError(f"transformers does not take this option: {error}") from None
     weakref.finalize(model, shutil.rmtree, spill, ignore_errors=True)
-    if compute:
-        _set_compute(model, compute)
-    return model
+    return _set_compute(model, compute)
 
 
-def _set_compute(model: PreTrainedModel, compute: str) -> None:
-    for layer in model.modules():
+def _set_compute(model: torch.nn.Module, compute: str | None) -> torch.nn.Module:
+    for layer in model.modules() if compute else ():
         if isinstance(layer, PackedExperts):
             warn_once(f"experts compute without {compute}, which only plain linear layers take")
         elif isinstance(layer, PackedLayer):
             layer.compute = compute
+    return model
 
 
 def load_dense(

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from transformers import PreTrainedModel
 
+from quantkit.checkpoint.files import DIFFUSERS_CLASS
 from quantkit.errors import QuantkitError
 from quantkit.models.classes import model_class
 from quantkit.models.compat import read_config
@@ -126,9 +127,8 @@ def checkpoint_roles(
         return skeleton.roles_by_key(shapes)
     note = (
         "The source names no model class that transformers knows, so roles were guessed from "
-        "names and shapes, and matrices taken as [outputs, inputs]. "
-        "Read the result with quantkit.load_weights."
-    )
+        "names and shapes, and matrices taken as [outputs, inputs]."
+    ) + " Read the result with quantkit.load_weights." * (DIFFUSERS_CLASS not in config)
     own_code = ["Its own code was not run: that takes trust_remote_code."]
     roles = {key: guess_role(key, shape) for key, shape in shapes.items()}
     return roles, [note, *(own_code if "auto_map" in config else [])]

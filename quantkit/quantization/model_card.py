@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from quantkit.checkpoint.card import RESULTS, Card
-from quantkit.checkpoint.files import CARD, as_path
+from quantkit.checkpoint.files import CARD, DIFFUSERS_CLASS, Location, as_path
 from quantkit.checkpoint.manifest import Entry
 from quantkit.checkpoint.sources.source import Source
 from quantkit.checkpoint.writer import describe
@@ -23,7 +23,8 @@ Most weights of this model are `{scheme}`, by the `{method}` method. This made t
 {command}
 ```
 
-{loss}With quantkit installed, this loads them:
+{loss}"""
+_EXAMPLE = """With quantkit installed, this loads them:
 
 ```python
 import quantkit
@@ -41,18 +42,23 @@ def model_card(source: Source, entries: Sequence[Entry], options: Options, loss:
     # affair, so its card keeps whatever it says of a base model.
     base = _hub_id(source)
     added = {"base_model": base, "base_model_relation": "quantized"} if base else {}
-    folder = as_path(options.output).resolve().name
     words = ["quantkit", "quantize", base or "SOURCE", "OUTPUT", *flags(options, bool(source.repo))]
-    loads = bool(source.config.get("architectures"))
+    loads = source.config.get("architectures") or DIFFUSERS_CLASS in source.config
     section = _SECTION.format(
         **describe(entries),
         command=printable(shlex.join(words)).replace("`", "\\x60"),
-        folder=json.dumps(folder).replace("`", "\\x60"),
         loss=loss and f"{loss}\n\n",
-        call="model = quantkit.load" if loads else "weights = quantkit.load_weights",
+    )
+    section += loading_example(
+        "model = quantkit.load" if loads else "weights = quantkit.load_weights", options.output
     )
     head = card.front_matter({RESULTS: None, **added})
     return head + section + (f"---\n\n{card.text}" if card.text.strip() else "")
+
+
+def loading_example(call: str, output: Location) -> str:
+    folder = json.dumps(as_path(output).resolve().name).replace("`", "\\x60")
+    return _EXAMPLE.format(call=call, folder=folder)
 
 
 def _hub_id(source: Source) -> str:

@@ -11,6 +11,7 @@ from quantkit import __version__
 from quantkit.checkpoint import manifest
 from quantkit.checkpoint.files import CARD, as_path
 from quantkit.checkpoint.journal import Journal
+from quantkit.checkpoint.pipeline import Pipeline
 from quantkit.checkpoint.side_files import SideFiles
 from quantkit.checkpoint.sources.source import open_source
 from quantkit.checkpoint.staging import check_output, scratch_folder, staged
@@ -26,6 +27,7 @@ from quantkit.quantization.budget import Budget
 from quantkit.quantization.calibrating import CalibrationJob
 from quantkit.quantization.model_card import flags, model_card
 from quantkit.quantization.options import Options
+from quantkit.quantization.pipelines import quantize_pipeline
 from quantkit.quantization.plan import check_ties, pinned_names, plan
 from quantkit.quantization.writing import write_entries
 from quantkit.running.ranks import RANKS
@@ -39,6 +41,10 @@ def quantize_checkpoint(options: Options) -> Summary:
 
     The output appears whole or not at all, and the same call resumes a run that was killed.
     """
+    # This comes before any download.
+    check_output(Path(options.output), [Path(options.source)], options.overwrite)
+    if not options.subfolder and (pipeline := Pipeline.at(options.source, options.revision)):
+        return quantize_pipeline(pipeline, options, lambda one: _Quantization(one).run())
     return _Quantization(options).run()
 
 
@@ -56,7 +62,6 @@ class _Quantization:
             ranks=self.ranks,
             is_required=base.is_required or options.calibration is not None,
         )
-        check_output(self.output, [Path(options.source)], options.overwrite)  # before a download
         opened = open_source(
             options.source,
             options.revision,

@@ -12,7 +12,8 @@ import torch
 from quantkit.checkpoint import files
 from quantkit.checkpoint.card import RESULTS, Card
 from quantkit.checkpoint.files import CARD, Location, as_path
-from quantkit.checkpoint.ownership import is_checkpoint
+from quantkit.checkpoint.manifest import file_checksum
+from quantkit.checkpoint.ownership import adopt, is_checkpoint, own_files
 from quantkit.checkpoint.reader import Checkpoint, load_weights
 from quantkit.checkpoint.sources.hub import Origin, is_local, locate
 from quantkit.checkpoint.sources.source import open_source
@@ -162,5 +163,8 @@ def _write_scores(folder: Path, quality: Quality, is_language: bool) -> None:
     path = folder / CARD
     card = Card.read(path if path.exists() else None)
     text = card.front_matter({RESULTS: [{"name": folder.resolve().name, "results": [result]}]})
+    is_ours = path.exists() and own_files(folder).get(CARD) == file_checksum(path)
     with staged_file(path, 0) as file:
         file.write_text(text + card.text, encoding="utf-8")
+    if is_ours and is_checkpoint(folder):  # so that --overwrite leaves no stale scores
+        adopt(folder, CARD)

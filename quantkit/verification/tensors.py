@@ -39,6 +39,10 @@ class TensorError:
 
     COLUMNS: ClassVar = "scheme", "max error", "relative", "SQNR dB", "bound"
 
+    def rank(self) -> tuple[bool, float]:
+        """It sorts the worst first."""
+        return self.within_bound, -math.inf if self.relative_error is None else -self.relative_error
+
     def cells(self) -> list[str]:
         """Its name and then its `COLUMNS`, for people."""
         styles = (self.max_error, ".3g"), (self.relative_error, ".4f"), (self.sqnr_db, ".1f")

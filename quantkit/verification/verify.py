@@ -1,6 +1,5 @@
 """Run every check on a checkpoint, and give the verdict."""
 
-import math
 import re
 import shlex
 from dataclasses import replace
@@ -11,6 +10,7 @@ import torch
 
 from quantkit.checkpoint.files import CONFIG, Location, as_path
 from quantkit.checkpoint.manifest import IMPORTED, Packing, is_packed
+from quantkit.checkpoint.pipeline import Pipeline
 from quantkit.checkpoint.progress import progress_bar
 from quantkit.checkpoint.reader import Checkpoint
 from quantkit.checkpoint.sources.hub import is_local, locate
@@ -35,6 +35,7 @@ from quantkit.verification.kernels import kernel_faults
 from quantkit.verification.layout import layout_faults
 from quantkit.verification.options import Options
 from quantkit.verification.page import render_page
+from quantkit.verification.pipelines import verify_pipeline
 from quantkit.verification.report import Report
 from quantkit.verification.running import fits
 from quantkit.verification.scoring import Scoring, prepare_scoring
@@ -52,6 +53,17 @@ def verify(options: Options) -> Report:
 
     A damaged checkpoint gives a report whose `ok` is false. Only unusable arguments raise.
     """
+    against = options.against
+    of_source = against is not None and (not is_local(against) or is_local(options.checkpoint))
+    ours = None if of_source else options.revision, options.subfolder if against is None else None
+    folder = locate(options.checkpoint, *ours)
+    options = replace(options, checkpoint=folder, revision=options.revision if of_source else None)
+    if pipeline := Pipeline.at(folder):
+        return verify_pipeline(pipeline, options, _verify_model)
+    return _verify_model(options)
+
+
+def _verify_model(options: Options) -> Report:
     run, against, max_kl = _Verification(options), options.against, options.max_kl
     scoring = None
     if options.measures and run.can_run:
@@ -96,10 +108,7 @@ class _Verification:
 
     def __init__(self, options: Options) -> None:
         self.options, self.device, against = options, choose_device(options.device), options.against
-        of_source = against is not None and (not is_local(against) or is_local(options.checkpoint))
-        revision, subfolder = options.revision, options.subfolder
-        ours = None if of_source else revision, subfolder if against is None else None
-        self.checkpoint = checkpoint = Checkpoint(locate(options.checkpoint, *ours))
+        self.checkpoint = checkpoint = Checkpoint(options.checkpoint)
         self.checks, self.unchecked = ["completeness", "checksums"], list[str]()
         faults, self.notes = side_file_faults(checkpoint)
         self.faults = checkpoint.faults + faults
@@ -112,7 +121,7 @@ class _Verification:
         if against is None:
             self.unchecked.append("the weights against the original's: pass --against")
         else:
-            source = open_source(against, revision if of_source else None, subfolder)
+            source = open_source(against, options.revision, options.subfolder)
             self._compare_with(as_model(source, options.adapter, keep=checkpoint.entries))
 
     def _check_loading(self) -> None:
@@ -177,7 +186,7 @@ class _Verification:
                             name, weight.to(self.device), self.options.compute
                         )
                 bar.update(entry.source.nbytes)
-        return sorted(errors, key=_worst_first)
+        return sorted(errors, key=TensorError.rank)
 
     def measure(self, scoring: Scoring) -> Quality | None:
         try:
@@ -236,7 +245,3 @@ def _better_options(checkpoint: Checkpoint, inputs: Location | None) -> list[str
         return ["--group-size", "32" if made.get("group_size") == 32 else "64", *kept, *data]
     files = sum(path.stat().st_size for path in checkpoint.folder.iterdir() if path.is_file())
     return ["--target-size", size(int(_SIMILAR_SIZE * files)).replace(" ", ""), *data]
-
-
-def _worst_first(error: TensorError) -> tuple[bool, float]:
-    return error.within_bound, -math.inf if error.relative_error is None else -error.relative_error

@@ -107,6 +107,8 @@ def test_the_command_prints_json_and_writes_a_page_and_cards(tries, tmp_path):
     scores = {result.metric_type: result.metric_value for result in after.data.eval_results}
     assert scores["kl"] == pytest.approx(rows[0]["quality"]["kl"], rel=1e-3)
     assert after.text == before and quantkit.verify(tries[1], device="cpu").ok
+    quantized(tries[0], tries[1], bits=8, overwrite=True)
+    assert not ModelCard.load(card).data.eval_results
 
 
 def test_bad_input_is_named(tries, tmp_path):

@@ -81,7 +81,8 @@ class Origin:
         except Exception as error:  # the client lets its HTTP library's own errors through
             self._client |= {"local_files_only": True}
             unreachable = None if huggingface_hub.is_offline_mode() else error
-        first = [files.CONFIG, files.ADAPTER_CONFIG, files.SINGLE, files.INDEX, files.PICKLE]
+        first = [files.CONFIG, files.ADAPTER_CONFIG, files.PIPELINE]
+        first += [files.SINGLE, files.INDEX, files.PICKLE]
         if self._listed is not None:  # any file tells where the snapshot lies: take a small one
             first = sorted(self._listed, key=lambda n: (n not in first[:2], n != files.CARD))[:1]
         for name in first:
@@ -115,6 +116,11 @@ class Origin:
                 self._absence = self._absence or error
                 return None
 
+    def within(self, subfolder: str) -> "Origin":
+        if not self.repo:
+            return Origin(self.folder, None, subfolder)
+        return Origin(self.repo, self._revision, self._prefix + subfolder, **self._client)
+
     def names(self) -> list[str]:
         """The model's files as far as they are known, fetched or not."""
         return files.names_in(self.folder) if self._listed is None else self._listed
@@ -141,7 +147,8 @@ class Origin:
         """The name of the weights file or of their index. An index is fetched."""
         if self.repo and self._listed is None:
             usual = files.INDEX, files.SINGLE, files.PICKLE + files.INDEX_SUFFIX, files.PICKLE
-            any(self.fetch([name]) for name in usual)
+            of_diffusers = files.DIFFUSERS_SINGLE + files.INDEX_SUFFIX, files.DIFFUSERS_SINGLE
+            any(self.fetch([name]) for name in (*usual, *of_diffusers))
         name = files.choose_weights(self.names(), self.repo or self.folder)
         self.fetch([name] if name.endswith(files.INDEX_SUFFIX) else [])
         return name
@@ -202,7 +209,9 @@ def locate(
 ) -> Path:
     """A local path, with the whole model downloaded first if need be."""
     origin = Origin(location, revision, subfolder, **client)
-    if origin.repo:
+    if origin.repo and not origin.fetch([files.CONFIG]) and origin.fetch([files.PIPELINE]):
+        origin.fetch(name for name in origin.names() if "/" in name)  # its components
+    elif origin.repo:
         origin.side_files()
         with (
             suppress(files.NoWeightsError) if origin.adapter() else nullcontext()
