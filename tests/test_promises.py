@@ -39,6 +39,8 @@ SIGNATURES = {
     "verify": "checkpoint, against=None, *, text=None, max_kl=None, report=None, device=None,"
     " progress=False, quality=False, inputs=None, adapter=None, revision=None, subfolder=None,"
     " compute=None",
+    "compare": "source, checkpoints, *, text=None, inputs=None, report=None, card=False,"
+    " adapter=None, revision=None, subfolder=None, device=None, progress=False",
     "convert": "source, output, to='dense', *, converter=None, overwrite=False, progress=False",
     "generate": "checkpoint, prompt, max_new_tokens=256, *, temperature=None, top_k=None,"
     " top_p=None, seed=None, chat=True, tokenizer=None, on_text=None, device=None, dtype=None,"
@@ -70,6 +72,9 @@ COMMANDS = {
     " --adapter --revision --subfolder",
     "verify": "checkpoint --against --text --max-kl --report --device --json --quality --inputs"
     " --adapter --revision --subfolder --compute",
+    "compare": "source checkpoints --text --inputs --report --card --adapter --revision"
+    " --subfolder --device --json",
+    "serve": "checkpoint engine_options --engine --host --port --revision",
     "inspect": "checkpoint --json",
     "convert": "source output --to --converter --overwrite --json",
     "generate": "checkpoint prompt --max-new-tokens --temperature --top-k --top-p --seed --chat"
@@ -86,6 +91,9 @@ RESULTS = {
     " within_bound loss_share",
     "quality:Quality": "tokens perplexity original_perplexity kl kl_standard_error"
     " top1 cosine neighbours word_error measured_on",
+    "verification.ranking:Comparison": "original checkpoints measured_on speed_unit device prompts"
+    " notes",
+    "verification.ranking:Candidate": "name stored_bytes bits quality grade speed replies beaten_by",
     "generation.generate:Generation": "text token_ids prompt_tokens stopped_by tokens_per_second"
     " seconds cuda_graph",
 }
