@@ -93,7 +93,8 @@ RESULTS = {
     " top1 cosine neighbours word_error measured_on",
     "verification.ranking:Comparison": "original checkpoints measured_on speed_unit device prompts"
     " notes",
-    "verification.ranking:Candidate": "name stored_bytes bits quality grade speed replies beaten_by",
+    "verification.ranking:Candidate": "name stored_bytes bits quality grade speed replies"
+    " beaten_by",
     "generation.generate:Generation": "text token_ids prompt_tokens stopped_by tokens_per_second"
     " seconds cuda_graph",
 }

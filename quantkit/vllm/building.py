@@ -39,7 +39,8 @@ class Build:
         if get_world_group().local_rank == 0:  # vLLM reads the shards itself
             checkpoint.check_whole()
         self.entries = checkpoint.entries
-        self._linears: list[tuple[Any, LinearMethod]] = []
+        self._has_packed_embedding = False
+        self._last: tuple[Any, LinearMethod] | None = None
         self._experts: list[tuple[Any, ExpertsMethod]] = []
         # Schemes are constants of the compiled graph, and config.json does not list them.
         config.additional_config[f"quantkit schemes of {model}"] = sharding.digest(self.entries)
@@ -49,6 +50,9 @@ class Build:
         self.entries = self.entries | mapper.apply_dict(self.entries)
 
     def method_for(self, layer: Any, prefix: str, joined: Mapping[str, Sequence[str]]) -> Any:
+        if self._last:  # the module that holds it has now finished with it
+            self._last[1].follow_the_models_loader(self._last[0])
+            self._last = None
         if isinstance(layer, RoutedExperts):
             if pair := sharding.find_experts(self.entries, prefix):
                 self._experts.append((layer, ExpertsMethod(layer.moe_config, *pair)))
@@ -56,25 +60,21 @@ class Build:
         elif isinstance(layer, LinearBase):
             if not (entry := sharding.find_linear(self.entries, prefix, joined)):
                 return UnquantizedLinearMethod()
-            self._linears.append((layer, LinearMethod(entry, prefix)))
-            return self._linears[-1][1]
+            self._last = layer, LinearMethod(entry, prefix)
+            return self._last[1]
         elif isinstance(layer, VocabParallelEmbedding):
             shape = layer.org_vocab_size, layer.embedding_dim
             is_head = isinstance(layer, ParallelLMHead)
             if entry := sharding.find_table(self.entries, prefix, shape, is_head):
-                self._linears.append((layer, TableMethod(entry, prefix)))
-                return self._linears[-1][1]
+                self._has_packed_embedding |= not is_head
+                return TableMethod(entry, prefix)
         return None
 
     def finish(self) -> Any:
         """Check the built model, and say how the checkpoint's tensors get to it."""
-        tables = (layer for layer, method in self._linears if isinstance(method, TableMethod))
-        if all(isinstance(table, ParallelLMHead) for table in tables):
-            for entry in filter(is_packed, self.entries.values()):
-                if entry.role == "embedding" and get_pp_group().is_first_rank:
-                    sharding.refuse_table(entry)
-        for layer, method in self._linears:
-            method.follow_the_models_loader(layer)
+        for entry in filter(is_packed, () if self._has_packed_embedding else self.entries.values()):
+            if entry.role == "embedding" and get_pp_group().is_first_rank:
+                sharding.refuse_table(entry)
         return WeightsMapper([self._load_transposed], orig_to_new_suffix=_COMPANIONS)
 
     def _load_transposed(

@@ -59,7 +59,6 @@ class LinearMethod(LinearMethodBase):
             r = self.share.scheme.channels_per_line if suffix == CODES else 1
             load = partial(weights.load_rows, channels[::r, 0] // r)
             getattr(layer, f"weight{suffix}").weight_loader = load
-        self._own_loader = layer.weight.weight_loader
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         weights.warm_up_linear(self.share.of(layer), self.dtype, self.most_tokens)
@@ -76,9 +75,6 @@ class TableMethod(LinearMethod):
             why = "a head cannot have an activation order"
             sharding.refuse(self.entry, why, sharding.keep_dense(self.entry))
         return partial(weights.load_table, layer.shard_indices.org_vocab_start_index)
-
-    def follow_the_models_loader(self, layer: Any) -> None:
-        """A tied head has the embedding's loader, which is ours too."""
 
     def embedding(self, layer: nn.Module, ids: Tensor) -> Tensor:
         return self.share.of(layer).lookup(ids, self.dtype)

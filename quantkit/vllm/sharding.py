@@ -24,7 +24,7 @@ def find_linear(
     entries: Entries, prefix: str, joined: Mapping[str, Sequence[str]]
 ) -> PackedEntry | None:
     """The first part of the layer, if it is packed. `joined` is the model's own table."""
-    candidates = [[prefix]] + [
+    candidates = [[name] for name in (prefix, *_mixer_names(entries, prefix))] + [
         [prefix.removesuffix(name) + part for part in parts]
         for name, parts in (*joined.items(), *JOINED)
         if f".{prefix}".endswith(f".{name}")
@@ -33,6 +33,15 @@ def find_linear(
         if parts := [entries[f"{m}.weight"] for m in modules if f"{m}.weight" in entries]:
             return _alike(parts)
     return None
+
+
+def _mixer_names(entries: Entries, prefix: str) -> list[str]:
+    """vLLM says `mixer` for a hybrid's `mamba`, and numbers Falcon-H1's after the last block."""
+    if not (match := re.fullmatch(r"(.*?)([0-9]+)\.mixer\.(\w+)", prefix)):
+        return []
+    model, number, leaf = match.groups()
+    blocks = len({e.name for e in entries.values() if e.name.endswith(".mamba.in_proj.weight")})
+    return [f"{model}{number}.mamba.{leaf}", f"{model}layers.{int(number) - blocks}.mamba.{leaf}"]
 
 
 def find_table(

@@ -23,14 +23,18 @@ if __name__ == "__main__":
     jobs, rendezvous, rank, ranks = json.loads(sys.argv[1])
     os.environ["VLLM_DIST_IDENT"] = "test"
     for number, (options, target) in enumerate(jobs):
-        config = EngineArgs(
+        keeps_id = options.pop("keep_id", False)
+        arguments = EngineArgs(
             dtype="float32",
             enforce_eager=True,
             skip_tokenizer_init=True,
             max_model_len=128,
             tensor_parallel_size=ranks,
             **options,
-        ).create_engine_config()
+        )
+        if keeps_id:  # offline, vLLM takes the default cache's folder for the id
+            arguments.model = options["model"]
+        config = arguments.create_engine_config()
         with set_current_vllm_config(config), torch.no_grad():
             if number == 0:
                 init_distributed_environment(ranks, rank, f"file://{rendezvous}", rank, "gloo")

@@ -26,6 +26,9 @@ EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128)
 LATENT = dict(kv_lora_rank=512, q_lora_rank=64, num_key_value_heads=4, first_k_dense_replace=2)
 LATENT |= dict(head_dim=64, num_experts_per_tok=2)
 MAMBA = dict(mamba_n_heads=8, mamba_d_head=32, mamba_d_state=16, mamba_d_ssm=256)
+GRANITE = dict(
+    layer_types=["mamba", "attention"], num_local_experts=0, shared_intermediate_size=256
+)
 MIXED = {"*.0.mlp.down_proj": "int8", "*.1.*.o_proj": "dense", "*.1.*.[qkv]_proj": "int8-g32-zp"}
 # A model's type, its settings, and the options that it is quantized with.
 MODELS = {
@@ -38,6 +41,7 @@ MODELS = {
     "oss": ("gpt_oss", dict(num_local_experts=4, num_experts_per_tok=2), dict(group_size=64)),
     "latent": ("deepseek_v2", LATENT, dict(group_size=64)),
     "hybrid": ("falcon_h1", MAMBA, dict(group_size=32, zero_point=True)),
+    "granite": ("granitemoehybrid", MAMBA | GRANITE, dict(bits=8)),
     "mixtral": ("mixtral", dict(num_local_experts=4), dict(embeddings=8)),
 }
 SETTINGS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_NO_USAGE_STATS": "1"}
@@ -159,7 +163,7 @@ def build(folder, *models, ranks=1, **settings):
     return [[torch.load(f"{target}-{rank}") for rank in range(ranks)] for _, target in jobs]
 
 
-@pytest.mark.parametrize("name", ["latent", "hybrid"])
+@pytest.mark.parametrize("name", ["latent", "hybrid", "granite"])
 def test_each_rank_holds_what_it_would_of_the_dense_model(name, tmp_path):
     ours, dense = quantized(name, tmp_path), tmp_path / "dense"
     quantkit.convert(ours, dense, "dense")
@@ -186,6 +190,7 @@ def test_the_files_come_from_vllms_revision_and_download_folder_when_offline(tmp
         snapshot = tmp_path / cache / repository / "snapshots" / commit
         shutil.copytree(ours, snapshot, ignore=shutil.ignore_patterns(*names))
     named = dict(model="team/tiny", revision=commit, download_dir=str(tmp_path / "downloads"))
+    named["keep_id"] = True
     settings = dict(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "hub"))
     (fetched,), (local,) = build(tmp_path, named, dict(model=str(ours)), **settings)
     del fetched["hash"], local["hash"]
