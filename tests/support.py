@@ -7,6 +7,9 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from quantkit.checkpoint.files import CARD
+from quantkit.checkpoint.manifest import text_checksum
+
 SHARD = "model-00001-of-00001.safetensors"
 INDEX = "model.safetensors.index.json"
 UP = "layers.0.up.weight"
@@ -87,7 +90,15 @@ def read_all(folder):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    """Each file's bytes, as they would be in a folder named "out": the card names its folder."""
+    found = {path.name: path.read_bytes() for path in folder.iterdir()}
+    if card := found.get(CARD):
+        found[CARD] = card.replace(f'("{folder.name}")'.encode(), b'("out")')
+        old, new = (text_checksum(each.decode()).encode() for each in (card, found[CARD]))
+        found = {
+            name: data.replace(old, new) if name == INDEX else data for name, data in found.items()
+        }
+    return found
 
 
 def rewrite(path, change):

@@ -177,8 +177,9 @@ class Budget:
             replace(e, packing=replace(e.packing, method=CALIBRATED)) if e.packing else e
             for e in packed
         ]
-        # The card at its longest, so that the smallest size does not depend on the target.
+        # The card at its longest, so that the smallest size depends on no target or name.
         longest = replace(self._options, method=CALIBRATED, target_size=f"{0:018}.{0:018}GiB")
+        longest = replace(longest, output="x" * 255)
         card = model_card(source, entries, longest, " " * _LONGEST_SENTENCE)
         shards = split_into_shards(entries)
         files: dict[str, Path | str] = {**source.side_files, CARD: card}

@@ -57,7 +57,9 @@ def model_card(source: Source, entries: Sequence[Entry], options: Options, loss:
 
 
 def loading_example(call: str, output: Location) -> str:
-    folder = json.dumps(as_path(output).resolve().name).replace("`", "\\x60")
+    folder = printable(json.dumps(as_path(output).resolve().name, ensure_ascii=False)).replace(
+        "`", "\\x60"
+    )
     return _EXAMPLE.format(call=call, folder=folder)
 
 

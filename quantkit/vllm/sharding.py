@@ -24,7 +24,7 @@ def find_linear(
     entries: Entries, prefix: str, joined: Mapping[str, Sequence[str]]
 ) -> PackedEntry | None:
     """The first part of the layer, if it is packed. `joined` is the model's own table."""
-    candidates = [[name] for name in (prefix, *_mixer_names(entries, prefix))] + [
+    candidates = [[prefix]] + [
         [prefix.removesuffix(name) + part for part in parts]
         for name, parts in (*joined.items(), *JOINED)
         if f".{prefix}".endswith(f".{name}")
@@ -32,16 +32,28 @@ def find_linear(
     for modules in candidates:
         if parts := [entries[f"{m}.weight"] for m in modules if f"{m}.weight" in entries]:
             return _alike(parts)
+    for modules in candidates:
+        if all(found := [_in_the_same_block(entries, module) for module in modules]):
+            return _alike(list(filter(None, found)))
     return None
 
 
-def _mixer_names(entries: Entries, prefix: str) -> list[str]:
-    """vLLM says `mixer` for a hybrid's `mamba`, and numbers Falcon-H1's after the last block."""
-    if not (match := re.fullmatch(r"(.*?)([0-9]+)\.mixer\.(\w+)", prefix)):
-        return []
-    model, number, leaf = match.groups()
-    blocks = len({e.name for e in entries.values() if e.name.endswith(".mamba.in_proj.weight")})
-    return [f"{model}{number}.mamba.{leaf}", f"{model}layers.{int(number) - blocks}.mamba.{leaf}"]
+def _in_the_same_block(entries: Entries, module: str) -> Entry | None:
+    """vLLM's hybrids name a block's parts their own way, such as `mixer` for `mamba`."""
+    if not (match := re.fullmatch(r"(.*?\.)([0-9]+)\.(?:.*\.)?(\w+)", module)):
+        return None
+    stack, number, leaf = match[1], int(match[2]), match[3]
+    if any(name.startswith(f"{stack}layers.0.") for name in entries):
+        # Falcon-H1 numbers its mixers on from its last block.
+        stack += "layers."
+        number -= len(
+            {name.removeprefix(stack).split(".")[0] for name in entries if name.startswith(stack)}
+        )
+    block, end = f"{stack}{number}.", f".{leaf}.weight"
+    found = {
+        e.name: e for name, e in entries.items() if name.startswith(block) and name.endswith(end)
+    }
+    return found.popitem()[1] if len(found) == 1 else None
 
 
 def find_table(

@@ -50,6 +50,15 @@ def test_a_joined_layer_is_found_by_its_parts_which_must_be_alike():
             sharding.find_linear(entries, "l.0.a.qkv_proj", {})
 
 
+def test_a_hybrids_layers_are_found_under_vllms_names():
+    parts = "mamba.in_proj", "self_attn.o_proj", "a.up", "b.up"
+    entries = by_name(*(entry(f"m.layers.{n}.{part}.weight") for n in (0, 1) for part in parts))
+    for prefix in ("m.layers.1.mixer.in_proj", "m.3.mixer.in_proj"):
+        assert sharding.find_linear(entries, prefix, {}).name == "m.layers.1.mamba.in_proj.weight"
+    assert sharding.find_linear(entries, "m.layers.0.o_proj", {})
+    assert sharding.find_linear(entries, "m.layers.0.c.up", {}) is None
+
+
 def test_a_tied_head_and_a_nameless_embedding_find_their_table():
     entries = by_name(table := entry("embed.weight", role="embedding"))
     assert sharding.find_table(entries, "lm_head", (64, 256), is_head=True) == table
