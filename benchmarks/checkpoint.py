@@ -72,7 +72,7 @@ def rate(megabytes, function, *args, **kwargs):
 
 def quantize_and_verify(source, output, megabytes):
     """In a fresh process, so that its peak memory is this work's alone."""
-    options = dict(embeddings=4, device="cpu")
+    options = dict(method="rtn", embeddings=4, device="cpu")
     quantkit.quantize_checkpoint(source, output, dry_run=True, **options)  # start-up: the imports
     _, quantizing = rate(megabytes, quantkit.quantize_checkpoint, source, output, **options)
     report, verifying = rate(megabytes, quantkit.verify, output, source, device="cpu")
@@ -131,7 +131,7 @@ def copy_only(source, target, nbytes, threads):
 def gpu(folder, device="cuda"):
     source, output, copy = folder / "source", folder / "output", folder / "copy"
     size = write_source(source, 4, 4096)
-    options = dict(embeddings=4, device=device)
+    options = dict(method="rtn", embeddings=4, device=device)
     nbytes = quantkit.quantize_checkpoint(source, output, dry_run=True, **options).stored_bytes
     runs = {"quantize": [], 1: [], MAX_WORKERS: []}
     for _ in range(2):  # the first turn includes CUDA's start-up

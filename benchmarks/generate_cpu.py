@@ -40,7 +40,7 @@ def main():
     print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
     for name, dtype in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
-            quantkit.quantize_checkpoint(name, f"{folder}/out", device="cpu")
+            quantkit.quantize_checkpoint(name, f"{folder}/out", method="rtn", device="cpu")
             packed = quantkit.load(f"{folder}/out", "cpu", dtype)
         models = packed, AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         print(f"{name}, the first {NEW} tokens: {NEW * decode_seconds(packed):.1f} s", flush=True)

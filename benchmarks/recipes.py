@@ -57,8 +57,10 @@ def lora(folder):
         with torch.no_grad():
             print(f"{name}: {model.eval()(ids, labels=ids).loss:.2f}", flush=True)
 
-    def quantized(**options):
-        quantkit.quantize_checkpoint(MODEL, folder / "out", overwrite=True, **options)
+    def quantized(method="rtn", **options):
+        quantkit.quantize_checkpoint(
+            MODEL, folder / "out", method=method, overwrite=True, **options
+        )
         return quantkit.load(folder / "out", "cpu", "float32")
 
     report(f"int{bits}, before tuning", model := quantized(bits=bits, group_size={4: 64}.get(bits)))
@@ -73,7 +75,7 @@ def lora(folder):
     model.save_pretrained(adapter := folder / "adapter")
     report("merged, int8", quantized(bits=8, adapter=adapter))
     report("merged, int4 rtn", quantized(group_size=64, adapter=adapter))
-    options = dict(calibration=sys.argv[3]) if sys.argv[3:] else {}  # else it writes its own text
+    options = dict(calibration=sys.argv[3]) if sys.argv[3:] else {}  # else the built-in text
     report("merged, int4 gptq", quantized(group_size=64, method="gptq", adapter=adapter, **options))
 
 

@@ -6,7 +6,6 @@ held back is never calibrated on.
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.records import Record
@@ -44,7 +43,6 @@ def obstacle(weights: Weights) -> str:
     unknown = ids.count(tokenizer.unk_token_id)
     if len({*ids}) < _FEWEST_DISTINCT or unknown > _MOST_UNKNOWN * len(ids):
         return "the model's tokenizer does not know the words of the built-in text"
-    table: Any = weights.skeleton.model.get_input_embeddings()
-    if max(ids) >= len(table.weight):
+    if max(ids) >= weights.vocabulary:
         return "the tokenizer has more tokens than the model"
     return ""

@@ -90,7 +90,7 @@ class CalibrationJob:
             raise
         self._round_plainly(
             sorted({*wanted} - {*self.results}, key=wanted.index),
-            "calibration did not reach them, as text does not reach a vision tower",
+            "calibration did not reach them: they get no input, are shared, or are read directly",
         )
 
     def measure(self) -> Quality | None:

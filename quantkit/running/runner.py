@@ -144,7 +144,7 @@ class BlockRunner:
 
     @property
     def vocabulary(self) -> int:
-        return int(self.model.get_input_embeddings().weight.shape[0])
+        return self.weights.vocabulary
 
     def keys(self, block: int) -> list[str]:
         return [key for key in self.roles if key.startswith(self.prefixes[block])]

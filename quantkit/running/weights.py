@@ -59,6 +59,14 @@ class Weights:
             Origin(checkpoint.folder).side_files(),
         )
 
+    @property
+    def vocabulary(self) -> int:
+        model: Any = self.skeleton.model
+        try:
+            return int(model.get_input_embeddings().weight.shape[0])
+        except NotImplementedError:  # a model of two towers names no table as its own
+            return int(model.config.get_text_config().vocab_size)
+
     @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.folder, self.purpose, self.trusted, self.side_files)
