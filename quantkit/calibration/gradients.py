@@ -157,17 +157,14 @@ def squared_gradients(model: BlockRunner, keys: Sequence[str]) -> Iterator[dict[
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Add left' right to the float32 `total`, for [tokens, .] inputs."""
-    dtype = fast_dtype(left.device)
-    left, right = left.to(dtype).mT, right.to(dtype)
+    """Add left' right to the float32 `total`, for [tokens, .] inputs. A GPU can afford float32."""
+    dtype = fast_dtype(left.device) if left.is_cpu else torch.float32
     with torch.autocast(left.device.type, enabled=False):
-        if left.is_cuda and dtype != total.dtype:
-            return total.add_(torch.mm(left, right, out_dtype=total.dtype))
-        return total.add_(left @ right)
+        return total.add_(left.to(dtype).mT @ right.to(dtype))
 
 
 def add_gram(total: Tensor, rows: Tensor) -> Tensor:
-    """Add rows' rows, but only for sure to the lower triangle, which saves up to half the work."""
+    """Add rows' rows to the lower triangle of `total`. Strips skip most of the upper one."""
     width = rows.shape[1]
     step = 64 * ceil_div(max(width // _GRAM_STRIPS, 256), 64)
     for start in range(0, width, step):
