@@ -11,7 +11,7 @@ from quantkit.running.ranks import Ranks
 
 
 class Effort(NamedTuple):
-    """The trade of time for quality. docs/accuracy.md plots it."""
+    """The trade of time for quality. benchmarks/accuracy.py plots it."""
 
     fewest_tokens: int
     most_tokens: int

@@ -43,7 +43,8 @@ def dequantized_twin(checkpoint, source, cls):
 
 def round_trip(source, folder, device, **options):
     """The loaded model, once it is known to equal the dequantized dense one."""
-    summary = quantkit.quantize_checkpoint(source, folder / "out", device=device, **options)
+    options = dict(method="rtn", device=device) | options
+    summary = quantkit.quantize_checkpoint(source, folder / "out", **options)
     assert summary.notes == []
     assert quantkit.verify(folder / "out", source, device="cpu").faults == []
     model = quantkit.load(folder / "out", device, torch.float32)
