@@ -18,7 +18,6 @@ SETTINGS = {
     "1,024 tokens": dict(calibration_tokens=1024),
     "3,072": dict(calibration_tokens=3072),
     "auto": {},
-    "gptq": dict(method="gptq"),
 }
 
 

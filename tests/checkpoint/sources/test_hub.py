@@ -109,7 +109,7 @@ def test_one_copy_of_the_weights_comes_and_the_card_says_whose_they_are(hub, tmp
         license="mit", base_model=REPO, base_model_relation="quantized"
     )
     command = (
-        f"quantize {REPO} OUTPUT --bits 4 --group-size 64 --method rtn --set '*.o_proj=int8-pc'"
+        f"quantize {REPO} OUTPUT --bits 4 --group-size 64 --method auto --set '*.o_proj=int8-pc'"
     )
     assert all(words in card.text for words in ("It is small.", command, "quantkit.load("))
     config = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
