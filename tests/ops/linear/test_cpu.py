@@ -1,6 +1,9 @@
 """The CPU's kernels, against float64 and against the plain dequantization."""
 
+import os
 import platform
+import subprocess
+import sys
 
 import llvmlite.binding as llvm
 import pytest
@@ -89,3 +92,17 @@ def test_older_cpus_get_the_same_kernels(name, monkeypatch):
     w, x = weight("int4-g32-zp", 37, 290), torch.randn(40, 290)
     exact = x.double() @ w.dequantize(torch.float32).double().t()
     assert distance(ops.linear(x, w), exact) < 2e-6 > distance(ops.linear(x[:3], w), exact[:3])
+
+
+def test_torchs_slow_code_for_plain_cpus_is_not_called():
+    code = """
+import torch, quantkit
+w, x = quantkit.quantize(torch.randn(64, 256).bfloat16()), torch.randn(1, 256).bfloat16()
+with torch.profiler.profile() as profile:
+    y = quantkit.ops.linear(x, w)
+assert torch.backends.cpu.get_cpu_capability() in ("DEFAULT", "NO AVX")
+assert not [e.name for e in profile.events() if "mm" in e.name or "linear" in e.name]
+torch.testing.assert_close(y.double(), x.double() @ w.dequantize().double().T, rtol=0.02, atol=0.2)
+"""
+    settings = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
+    assert subprocess.run([sys.executable, "-c", code], env=settings).returncode == 0
