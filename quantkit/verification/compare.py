@@ -144,7 +144,7 @@ class _Trial:
             prompts = self.prompts if self.prompts and find_tokenizer(model) else []
             replies = [generate(model, prompt, **settings).text for prompt in prompts]
             return replace(candidate, replies=replies)
-        except (QuantkitError, torch.OutOfMemoryError) as error:
+        except Exception as error:  # whatever it is, the scores still hold
             self.notes.append(f"{candidate.name} did not run to the end: {error}")
             return candidate
 
