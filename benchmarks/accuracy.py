@@ -36,8 +36,8 @@ def draw(rows: dict[str, tuple[float, float]], title: str, path: str) -> None:
     figure = Figure(figsize=(5.6, 3.4), layout="constrained")
     axes = figure.subplots()
     axes.plot(*zip(*rows.values(), strict=True), "o-", color="#d1495b")
-    for name, point in rows.items():
-        axes.annotate(name, point, (4, 6), textcoords="offset points")
+    for number, (name, point) in enumerate(rows.items()):
+        axes.annotate(name, point, (-8, -14 if number % 2 else 7), textcoords="offset points")
     axes.set(xlabel="seconds on one core", ylabel="KL on held-back text", title=title)
     axes.margins(0.1)
     axes.set_ylim(bottom=0)
