@@ -38,6 +38,13 @@ class Card(NamedTuple):
             return cls(node.value, text[front.end() :])
         return cls([], text)
 
+    def results(self) -> list[Any]:
+        """Every result in its `model-index`."""
+        nodes = (node for key, node in self.metadata if key.value == RESULTS)
+        models = next((yaml.safe_load(yaml.serialize(node)) for node in nodes), None)
+        listed = (m.get("results") for m in models or () if isinstance(m, dict))
+        return [result for each in listed if isinstance(each, list) for result in each]
+
     def front_matter(self, changes: Mapping[str, Any]) -> str:
         """A change to None drops the field."""
         added = {key: value for key, value in changes.items() if value is not None}

@@ -1,7 +1,8 @@
 """Measure several checkpoints against one run of their original."""
 
+import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from quantkit.checkpoint.card import RESULTS, Card
 from quantkit.checkpoint.files import CARD, Location, as_path
 from quantkit.checkpoint.manifest import file_checksum
 from quantkit.checkpoint.ownership import adopt, is_checkpoint, own_files
+from quantkit.checkpoint.pipeline import Pipeline
 from quantkit.checkpoint.reader import Checkpoint, load_weights
 from quantkit.checkpoint.sources.hub import Origin, is_local, locate
 from quantkit.checkpoint.sources.source import open_source
@@ -40,6 +42,8 @@ _PROMPTS = [
     "A shirt costs 20 euros after a discount of a fifth. What did it cost before?",
 ]
 _REPLY_TOKENS = 64
+_DATA_SET = "quantkit-compare"  # marks our result among those of a card
+_SHAPE = "model_type", "num_hidden_layers", "hidden_size", "intermediate_size"
 _METRICS = "kl", "perplexity", "top1", "cosine", "correlation", "neighbours", "word_error"
 
 
@@ -65,9 +69,11 @@ def compare(
     if isinstance(checkpoints, str | os.PathLike) or not checkpoints:
         raise QuantkitError("compare takes the original and a list of at least one checkpoint")
     options = Options(checkpoints[0], source, text=text, quality=True, inputs=inputs, report=report)
-    place, names = choose_device(device), list({os.fspath(each): None for each in checkpoints})
+    place, names = choose_device(device), _distinct(checkpoints)
     if card and (remote := [name for name in names if not is_local(name)]):
         raise QuantkitError(f"--card writes into folders, and {remote[0]} is none; download it")
+    for name in names if card else ():
+        _check_card(as_path(name) / CARD)
     with scratch_folder() as scratch:
         opened = [_open(name, scratch / str(n), progress) for n, name in enumerate(names)]
         model = as_model(open_source(source, revision, subfolder), adapter, keep=opened[0].entries)
@@ -84,6 +90,9 @@ def compare(
             )
             for name, checkpoint, quality in zip(names, opened, qualities, strict=True)
         ]
+        for name, checkpoint in zip(names, opened, strict=True):
+            if field := _other_shape(checkpoint.folder, model.config):
+                trial.notes.append(f"{name} was not made from this original: its {field} differs.")
         if any(checkpoint.folder.parent == scratch for checkpoint in opened):
             trial.notes.append("Other tools' checkpoints were converted, and ran on our kernels.")
     found = [replace(each, beaten_by=beaten_by(each, found)) for each in found]
@@ -96,8 +105,37 @@ def compare(
     return result
 
 
+def _distinct(checkpoints: Sequence[Location]) -> list[str]:
+    """Each once, under the first of its spellings."""
+    found: dict[str, str] = {}
+    for each in checkpoints:
+        found.setdefault(os.path.realpath(as_path(each)), os.fspath(each))
+    return list(found.values())
+
+
+def _check_card(path: Path) -> None:
+    """Writing it again must lose none of its letters."""
+    data = path.read_bytes() if path.exists() else b""
+    try:
+        data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        raise QuantkitError(f"{path} is not UTF-8; save it as UTF-8, or drop --card") from None
+
+
+def _other_shape(folder: Path, original: Mapping[str, Any]) -> str | None:
+    config = files.read_config(folder)
+    return next(
+        (f for f in _SHAPE if f in config and config[f] != original.get(f, config[f])), None
+    )
+
+
 def _open(name: str, scratch: Path, progress: bool) -> Checkpoint:
-    if not is_checkpoint(folder := locate(name)):
+    if Pipeline.at(folder := locate(name)):
+        raise QuantkitError(
+            f"{name} is a pipeline, whose pictures are not scored; compare one component, such as "
+            f"{folder / 'text_encoder'} with --subfolder text_encoder"
+        )
+    if not is_checkpoint(folder):
         import_checkpoint(name, folder := scratch, False, progress, ())
     (checkpoint := load_weights(folder)).check_whole()
     return checkpoint
@@ -149,11 +187,18 @@ class _Trial:
             return candidate
 
 
+def _is_our_result(result: object) -> bool:
+    match result:
+        case {"dataset": {"type": str(kind)}}:
+            return kind == _DATA_SET
+    return False
+
+
 def _write_scores(folder: Path, quality: Quality, is_language: bool) -> None:
     figures = {name: vars(quality)[name] for name in _METRICS}
     result = {
         "task": {"type": "text-generation" if is_language else "other"},
-        "dataset": {"name": quality.measured_on, "type": "quantkit-compare"},
+        "dataset": {"name": quality.measured_on, "type": _DATA_SET},
         "metrics": [
             {"type": name, "value": float(f"{value:.4g}")}
             for name, value in figures.items()
@@ -162,7 +207,8 @@ def _write_scores(folder: Path, quality: Quality, is_language: bool) -> None:
     }
     path = folder / CARD
     card = Card.read(path if path.exists() else None)
-    text = card.front_matter({RESULTS: [{"name": folder.resolve().name, "results": [result]}]})
+    results = [*(each for each in card.results() if not _is_our_result(each)), result]
+    text = card.front_matter({RESULTS: [{"name": folder.resolve().name, "results": results}]})
     is_ours = path.exists() and own_files(folder).get(CARD) == file_checksum(path)
     with staged_file(path, 0) as file:
         file.write_text(text + card.text, encoding="utf-8")

@@ -122,3 +122,25 @@ def test_bad_input_is_named(tries, tmp_path):
     flip_bit(next(eight.glob("*.safetensors")), "model.norm.weight")
     with pytest.raises(QuantkitError, match="damaged"):
         quantkit.compare(source, [four, eight])
+
+
+def test_a_card_keeps_its_own_results_and_letters(tries, tmp_path):
+    source, four, _ = tries
+    write_text(text := tmp_path / "text.txt")
+    (card := four / "README.md").write_bytes(legacy := "café".encode("cp1252"))
+    with pytest.raises(QuantkitError, match="not UTF-8"):
+        quantkit.compare(source, [four], text=text, card=True, device="cpu")
+    assert card.read_bytes() == legacy
+    theirs = "{task: {type: t}, dataset: {name: M, type: mmlu}, metrics: [{type: acc, value: 1}]}"
+    card.write_text(f"---\nmodel-index: [{{name: m, results: [{theirs}]}}]\n---\n")
+    for _ in range(2):
+        quantkit.compare(source, [four], text=text, card=True, device="cpu")
+    metrics = [result.metric_type for result in ModelCard.load(card).data.eval_results]
+    assert metrics.count("acc") == metrics.count("kl") == 1
+
+
+def test_a_folder_counts_once_and_another_original_is_named(tries, tmp_path):
+    write_text(text := tmp_path / "text.txt")
+    other = language_model(tmp_path / "other", num_hidden_layers=1)
+    found = quantkit.compare(other, [tries[2], f"{tries[2]}/"], text=text, device="cpu")
+    assert len(found.checkpoints) == 1 and "num_hidden_layers differs" in found.notes[-1]
