@@ -42,7 +42,7 @@ def document(record: Any, tokenizer: Any, where: str) -> tuple[str, bool]:
 
     def first(names: tuple[str, ...]) -> Any:
         found = (fields.get(name) for name in names)
-        return next((v for v in found if (v.strip() if isinstance(v, str) else v)), None)
+        return next((v for v in found if (v.strip() if isinstance(v, str) else v or v == 0)), None)
 
     end = tokenizer.eos_token or "\n\n"
     if chat := _decoded(first(_CHAT)):
@@ -52,15 +52,27 @@ def document(record: Any, tokenizer: Any, where: str) -> tuple[str, bool]:
             raise QuantkitError(f"the text of {where} is {text!r:.40}, which is no string")
         return text + end, False
     else:
-        asked, answer = [first(_QUESTION), first(_CONTEXT)], first(_ANSWER)
+        asked, answer = (
+            [_joined(first(_QUESTION)), _joined(first(_CONTEXT))],
+            _joined(first(_ANSWER)),
+        )
         if not any(isinstance(part, list) for part in (*asked, answer)):
             question = "\n\n".join(str(part) for part in asked if part is not None)
             if not (question and answer is not None and tokenizer.chat_template):
-                whole = "\n\n".join(str(part) for part in (question, answer) if part)
+                whole = "\n\n".join(str(part) for part in (question, answer) if part or part == 0)
                 return whole and whole + end, False
             asked = [question]
+        elif (
+            isinstance(answer, list)
+            and is_message(answer[0])
+            and answer[0].get("role") in ("system", "user")
+        ):
+            asked = [None]  # a preference pair's answer is often the whole chat, prompt included
         history = fields.get("history") if isinstance(fields.get("history"), list) else None
-        pairs = [*(pair for pair in history or () if len(pair) == 2), (asked[0], answer)]
+        pairs = [
+            *(pair for pair in history or () if isinstance(pair, list) and len(pair) == 2),
+            (asked[0], answer),
+        ]
         said = (each for pair in pairs for each in zip(("user", "assistant"), pair, strict=True))
         turns = [turn for role, content in said for turn in _turns(role, content)]
     if not isinstance(turns, list) or not all(map(is_message, turns)):
@@ -74,6 +86,12 @@ def document(record: Any, tokenizer: Any, where: str) -> tuple[str, bool]:
     return _in_template(
         messages, tools if isinstance(tools, list) else None, tokenizer, where
     ), True
+
+
+def _joined(value: Any) -> Any:
+    """A list of passages as one text."""
+    is_passages = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return "\n\n".join(value) if is_passages else value
 
 
 def _turns(role: str, content: Any) -> list[Any]:
@@ -100,7 +118,8 @@ def _without_nulls(value: Any) -> Any:
 def _message(turn: Message) -> Message:
     message = _without_nulls(turn)
     role = str(message.pop("role", None) or message.pop("from", "")).strip().lower()
-    content = message.pop("content", None) or message.pop("value", "")
+    if not (content := message.pop("content", None)) and content != 0:
+        content = message.pop("value", "")
     if isinstance(content, list):  # of parts, whose pictures and sound are not here to be read
         parts = (part.get("text", "") if isinstance(part, dict) else part for part in content)
         content = "".join(map(str, parts))

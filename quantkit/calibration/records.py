@@ -118,10 +118,18 @@ def _unnested(value: Any) -> Iterator[Any]:
     if isinstance(value, dict) and FIELDS.isdisjoint(key.strip().lower() for key in value):
         lists = [item for item in value.values() if isinstance(item, list)]
         value = lists[0] if len(lists) == 1 else value
+    elif isinstance(value, dict) and _is_by_column(value):
+        rows = next(iter(value.values()))
+        value = [{name: column.get(row) for name, column in value.items()} for row in rows]
     if isinstance(value, list) and not (value and is_message(value[0])):
         yield from value
     else:
         yield value
+
+
+def _is_by_column(table: dict[str, Any]) -> bool:
+    """pandas writes {"text": {"0": ..., "1": ...}} by default."""
+    return all(isinstance(c, dict) and c and all(map(str.isdigit, c)) for c in table.values())
 
 
 def _rows(file: IO[str], path: Path) -> Iterator[Record]:
@@ -163,9 +171,16 @@ def _columns(path: Path) -> Iterator[Record]:
     except ImportError:
         raise QuantkitError(f"reading {path} needs pyarrow; run `pip install pyarrow`") from None
     try:
-        is_parquet = suffix_of(path) == ".parquet"
-        table = (pyarrow.parquet.ParquetFile if is_parquet else pyarrow.ipc.open_stream)(path)
-        batches, number = table.iter_batches(256) if is_parquet else table, 0
+        with path.open("rb") as file:
+            is_feather = file.read(6) == b"ARROW1"  # as opposed to the stream that datasets writes
+        if suffix_of(path) == ".parquet":
+            batches = pyarrow.parquet.ParquetFile(path).iter_batches(256)
+        elif is_feather:
+            table = pyarrow.ipc.open_file(path)
+            batches = map(table.get_batch, range(table.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(path)
+        number = 0
         for batch in batches:
             size = batch.nbytes // max(batch.num_rows, 1)
             for row in batch.to_pylist():

@@ -44,6 +44,7 @@ def read(path, tokenizer):
         ("a.json", json.dumps({"version": 1, "data": TEXTS}).encode("utf-16")),
         ("a.json", json.dumps([record["text"] for record in TEXTS]).encode()),
         ("a.jsonl", "\n".join(json.dumps(record, indent=1) for record in TEXTS).encode()),
+        ("a.json", json.dumps({"text": {n: r["text"] for n, r in enumerate(TEXTS)}}).encode()),
         ("a.jsonl.gz", gzip.compress("\n".join(map(json.dumps, TEXTS)).encode())),
         ("a.csv", 'id,text\n1,"a, ""b"""\n2,"é\nd"\n'.encode()),
         (
@@ -64,6 +65,10 @@ def test_containers(tmp_path, tokenizer, name, data):
     ("record", "text"),
     [
         ({"messages": CHAT}, AS_CHAT),
+        ({"prompt": "q", "chosen": CHAT}, AS_CHAT),
+        ({"question": "q", "answer": 0}, "<user>q<assistant>0"),
+        ({"question": "q", "context": ["b", "c"], "answer": "a"}, "<user>q\n\nb\n\nc<assistant>a"),
+        ({"instruction": "q", "output": "a", "history": [None]}, AS_CHAT),
         ({"messages": json.dumps(CHAT)}, AS_CHAT),
         (
             {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in CHAT]},
@@ -123,3 +128,11 @@ def test_a_folders_strays_change_nothing_and_the_summary_says_what_was_read(tmp_
     assert (
         f"Read {data}: plain text, with no template; 512 tokens used. Not read: logo.png." in notes
     )
+
+
+def test_arrow_in_its_file_form(tmp_path, tokenizer):
+    pyarrow = pytest.importorskip("pyarrow")
+    table = pyarrow.Table.from_pylist(TEXTS)
+    with pyarrow.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write(table)
+    assert read(tmp_path / "a.arrow", tokenizer) == AS_TEXT
