@@ -45,6 +45,7 @@ _LOADED_BY_NAME = """
 # What a module of sentence-transformers keeps in its folder.
 _OF_A_MODULE = CONFIG, "*_config.json", "idf.json", files.SINGLE, files.PICKLE
 _PROCESSOR_FOLDER = re.compile(r"(\w*(tokenizer|processor|feature_extractor)\w*)/")
+_SPARE_COPY = re.compile(r"(^|_)(old|backup|bak|copy|orig|original|tmp)\d*(_|/)")
 _DOCUMENT = re.compile(
     r"(?i:readme\.md|(licen[cs]e|notice|copying)(\.txt|\.md)?)"
     r"|(\w+[-_ ])*(LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|USE_POLICY)([-_ ][\w-]+(\.\d+)*)?"
@@ -56,7 +57,8 @@ _OF_TOKENIZER = re.compile(
 )
 _SETTINGS = re.compile(r"(config\w*|modules|_path)\.json$")
 _OF_TRAINING = re.compile(
-    r"(^|_)(train|training|eval|valid|validation|test|data|dataset|log)s?(_|$)"
+    r"(^|_)(train|training|eval|val|valid|validation|test|data|dataset|calib|calibration|log)s?"
+    r"([_A-Z-]|$)"
 )
 _FILE_NAME = re.compile(r"(\w[\w .-]*/)*\w[\w .-]*\.[a-z]\w{0,11}")
 _LOCAL_PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\).+")
@@ -65,7 +67,8 @@ _LOCAL_PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\).+")
 def choose_side_files(folder: Path, names: Collection[str], fetch: Fetch) -> list[str]:
     """`names` are the folder's files as far as they are known, and `fetch` finds any other."""
     wanted = {CONFIG, CARD, "LICENSE", *filter(is_document, names)}
-    for prefix in {"", *(match[0] for name in names if (match := _PROCESSOR_FOLDER.match(name)))}:
+    folders = (match[0] for name in names if (match := _PROCESSOR_FOLDER.match(name)))
+    for prefix in {"", *(each for each in folders if not _SPARE_COPY.search(each))}:
         wanted |= _matching(prefix, _LOADED_BY_NAME, names)
     return follow_references(wanted, folder, names, fetch)
 
@@ -215,7 +218,11 @@ def without_local_paths(settings: Mapping[str, Any], is_top: bool = True) -> dic
         is_local = isinstance(value, str) and bool(_LOCAL_PATH.fullmatch(value))
         if key.lstrip("_") == "name_or_path":
             return is_top or is_local or not has_code
-        return is_local and not has_code and bool(re.search(r"_(file|path|dir)$", key))
+        return (
+            is_local
+            and not has_code
+            and bool(re.search(r"_(file|path|dir|folder|checkpoint)$", key))
+        )
 
     has_code = "auto_map" in settings or not is_top
     cleaned = {key: value for key, value in settings.items() if not is_noted(key, value)}

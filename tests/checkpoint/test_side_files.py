@@ -133,3 +133,13 @@ def test_a_local_card_keeps_its_metadata_and_gains_no_private_name(tmp_path, enc
     assert text.startswith("---\nbase_model: its/parent\nlanguage:\n- no\n---\n")
     assert "Hei på" in ModelCard(text).text and text.count("```") == 4
     assert "secret" not in text and "\x1b" not in text
+
+
+def test_spare_tokenizers_and_a_trainers_own_keys_bring_nothing_along(tmp_path):
+    source, output = saved_model(tmp_path / "source"), tmp_path / "out"
+    private = "a.jsonl", "b.txt", "tokenizer_backup/vocab.txt", "old_tokenizer/vocab.txt"
+    write(source, dict.fromkeys(private, "secret"))
+    noted = dict(calibration_file="a.jsonl", trainFile="b.txt", resume_from_checkpoint="/secret/1")
+    edit_json(source / "config.json", lambda c: c.update(noted))
+    quantkit.quantize_checkpoint(source, output, method="rtn")
+    assert [name for name, data in everything_in(output).items() if b"secret" in data] == []
