@@ -21,7 +21,10 @@ _UNDERSTOOD = {
     *("megatron_core", "qalora_group_size", "eva_config", "runtime_config", "ensure_weight_tying"),
     *("target_parameters", "trainable_token_indices", "unsloth_fixed"),
 }
-_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
+_PART = re.compile(
+    r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.default)?(\.weight)?"
+)
+_OF_TRAINERS = re.compile(r"\b_(orig_mod|(checkpoint|fsdp)_wrapped_module)\.")
 _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)(?=\.)")
 _TOKENS = ".token_adapter.trainable_tokens_delta"
 
@@ -40,7 +43,9 @@ class Adapter:
         self.tokens: dict[str, StoredTensor] = {}
         self.replaced: dict[str, StoredTensor] = {}
         for key, tensor in stored.items():
-            key = key.removeprefix("base_model.model.")
+            key = (
+                _OF_TRAINERS.sub("", key).removeprefix("module.").removeprefix("base_model.model.")
+            )
             if match := _PART.fullmatch(key):
                 self.factors[match[1]][match[2]] = tensor
             elif key.endswith(_TOKENS):

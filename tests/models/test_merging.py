@@ -137,3 +137,18 @@ def test_a_text_only_adapter_on_a_multimodal_model(tmp_path):
     base = transformers.LlamaForCausalLM(model.config.text_config)
     base.model, base.lm_head = model.model.language_model, model.lm_head
     merges_as(logits(tuned(source, tmp_path / "adapter", base=base)), tmp_path)
+
+
+def test_an_adapter_saved_from_the_state_dict_of_a_wrapped_model(tmp_path):
+    source, adapter = language_model(tmp_path / "source"), tmp_path / "adapter"
+    tuned(source, adapter)
+    expected = {k: t.whole() for k, t in as_model(open_source(source), adapter).tensors.items()}
+
+    def wrap(tensors, _):
+        for key in list(tensors):
+            name = key.replace(".0.", ".0._checkpoint_wrapped_module.")
+            tensors[f"_orig_mod.{name.replace('.weight', '.default.weight')}"] = tensors.pop(key)
+
+    rewrite(adapter / "adapter_model.safetensors", wrap)
+    merged = as_model(open_source(source), adapter).tensors
+    assert all(torch.equal(merged[key].whole(), value) for key, value in expected.items())
