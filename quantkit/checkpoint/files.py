@@ -34,6 +34,7 @@ _NOT_WEIGHTS = re.compile(r"\.|adapter_model|training_args|optimizer|scheduler|s
 _WEIGHTS = re.compile(
     r"(model|pytorch_model|adapter_model|consolidated)([-.].*)?\.(safetensors|bin)"
 )
+_INDEX_OF_VARIANT = re.compile(r"\.index\.\w+\.json$")  # as in model.safetensors.index.fp16.json
 _MOST_IN_SUBFOLDER = 200  # more is a data set or an environment, not a part of the model
 MOST_LAYERS = 4096  # in one list, of blocks or of experts
 _COUNT = re.compile(r"(^|_)(n|num|encoder|decoder)_(\w+_)?(layers?|blocks|experts)$|^depth$")
@@ -104,7 +105,8 @@ def choose_weights(names: Collection[str], where: object) -> str:
     for suffixes in ((".safetensors",), PICKLE_SUFFIXES):
         indexes = tuple(suffix + INDEX_SUFFIX for suffix in suffixes)
         found = [n for n in usable if n.endswith(indexes)]
-        found = found or [n for n in usable if n.endswith(suffixes)]
+        found = found or [n for n in usable if _INDEX_OF_VARIANT.sub("", n).endswith(suffixes)]
+        found = [n for n in found if is_index(n)] or found
         found = [n for n in found if not n.startswith("consolidated")] or found
         if _has_shards(found, suffixes):
             raise QuantkitError(f"{where} has shards such as {found[0]} but no index; fetch it")
@@ -125,10 +127,13 @@ def _has_shards(names: Collection[str], suffixes: tuple[str, ...] = (".safetenso
     return any(name.endswith(suffixes) and re.search(r"-\d+-of-\d+\.", name) for name in names)
 
 
+def is_index(name: str) -> bool:
+    return name.endswith(INDEX_SUFFIX) or bool(_INDEX_OF_VARIANT.search(name))
+
+
 def weight_files(folder: Path, name: str) -> list[str]:
     """The shards of an index, or else the file itself."""
-    is_index = name.endswith(INDEX_SUFFIX)
-    return sorted(set(read_weight_map(folder / name).values())) if is_index else [name]
+    return sorted(set(read_weight_map(folder / name).values())) if is_index(name) else [name]
 
 
 def names_in(folder: Path) -> list[str]:
@@ -150,8 +155,8 @@ def visible(names: Iterable[str]) -> list[str]:
 
 def is_about_the_weights(name: str) -> bool:
     """Whether an output has a file of its own in this one's place, or is better without it."""
-    is_index = name.endswith(INDEX_SUFFIX) and "/" not in name
-    return is_index or name in OF_THE_OLD_WEIGHTS or bool(_WEIGHTS.fullmatch(name))
+    is_own_index = is_index(name) and "/" not in name
+    return is_own_index or name in OF_THE_OLD_WEIGHTS or bool(_WEIGHTS.fullmatch(name))
 
 
 def is_inside(name: str) -> bool:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from quantkit.checkpoint import files
@@ -10,10 +9,11 @@ from quantkit.checkpoint.files import CONFIG, PIPELINE, Location
 from quantkit.checkpoint.ownership import is_checkpoint
 from quantkit.checkpoint.side_files import left_behind, without_local_paths, write_side_files
 from quantkit.checkpoint.sources.hub import Origin
-from quantkit.checkpoint.tensor_file import read_json, write_json
+from quantkit.checkpoint.tensor_file import check_fetched, read_json, write_json
 from quantkit.errors import QuantkitError
 
 _VARIANT = re.compile(r"\.(fp16|bf16)(?=\.\w+$)")
+_WITHOUT_WEIGHTS = re.compile(r"tokenizer|processor|feature_extractor|scheduler|guider")
 
 
 class Pipeline:
@@ -50,9 +50,16 @@ class Pipeline:
             if name not in skipped:
                 part = self.origin.within(name)
                 taken = [*part.side_files(), *part.fetch([CONFIG, "scheduler_config.json"])]
-                with suppress(files.NoWeightsError):
+                try:
                     part.fetch_weights(weights := part.weights())
                     taken += [weights, *files.weight_files(part.folder, weights)]
+                except files.NoWeightsError:
+                    if CONFIG in taken and not _WITHOUT_WEIGHTS.search(name):
+                        raise QuantkitError(
+                            f"{part.folder} has a config but no weights; fetch them"
+                        ) from None
+                for file in taken:
+                    check_fetched(part.folder / file)
                 found |= {f"{name}/{_VARIANT.sub('', n)}": part.folder / n for n in taken}
         return found
 

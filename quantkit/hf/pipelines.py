@@ -30,6 +30,9 @@ def load_pipeline(
     whole = _diffusers().DiffusionPipeline.from_pretrained(
         pipeline.folder, torch_dtype=dtype, **parts, **options
     )
+    for part in (whole, *whole.components.values()):
+        if isinstance(part, _diffusers().ConfigMixin) and "_name_or_path" in part.config:
+            part.register_to_config(_name_or_path="")  # or saving would publish the local path
     return whole.to(device)
 
 

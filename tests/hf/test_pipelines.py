@@ -100,3 +100,30 @@ def test_options_for_one_model_and_paths_out_of_the_folder_are_not_followed(sour
     (source / "model_index.json").write_text(json.dumps(index))
     summary = quantkit.quantize_checkpoint(source, tmp_path / "ours", 8, device="cpu")
     assert "words" not in " ".join(summary.notes)
+
+
+def test_a_variant_in_shards(source, tmp_path):
+    original = diffusers.DiffusionPipeline.from_pretrained(source)
+    original.save_pretrained(sharded := tmp_path / "v", variant="fp16", max_shard_size="100KB")
+    quantkit.quantize_checkpoint(sharded, ours := tmp_path / "ours", 8, method="rtn", device="cpu")
+    assert quantkit.verify(ours, sharded, device="cpu").faults == []
+    assert (picture(quantkit.load(ours, "cpu")) - picture(original)).abs().mean() < 0.03
+    with pytest.raises(QuantkitError, match="--subfolder text_encoder"):
+        quantkit.compare(sharded, [ours])
+
+
+def test_a_copied_component_needs_its_weights(source, tmp_path):
+    weights = source / "vae/diffusion_pytorch_model.safetensors"
+    weights.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(QuantkitError, match="LFS pointer"):
+        quantkit.quantize_checkpoint(source, tmp_path / "ours", method="rtn")
+    weights.unlink()
+    with pytest.raises(QuantkitError, match="vae has a config but no weights"):
+        quantkit.quantize_checkpoint(source, tmp_path / "ours", method="rtn")
+
+
+def test_a_pipeline_saved_again_names_no_local_path(source, tmp_path):
+    quantkit.quantize_checkpoint(source, ours := tmp_path / "ours", method="rtn", device="cpu")
+    quantkit.load(ours, "cpu").save_pretrained(copy := tmp_path / "copy")
+    assert [p for p in copy.rglob("*.json") if str(tmp_path) in p.read_text()] == []
+    assert picture(quantkit.load(copy, "cpu")).isfinite().all()

@@ -150,7 +150,7 @@ class Origin:
             of_diffusers = files.DIFFUSERS_SINGLE + files.INDEX_SUFFIX, files.DIFFUSERS_SINGLE
             any(self.fetch([name]) for name in (*usual, *of_diffusers))
         name = files.choose_weights(self.names(), self.repo or self.folder)
-        self.fetch([name] if name.endswith(files.INDEX_SUFFIX) else [])
+        self.fetch([name] if files.is_index(name) else [])
         return name
 
     def adapter(self) -> list[str]:

@@ -128,12 +128,12 @@ def read_weights(path: Path) -> tuple[dict[str, StoredTensor], list[str]]:
         raise QuantkitError(f"{path} is a GGUF file; use the model's safetensors or .bin weights")
     if path.suffix in files.PICKLE_SUFFIXES:
         return read_pickle(path)
-    if not path.name.endswith(files.INDEX_SUFFIX):
+    if not files.is_index(path.name):
         return read_header(path)[0], []
     weight_map = files.read_weight_map(path)
     tensors, notes = {}, []
     for file in sorted(set(weight_map.values())):
-        if file.endswith(files.INDEX_SUFFIX):
+        if files.is_index(file):
             raise QuantkitError(f"{path} lists the index {file} as a shard; fetch it again")
         found, said = read_weights(path.parent / file)
         notes += said
