@@ -11,7 +11,7 @@ from quantkit.errors import QuantkitError
 Message = dict[str, Any]
 
 # The names that data sets give each part, with the likeliest first.
-_CHAT = "messages", "conversations", "conversation"
+_CHAT = "messages", "conversations", "conversation", "contents"
 _TEXT = "text", "content", "sentence", "document"
 _QUESTION = "instruction", "prompt", "question", "query", "problem"
 _CONTEXT = "input", "context"
@@ -33,6 +33,8 @@ def document(record: Any, tokenizer: Any, where: str) -> tuple[str, bool]:
     """The text, which is empty for a blank record, and whether the chat template made it."""
     if not isinstance(record, dict):
         record = {"messages" if isinstance(record, list) else "text": record}
+    if isinstance(record.get("body"), dict):  # a request in a batch for OpenAI's API
+        record = record["body"]
     fields = {key.strip().lower(): value for key, value in record.items()}
     if FIELDS.isdisjoint(fields):
         raise QuantkitError(
@@ -119,7 +121,7 @@ def _message(turn: Message) -> Message:
     message = _without_nulls(turn)
     role = str(message.pop("role", None) or message.pop("from", "")).strip().lower()
     if not (content := message.pop("content", None)) and content != 0:
-        content = message.pop("value", "")
+        content = message.pop("value", "") or message.pop("parts", "")
     if isinstance(content, list):  # of parts, whose pictures and sound are not here to be read
         parts = (part.get("text", "") if isinstance(part, dict) else part for part in content)
         content = "".join(map(str, parts))

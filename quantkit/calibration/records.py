@@ -1,11 +1,13 @@
 """Read the records of a data set as people keep it: text, JSON, CSV, Parquet or Arrow."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
@@ -20,6 +22,7 @@ from quantkit.errors import QuantkitError
 
 _JSON, _TABLES, _COLUMNS = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
 SUFFIXES = (".txt", ".md", *_JSON, *_TABLES, *_COLUMNS)
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _ABOUT_A_DATA_SET = re.compile(r"(dataset_infos?|dataset_dict|state)\.json")
 _BLOCK_CHARACTERS = 1 << 14  # of plain text, which has no records of its own
 _LONGEST_LINE = 1 << 25
@@ -53,7 +56,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
 def records(path: Path) -> Iterator[Record]:
@@ -77,14 +80,14 @@ def records(path: Path) -> Iterator[Record]:
 @contextmanager
 def _opened(path: Path) -> Iterator[IO[str]]:
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as data:
+        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as data:
             encoding = json.detect_encoding(data.peek(4)[:4])
             yield io.TextIOWrapper(data, encoding)
     except UnicodeError:
         raise QuantkitError(
             f"{path} is not UTF-8 text; save it as UTF-8, or as one of {', '.join(SUFFIXES)}"
         ) from None
-    except (gzip.BadGzipFile, EOFError) as error:
+    except (gzip.BadGzipFile, lzma.LZMAError, EOFError) as error:
         raise QuantkitError(f"{path} is damaged ({error}); fetch it again") from None
 
 

@@ -1,12 +1,13 @@
 """What `compare` found, and which of the checkpoints another beats."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from quantkit.display import size
 from quantkit.quality import Quality
 
-_SPEED_NOISE = 1.1  # two timings within this ratio are a tie
+_SIZE_TIE, _SPEED_TIE = 0.005, 0.1  # headers differ by less than the first, and runs by the second
 _UNMEASURED = Quality(0, None)
 
 
@@ -39,15 +40,20 @@ class Candidate:
     def beats(self, other: "Candidate") -> bool:
         pairs = [p for p in zip(self._costs(), other._costs(), strict=True) if None not in p]
         leads = [(theirs or 0) - (ours or 0) for ours, theirs in pairs]
-        speeds = self.speed or 0, other.speed or 0
-        if all(speeds) and max(speeds) > _SPEED_NOISE * min(speeds):
-            leads.append(speeds[0] - speeds[1])
-        return min(leads) >= 0 and max(leads) > 0
+        if not math.isclose(self.stored_bytes, other.stored_bytes, rel_tol=_SIZE_TIE):
+            leads.append(other.stored_bytes - self.stored_bytes)
+        if (
+            self.speed
+            and other.speed
+            and not math.isclose(self.speed, other.speed, rel_tol=_SPEED_TIE)
+        ):
+            leads.append(self.speed - other.speed)
+        return min(leads, default=0) >= 0 and any(leads)
 
     def _costs(self) -> list[float | None]:
         q = self.quality or _UNMEASURED
         kept = q.top1, q.cosine, q.correlation, q.neighbours
-        return [self.stored_bytes, q.kl, q.perplexity, q.word_error, *(x and -x for x in kept)]
+        return [q.kl, q.perplexity, q.word_error, *(x and -x for x in kept)]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import lzma
 
 import pytest
 import transformers
@@ -46,6 +47,7 @@ def read(path, tokenizer):
         ("a.jsonl", "\n".join(json.dumps(record, indent=1) for record in TEXTS).encode()),
         ("a.json", json.dumps({"text": {n: r["text"] for n, r in enumerate(TEXTS)}}).encode()),
         ("a.jsonl.gz", gzip.compress("\n".join(map(json.dumps, TEXTS)).encode())),
+        ("a.jsonl.xz", lzma.compress("\n".join(map(json.dumps, TEXTS)).encode())),
         ("a.csv", 'id,text\n1,"a, ""b"""\n2,"é\nd"\n'.encode()),
         (
             "a.CSV",
@@ -136,3 +138,11 @@ def test_arrow_in_its_file_form(tmp_path, tokenizer):
     with pyarrow.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
         writer.write(table)
     assert read(tmp_path / "a.arrow", tokenizer) == AS_TEXT
+
+
+def test_requests_to_an_api_read_as_chats(tokenizer, tmp_path):
+    said = ("user", "q"), ("model", "a")
+    gemini = {"contents": [{"role": role, "parts": [{"text": text}]} for role, text in said]}
+    for record in (gemini, {"custom_id": "1", "body": {"model": "m", "messages": CHAT}}):
+        (path := tmp_path / "a.jsonl").write_text(json.dumps(record))
+        assert read(path, tokenizer) == AS_CHAT

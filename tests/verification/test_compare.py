@@ -87,6 +87,7 @@ def test_one_is_beaten_only_on_every_count():
 
     assert candidate(kl=0.05).beats(candidate()) and candidate(size=99, speed=48).beats(candidate())
     assert candidate(speed=60).beats(candidate()) and not candidate(speed=52).beats(candidate())
+    assert candidate(size=100.1, kl=0.05).beats(candidate())
     for worse in (dict(size=101), dict(top1=0.8), dict(speed=40)):
         assert not candidate(kl=0.05, **worse).beats(candidate())
 
