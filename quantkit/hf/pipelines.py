@@ -14,6 +14,7 @@ from quantkit.checkpoint.reader import load_weights
 from quantkit.checkpoint.sources.source import plain_config
 from quantkit.errors import QuantkitError
 from quantkit.hf.modules import load_into
+from quantkit.models.compat import forget_folder
 
 
 def load_pipeline(
@@ -31,8 +32,8 @@ def load_pipeline(
         pipeline.folder, torch_dtype=dtype, **parts, **options
     )
     for part in (whole, *whole.components.values()):
-        if isinstance(part, _diffusers().ConfigMixin) and "_name_or_path" in part.config:
-            part.register_to_config(_name_or_path="")  # or saving would publish the local path
+        if isinstance(part, _diffusers().ConfigMixin):
+            forget_folder(part)
     return whole.to(device)
 
 

@@ -179,3 +179,16 @@ def mark_quantized_for_peft(model: PreTrainedModel) -> None:
     This one makes it turn on checkpointing and leave the dtypes alone, and nothing else reads it.
     """
     vars(model)["hqq_quantized"] = True
+
+
+def serve_command() -> Any:
+    """That of `transformers serve`, for typer. Only serving pays for its import."""
+    from transformers.cli.serve import Serve
+
+    return Serve
+
+
+def forget_folder(model: Any) -> None:
+    """A model of diffusers would write the folder that it was loaded from into each save."""
+    if "_name_or_path" in model.config:
+        model.register_to_config(_name_or_path="")

@@ -48,6 +48,7 @@ def test_a_save_stopped_at_any_rename_leaves_one_model_and_no_copy(tmp_path, sto
         old.save_pretrained(output)
         assert list(tmp_path.iterdir()) == [output] and not list(output.glob(".*"))
         if not (child := os.fork()):
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
             countdown = iter(range(renames, -100, -1))
             sys.addaudithook(
                 lambda event, _, left=countdown: (

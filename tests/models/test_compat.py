@@ -65,6 +65,7 @@ def test_every_private_name_still_exists():
 def test_no_other_module_uses_one(path):
     torchs = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(torch)}
     not_attributes = {"_scale", "_asdict", "_replace", "_fields", "_getframe"}  # ours and Python's
+    not_attributes.add("_class_name")  # a field of diffusers' config.json
     if path.name != "compat.py":
         assert not set(private_names(path)) & their_private_names() - torchs - not_attributes
     imported = re.findall(
