@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image, ImageOps
-from transformers import AutoFeatureExtractor, AutoProcessor
 
 from quantkit.calibration.corpus import Corpus
 from quantkit.calibration.records import SUFFIXES, files_in, suffix_of
@@ -82,7 +82,7 @@ def _load_processor(weights: Weights) -> Any:
     """A speech encoder may come without the tokenizer that its full processor wants."""
     causes = []
     with readable_copy(weights.folder, weights.side_files) as folder:
-        for auto in (AutoProcessor, AutoFeatureExtractor):
+        for auto in (transformers.AutoProcessor, transformers.AutoFeatureExtractor):
             try:
                 return auto.from_pretrained(folder, trust_remote_code=weights.trusted)
             except Exception as error:  # each kind of processor fails in its own way

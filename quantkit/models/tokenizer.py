@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+import transformers
 
 from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.side_files import write_side_files
@@ -35,7 +35,7 @@ def load_tokenizer(
 ) -> Any:
     try:
         with readable_copy(folder, side_files) as copy:
-            tokenizer = AutoTokenizer.from_pretrained(copy, trust_remote_code=trusted)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=trusted)
             if not tokenizer.chat_template and (copy / _PROCESSORS_TEMPLATE).exists():
                 tokenizer.chat_template = read_json(copy / _PROCESSORS_TEMPLATE)["chat_template"]
     except Exception as error:  # each kind of tokenizer fails in its own way
