@@ -13,7 +13,8 @@ from quantkit.errors import QuantkitError
 def main() -> None:
     # glibc returns freed memory to the system above twice the largest block that it has seen freed,
     # up to 32 MiB. Without a large one, each block's temporaries would be faulted in afresh.
-    bytes(31 << 20)
+    # `verify` holds more at once, and stays under 0.5 GiB only with a smaller one.
+    bytes((7 if sys.argv[1:2] == ["verify"] else 31) << 20)
     try:
         with guarded(), ExitStack() as stack:
             from quantkit.cli.commands import app
