@@ -14,6 +14,7 @@ from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.decoding import fast_path
 from quantkit.errors import QuantkitError
 from quantkit.hf.packing import adapt_to_packed_layers, pack_parameter
+from quantkit.models.compat import loaded_commit
 from quantkit.models.roles import roles_in
 from quantkit.models.skeleton import Skeleton
 from quantkit.nn.layers import PackedLayer, as_parameters
@@ -86,6 +87,6 @@ def weights_of(
     """For calibration, with the tokenizer of the place that the model was loaded from."""
     if not isinstance(model, PreTrainedModel) or not (name := model.name_or_path):
         raise QuantkitError(f"{purpose} needs a transformers model that from_pretrained loaded")
-    origin = Origin(name, None if is_local(name) else getattr(model.config, "_commit_hash", None))
+    origin = Origin(name, None if is_local(name) else loaded_commit(model))
     shapes = {key: spec.shape for key, spec in specs.items()}
     return Weights(origin.folder, Skeleton(model), shapes, read, purpose, origin.side_files())

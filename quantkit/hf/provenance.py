@@ -18,6 +18,7 @@ from quantkit.checkpoint.sources.source import open_source
 from quantkit.display import some_of
 from quantkit.errors import QuantkitError, warn
 from quantkit.hf.unmapping import Value
+from quantkit.models.compat import loaded_commit
 from quantkit.models.skeleton import Skeleton
 
 LOADED_FROM = "quantkit_loaded_from"  # the attribute in which a model keeps its `Provenance`
@@ -36,7 +37,7 @@ class Provenance:
         if isinstance(found := vars(model).get(LOADED_FROM), cls):
             return found
         with suppress(QuantkitError, OSError):
-            commit = getattr(model.config, "_commit_hash", None)
+            commit = loaded_commit(model)
             folder = Origin(
                 model.name_or_path or "", commit, local_files_only=True
             ).folder.resolve()

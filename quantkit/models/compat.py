@@ -144,6 +144,11 @@ def float32_patterns(model: Any) -> list[str]:
     return list(model._get_dtype_plan(model.config.dtype))
 
 
+def loaded_commit(model: PreTrainedModel) -> str | None:
+    """The Hub commit that `from_pretrained` read, in the releases that record it."""
+    return getattr(model.config, "_commit_hash", None)
+
+
 def has_adapter(model: nn.Module) -> bool:
     """Whether transformers itself put a PEFT adapter into the model."""
     return bool(getattr(model, "_hf_peft_config_loaded", False))

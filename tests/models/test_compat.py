@@ -55,8 +55,8 @@ def test_every_private_name_still_exists():
 
     models = Path(transformers.__file__).parent / "models"
     of_models = (models / "llama4" / "modeling_llama4.py").read_text(encoding="utf-8")
-    newer_than_our_oldest = {"_apply_post_expert_norm"}  # used only where a module asks for it
-    used = set(private_names(COMPAT)) - newer_than_our_oldest
+    in_some_releases = {"_apply_post_expert_norm", "_commit_hash"}  # used only where they exist
+    used = set(private_names(COMPAT)) - in_some_releases
     assert len(used) > 5
     assert [n for n in used - their_private_names() if n not in of_models] == []
 
