@@ -30,12 +30,14 @@ from quantkit.methods.gptq import FactoredHessian, Rounded, round_calibrated
 from quantkit.running import patching
 from quantkit.running.patching import Form, StopForward, entered, first_tensor, replaced
 from quantkit.running.runner import Batch, BlockRunner, autocast, fast_dtype, reaching
+from quantkit.weight import rows_per_piece
 
 _MAX_TOKEN_NORM = 3.0  # times the median. Attention sinks are hundreds of times larger.
 _EMPHASIS = 4.0, 100.0  # the least and the most that a position counts for, if more than once
 _POOL_STRIDE = 4  # each token reaches several experts, so a part of their inputs holds most tokens
 _BORROWED_PER_INPUT = 1.0  # tokens' weight that an expert's Hessian takes from the pool of all
 _BORROWED_WORTH = 3  # those are a mean of many, so they call for less damping than its own do
+_PIECES_PER_BATCH = 2  # of experts. A dozen arrays of that size are alive at once.
 _LIKENESS_WEIGHT = 0.25  # the dampings were tuned on text, whose tokens are not independent either
 
 
@@ -76,7 +78,7 @@ class BlockCalibration:
             self._run_original()
             for stage in self.dataflow.stages:
                 if matrix_of(self.model, stage[0]).ndim == 3:
-                    yield stage[0], self._round_experts(stage[0], packings[stage[0]])
+                    yield stage[0], self._round_experts(stage[0], packings[stage[0]], outputs)
                     continue
                 yield from self._round_stage(stage, packings, outputs)
                 if stage[0] in self.dataflow.writers and self.numbers:
@@ -189,15 +191,14 @@ class BlockCalibration:
                     self._run(self.quantized, number)
         self.ranks.add_up(mirrored(hessian))
         self.model.check_finite(self.model.keys(self.index), hessian.diagonal())
-        tokens = self._samples(inputs)
+        hessian, tokens = hessian[None], [self._samples(inputs)]
         refit = FactoredHessian(hessian, tokens, gptq.REFIT_DAMPING)
-        self.ranks.add_up(cross)
-        if is_writer:
-            targets = {key: weights[key] + refit.solve(cross)}
-        else:  # the inputs' correction serves every layer that reads them
-            cross = refit.solve(cross)
-            targets = {key: add_product(w.clone(), w.mT, cross) for key, w in weights.items()}
+        cross = refit.solve(self.ranks.add_up(cross)[None])[0]
         del refit
+        if is_writer:
+            targets = {key: weights[key] + cross}
+        else:  # the inputs' correction serves every layer that reads them
+            targets = {key: add_product(w.clone(), w.mT, cross) for key, w in weights.items()}
         return FactoredHessian(hessian, tokens, gptq.INPUT_DAMPING), targets
 
     def _samples(self, inputs: Mapping[int, Tensor]) -> int:
@@ -221,31 +222,36 @@ class BlockCalibration:
     def _round_stage(
         self, stage: list[str], packings: Mapping[str, Packing], outputs: Mapping[str, Sensitivity]
     ) -> Iterator[tuple[str, Rounded]]:
-        device = self.model.device
         emphasis = _emphasis([outputs[key].energy for key in stage if key in outputs])
-        hessian, targets = self._measure(stage, emphasis.to(device))
+        hessian, targets = self._measure(stage, emphasis.to(self.model.device))
         # Layers that are rounded alike go together: the loop over inputs is the slow part.
-        bands_of = {key: outputs[key].bands if key in outputs else [] for key in stage}
+        bands_of = {key: self._bands(outputs.get(key)) for key in stage}
         kinds: dict[tuple[Any, ...], list[str]] = {}
         for key in stage:
             kind = packings[key].scheme, packings[key].scale_dtype, bool(bands_of[key])
             kinds.setdefault(kind, []).append(key)
         for keys in kinds.values():
             weights, packing = [matrix_of(self.model, key) for key in keys], packings[keys[0]]
-            bands = [
-                FactoredHessian(band.to(device), outputs[key].tokens, gptq.OUTPUT_DAMPING)
-                for key in keys
-                for band in bands_of[key]
-            ]
-            target = torch.cat([targets.pop(key) for key in keys])
-            rounded = self._round(keys[0], packing, torch.cat(weights), target, hessian, bands)
+            bands = [band for key in keys for band in bands_of[key]]
+            target = torch.cat([targets.pop(key) for key in keys])[None]
+            rounded = self._round(
+                keys[0], packing, torch.cat(weights)[None], target, hessian, bands
+            )
             start = 0
             for key, weight in zip(keys, weights, strict=True):
                 part = rounded.take(slice(start, start := start + len(weight)))
                 weight.copy_(part.values(packing.scheme))
                 yield key, part
 
-    def _round_experts(self, key: str, packing: Packing) -> Rounded:
+    def _bands(self, output: Sensitivity | None) -> list[FactoredHessian]:
+        if output is None:
+            return []
+        bands = (band.to(self.model.device)[None] for band in output.bands)
+        return [FactoredHessian(band, [output.tokens], gptq.OUTPUT_DAMPING) for band in bands]
+
+    def _round_experts(
+        self, key: str, packing: Packing, outputs: Mapping[str, Sensitivity]
+    ) -> Rounded:
         """The two streams may choose different experts, so there is nothing to refit to.
 
         Each expert sees few tokens. So where all read the same hidden states, the tokens of all
@@ -258,14 +264,20 @@ class BlockCalibration:
             count = sum(self.ranks.gather(len(sample)))
             borrowed = min(round(_BORROWED_PER_INPUT * width), count)
             pooled = self.ranks.add_up(gram(sample)) * (borrowed / max(count, 1))
-        parts = []
-        for weight, x in zip(stack, seen, strict=True):
-            hessian = self.ranks.add_up(gram(x)).add_(pooled)
-            self.model.check_finite([key], hessian.diagonal())
-            tokens = sum(self.ranks.gather(len(x))) + _BORROWED_WORTH * borrowed
-            factored = FactoredHessian(hessian, tokens, gptq.INPUT_DAMPING)
-            parts.append(self._round(key, packing, weight, weight, factored, []))
-            weight.copy_(parts[-1].values(packing.scheme))
+        own = map(sum, zip(*self.ranks.gather([len(x) for x in seen]), strict=True))
+        tokens = [count + _BORROWED_WORTH * borrowed for count in own]
+        step = max(
+            _PIECES_PER_BATCH * rows_per_piece(width, stack.device) // max(stack.shape[1:]), 1
+        )
+        bands, parts = self._bands(outputs.get(key)), []
+        for start in range(0, len(stack), step):
+            some = slice(start, start + step)
+            hessians = self.ranks.add_up(torch.stack([gram(x) for x in seen[some]])).add_(pooled)
+            self.model.check_finite([key], hessians.diagonal(0, 1, 2))
+            factored = FactoredHessian(hessians, tokens[some], gptq.INPUT_DAMPING)
+            del hessians
+            parts.append(self._round(key, packing, stack[some], stack[some], factored, bands))
+            stack[some] = parts[-1].values(packing.scheme).view_as(stack[some])
         return Rounded.cat(parts)
 
     def _round(
@@ -281,7 +293,7 @@ class BlockCalibration:
         try:
             return round_calibrated(
                 weight, target, hessian, bands, scheme, dtype, self.search, self._share
-            )
+            ).joined()
         except QuantkitError as error:
             name = next(iter(self.model.routes[key].sources))
             raise QuantkitError(f"cannot quantize {name}: {error}") from None

@@ -3,6 +3,9 @@
 With E the error, the loss is trace(E' G E H). H is GPTQ's Hessian, X'X of the layer's inputs:
 each input's error is fed back into the inputs not yet rounded. G is the same product of the
 gradients at the outputs, and feeds errors back across channels, in a few passes.
+
+All of it works on a batch of B weights of one shape, each with its own H. One small expert alone
+would leave a GPU waiting for the host.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantkit.methods.in_order import round_in_order
+from quantkit.methods.in_order import round_in_order, take_rows
 from quantkit.methods.polish import polish
 from quantkit.methods.rounding import round_to_codes
 from quantkit.methods.scale_search import search_scales
@@ -35,7 +38,7 @@ class Search(NamedTuple):
 
 
 class Rounded(NamedTuple):
-    """uint8 codes [N, K], with scales and uint8 zero points [N, G]."""
+    """uint8 codes [..., N, K], with scales and uint8 zero points [..., N, G]."""
 
     codes: Tensor
     scales: Tensor
@@ -45,11 +48,15 @@ class Rounded(NamedTuple):
         return scheme.decode(*self, torch.float32)
 
     def take(self, channels: Tensor | slice) -> "Rounded":
-        return Rounded(*(part[channels] for part in self))
+        return Rounded(*(part[..., channels, :] for part in self))
+
+    def joined(self) -> "Rounded":
+        """The channels of a batch, as those of one weight."""
+        return Rounded(*(part.flatten(0, 1) for part in self))
 
     @staticmethod
     def cat(parts: Sequence["Rounded"]) -> "Rounded":
-        return Rounded(*(torch.cat(column) for column in zip(*parts, strict=True)))
+        return Rounded(*(torch.cat(column, -2) for column in zip(*parts, strict=True)))
 
 
 # Spreads channels over processes: it takes a function that rounds a slice of them, and their count.
@@ -57,45 +64,59 @@ Share = Callable[[Callable[[slice], Rounded], int], Rounded]
 
 
 class FactoredHessian:
-    """A damped Hessian as R R', with R upper triangular and the largest axes first."""
+    """[B, K, K] damped Hessians as R R', with R upper triangular and the largest axes first."""
 
-    def __init__(self, hessian: Tensor, samples: int, damping: tuple[float, float]) -> None:
-        diagonal = hessian.diagonal()
-        self.unit = float(diagonal.mean()) or 1.0  # an expert may have seen no token
-        self.order = diagonal.argsort(descending=True, stable=True)
+    def __init__(
+        self, hessian: Tensor, samples: Sequence[int], damping: tuple[float, float]
+    ) -> None:
+        unit = _diagonal(hessian).mean(-1)[:, None, None]
+        self.unit = unit.masked_fill_(unit == 0, 1)  # an expert may have seen no token
+        self.order = _diagonal(hessian).argsort(descending=True, stable=True)
         # Fewer samples get more damping. Half of the damping is the same for every axis, which
         # keeps dead channels and singular Hessians solvable.
-        share = damping[0] + damping[1] * len(hessian) / max(samples, 1)
-        backwards = self.order.flip(0)
-        damped = hessian[backwards].gather(1, backwards.expand_as(hessian)).div_(self.unit)
-        extra = (damped.diagonal() + 1) * (share / 2)
+        shares = [[damping[0] + damping[1] * hessian.shape[-1] / max(n, 1)] for n in samples]
+        backwards = self.order.flip(-1)
+        damped = _take_columns(take_rows(hessian, backwards), backwards).div_(self.unit)
+        extra = (_diagonal(damped) + 1) * (hessian.new_tensor(shares) / 2)
         while True:
-            damped.diagonal().add_(extra)
+            _diagonal(damped).add_(extra)
             lower, failed = torch.linalg.cholesky_ex(damped)
-            if not failed or not damped.isfinite().all():
+            if not failed.any() or not damped.isfinite().all():
                 break
-            extra *= 4  # float32 rounding left the Hessian indefinite
-        self.diagonal = damped.diagonal().flip(0)[self.order.argsort()]
+            extra *= 4 * (failed[:, None] > 0)  # float32 rounding left those Hessians indefinite
+        self.diagonal = self.unsorted(_diagonal(damped).flip(-1))
         del damped
-        self.factor = lower.flip(0, 1)
+        self.factor = lower.flip(1, 2)
+
+    def unsorted(self, values: Tensor) -> Tensor:
+        """[B, K] values, from `order` back to that of the inputs."""
+        return values.gather(-1, self.order.argsort())
 
     @cached_property
     def carry(self) -> Tensor:
         """In `order`: row i says how much of each earlier axis's error axis i makes up for."""
-        return torch.div(self.factor, self.factor.diagonal()).mT.contiguous().tril_(-1)
+        return torch.div(self.factor, _diagonal(self.factor)[:, None]).mT.contiguous().tril_(-1)
 
     @cached_property
     def matrix(self) -> Tensor:
         """The damped Hessian in the order of the inputs, in units of its mean diagonal."""
-        factor = self.factor[self.order.argsort()]
-        return torch.mm(factor, factor.mT)
+        factor = take_rows(self.factor, self.order.argsort())
+        return torch.bmm(factor, factor.mT)
 
     def solve(self, rows: Tensor) -> Tensor:
-        """`rows` times the inverse of the damped Hessian."""
-        rows = rows[:, self.order] / self.unit
+        """[B, ., K] `rows` times the inverse of the damped Hessian."""
+        rows = _take_columns(rows, self.order).div_(self.unit)
         rows = torch.linalg.solve_triangular(self.factor.mT, rows, upper=False, left=False)
         rows = torch.linalg.solve_triangular(self.factor, rows, upper=True, left=False)
-        return rows[:, self.order.argsort()]
+        return _take_columns(rows, self.order.argsort())
+
+
+def _diagonal(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(0, 1, 2)
+
+
+def _take_columns(matrices: Tensor, columns: Tensor) -> Tensor:
+    return matrices.gather(-1, columns[:, None].expand_as(matrices))
 
 
 def round_plainly(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> Rounded:
@@ -115,36 +136,40 @@ def round_calibrated(
     search: Search,
     share: Share = lambda round_some, count: round_some(slice(count)),
 ) -> Rounded:
-    """Codes close to the float32 [N, K] `target`, which is `weight` after any refit.
+    """Codes close to the float32 [B, N, K] `target`, which is `weight` after any refit.
 
-    `bands` are the diagonal blocks of G, in order. With none, channels are independent.
+    `bands` are the diagonal blocks of G, in order, for all of the batch. With none, channels are
+    independent.
     """
 
     def round_all(rows: Tensor, aims: Tensor) -> Rounded:
         def round_some(some: slice) -> Rounded:
-            return _round_channels(rows[some], aims[some], inputs, scheme, dtype, search)
+            return _round_channels(rows[:, some], aims[:, some], inputs, scheme, dtype, search)
 
-        return share(round_some, len(rows))
+        return share(round_some, rows.shape[1])
 
     if not bands:
         return round_all(weight, target)
     errors = torch.zeros_like(target)
-    firsts = accumulate((len(band.order) for band in bands[:-1]), initial=0)
-    orders = [band.order + first for band, first in zip(bands, firsts, strict=True)]
+    firsts = accumulate((band.order.numel() for band in bands[:-1]), initial=0)
+    orders = [band.order[0] + first for band, first in zip(bands, firsts, strict=True)]
     parts, visited = [], []
     for step in range(search.passes):
         channels, aims = [], []
         for band, order in zip(bands, orders, strict=True):
             start, stop = (len(order) * n // search.passes for n in (step, step + 1))
-            own, earlier = band.factor[start:stop, start:stop], band.factor[:start, start:stop]
+            own, earlier = (
+                band.factor[:, start:stop, start:stop],
+                band.factor[:, :start, start:stop],
+            )
             channels.append(order[start:stop])
-            aims.append(target[order[start:stop]])
+            aims.append(target[:, order[start:stop]])
             if 0 < start < stop:
                 carry = torch.linalg.solve_triangular(own, earlier, upper=True, left=False)
-                aims[-1].addmm_(carry.mT, errors[order[:start]])
+                aims[-1].baddbmm_(carry.mT.expand(len(target), -1, -1), errors[:, order[:start]])
         if len(chosen := torch.cat(channels)):
-            parts.append(round_all(weight[chosen], torch.cat(aims)))
-            errors[chosen] = target[chosen] - parts[-1].values(scheme)
+            parts.append(round_all(weight[:, chosen], torch.cat(aims, 1)))
+            errors[:, chosen] = target[:, chosen] - parts[-1].values(scheme)
             visited.append(chosen)
     return Rounded.cat(parts).take(torch.cat(visited).argsort())
 
@@ -157,7 +182,7 @@ def _round_channels(
     dtype: torch.dtype,
     search: Search,
 ) -> Rounded:
-    lasting = inputs.factor.diagonal().square()[inputs.order.argsort()]  # net of error feedback
+    lasting = inputs.unsorted(_diagonal(inputs.factor).square())  # net of error feedback
     factors = scheme.scale_factors[:: search.factor_stride]
     scales, zeros = search_scales(target, lasting, factors, scheme, dtype)
     codes = round_in_order(target, scales, zeros, inputs.order, inputs.carry, scheme)

@@ -13,15 +13,15 @@ from quantkit.weight import rows_per_piece
 def search_scales(
     weight: Tensor, importance: Tensor, factors: Sequence[float], scheme: Scheme, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """[N, G] scales and zeros, for [N, K] weights whose squared errors cost `importance` each.
+    """[B, N, G] scales and zeros, for [B, N, K] weights whose squared errors cost `importance`.
 
     Both are floats. Each scale is a value of `dtype` near one of `factors` times rtn's, and a
     symmetric zero is the midpoint.
     """
-    cost = scheme.split_groups(importance / importance.amax())
-    pieces = torch.split(weight, rows_per_piece(4 * weight.shape[1], weight.device))
+    cost = scheme.split_groups(importance / importance.amax(-1, True))[:, None]
+    pieces = torch.split(weight, rows_per_piece(4 * importance.numel(), weight.device), 1)
     scales, zeros = zip(*(_search(p, cost, factors, scheme, dtype) for p in pieces), strict=True)
-    return torch.cat(scales), torch.cat(zeros)
+    return torch.cat(scales, 1), torch.cat(zeros, 1)
 
 
 def reciprocal(scales: Tensor) -> Tensor:
