@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 
 import pytest
@@ -127,3 +128,29 @@ def test_a_pipeline_saved_again_names_no_local_path(source, tmp_path):
     quantkit.load(ours, "cpu").save_pretrained(copy := tmp_path / "copy")
     assert [p for p in copy.rglob("*.json") if str(tmp_path) in p.read_text()] == []
     assert picture(quantkit.load(copy, "cpu")).isfinite().all()
+
+
+def test_a_pipeline_saved_in_place_verifies_and_keeps_the_other_files(source, tmp_path):
+    quantkit.quantize_checkpoint(source, ours := tmp_path / "ours", method="rtn", device="cpu")
+    (ours / "notes.txt").write_text("mine")
+    card, pipeline = (ours / "README.md").read_text(), quantkit.load(ours, "cpu")
+    pipeline.vae.quant_conv.bias.data += 1
+    pipeline.save_pretrained(ours)
+    assert quantkit.verify(ours, device="cpu").faults == [] and not list(ours.rglob("*.old"))
+    assert torch.equal(quantkit.load(ours, "cpu").vae.quant_conv.bias, pipeline.vae.quant_conv.bias)
+    assert (ours / "README.md").read_text() == card and (ours / "notes.txt").read_text() == "mine"
+    (ours / "vae/config.json").write_text("{}")
+    assert not quantkit.verify(ours, device="cpu").ok
+
+
+def test_a_pipeline_is_saved_among_a_trainers_files_but_not_over_a_dense_one(source, tmp_path):
+    quantkit.quantize_checkpoint(source, ours := tmp_path / "ours", method="rtn", device="cpu")
+    pipeline = quantkit.load(ours, "cpu", torch.bfloat16)
+    before = {path: path.read_bytes() for path in source.rglob("*.*")}
+    with pytest.raises(QuantkitError):
+        pipeline.save_pretrained(source)
+    assert {path: path.read_bytes() for path in source.rglob("*.*")} == before
+    (logs := tmp_path / "run" / "logs").mkdir(parents=True)
+    for each in (pipeline, pickle.loads(pickle.dumps(pipeline))):
+        each.save_pretrained(logs.parent)
+    assert quantkit.verify(logs.parent, device="cpu").faults == [] and logs.is_dir()
