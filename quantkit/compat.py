@@ -5,9 +5,7 @@ The rest of the code also reads the registries that nn.Module documents for its 
 """
 
 import ctypes
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -37,7 +35,7 @@ IDLE_REGISTRIES = {
     if any(s in name for s in ("state_dict", "backward", "hooks_"))
 } | {"_non_persistent_buffers_set", "_compiled_call_impl"}
 without_dispatch_modes = _disable_current_modes
-copy_each = torch._foreach_copy_
+SDPA: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention  # whatever a user patches
 MODULE_CALL: Callable[..., Any] = nn.Module._call_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -46,14 +44,10 @@ cpu_multiplies_bfloat16 = torch.cpu._is_avx512_bf16_supported
 
 def parameter_without_data(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass, which passes for a frozen nn.Parameter."""
-    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    with torch._C.DisableTorchFunction():  # a dry run would answer with a placeholder
+        tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
     tensor._is_param = True
     return tensor
-
-
-def caller_of_module() -> FrameType:
-    """For a function that calls are routed to: the frame that called the module."""
-    return sys._getframe(3)
 
 
 def set_own_thread_count(count: int) -> None:
@@ -74,11 +68,6 @@ def leave_out_of_fsdp1(parameter: Tensor) -> None:
 
 def is_tracer_active() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._get_tracing_state() is not None
-
-
-def version_of(tensor: Tensor) -> int:
-    """It grows with each change in place. Inference tensors count none."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_routed(module: nn.Module) -> bool:
@@ -102,6 +91,7 @@ def route_calls(module: nn.Module, function: Callable[..., Any]) -> None:
 def _unrouted_replica(module: Any) -> Any:
     replica = type(module)._replicate_for_data_parallel(module)
     set_route(replica, None)
+    vars(replica).pop("generate", None)
     return replica
 
 

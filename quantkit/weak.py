@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -10,13 +11,13 @@ from torch import nn
 class WeakMethod:
     """`function`, bound to `module`, to be kept among that module's attributes.
 
-    In `load(...).save_pretrained(...)` the module is gone before the call starts. A shallow copy,
-    which shares its children and parameters, then stands in for it.
+    In `load(...).save_pretrained(...)` the module is gone before the call starts. A new one with
+    the same attributes then stands in for it.
     """
 
     def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
-        self._function, self._module = function, weakref.ref(module)
-        self._class, self._state = type(module), _state_of(module)
+        self._function, self._class, self._state = function, type(module), vars(module)
+        self._module = weakref.ref(module, partial(_break_cycle, self._state))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(self._module_or_copy(), *args, **kwargs)
@@ -25,13 +26,13 @@ class WeakMethod:
         if (module := self._module()) is None:
             module = object.__new__(self._class)
             vars(module).update(self._state)
+            module.__dict__ = module.__getstate__()  # type: ignore[no-untyped-call]
         return module
 
     def __reduce__(self) -> tuple[Any, ...]:
-        module = self._module_or_copy()  # its copy is still empty when the method is rebuilt
-        return WeakMethod, (self._function, module), {"_state": _state_of(module)}
+        return WeakMethod, (self._function, self._module_or_copy())
 
 
-def _state_of(module: nn.Module) -> dict[str, Any]:
-    state = module.__getstate__()  # type: ignore[no-untyped-call]
-    return {name: value for name, value in state.items() if not isinstance(value, WeakMethod)}
+def _break_cycle(state: dict[str, Any], _: object) -> None:
+    for name in [name for name, value in state.items() if isinstance(value, WeakMethod)]:
+        del state[name]

@@ -12,7 +12,6 @@ SOURCE = Path(quantkit.__file__).parent
 
 def test_the_names_that_only_a_call_reaches_exist(device):
     x = torch.ones(2, device=device)
-    assert compat.version_of(x.add_(1)) == 1
     assert compat.schema_of(torch.ops.aten.add_.Tensor).is_mutable
     with FlopCounterMode(display=False):
         assert compat.is_tracer_active()

@@ -38,6 +38,10 @@ def generate(
         str | None, Option(help="float16, bfloat16 or float32. [default: the source's]")
     ] = None,
     compute: Compute = None,
+    draft: Annotated[
+        str | None,
+        Option(metavar="MODEL|lookup", help="A small model, or the text so far, guesses ahead."),
+    ] = None,
     as_json: Annotated[
         bool, Option("--json", help="Print one JSON object for each reply.")
     ] = False,
@@ -53,7 +57,7 @@ def generate(
     from quantkit.generation.chat import Chat
 
     del options["prompt"], options["chat"]
-    of_the_model = "checkpoint", "system", "device", "dtype", "compute"
+    of_the_model = "checkpoint", "system", "device", "dtype", "compute", "draft"
     talk = Chat(*map(options.pop, of_the_model))
     for line in _typed() if sys.stdin.isatty() else _stdin():
         if line.strip():

@@ -1,7 +1,8 @@
-// Attention of one new token per sequence to a cache [batch, kv heads, capacity, head size].
+// Attention of new tokens to a cache [batch, kv heads, capacity, head size]. Each query is the next
+// token of a sequence or, in a chain, all are the next tokens of one sequence.
 //
-// A block serves up to 8 queries that share a KV head. The live part of the cache is cut among as
-// many blocks along y as its length deserves, and each warp takes tiles of 16 tokens, straight from
+// A block serves up to 8 heads that share a KV head. The live part of the cache is cut among as
+// many blocks as its length deserves, and each warp takes tiles of 16 tokens, straight from
 // memory to tensor-core fragments. The last block to finish adds up the others' partial results, in
 // a fixed order. Scores are held in units of log 2.
 #pragma once
@@ -12,28 +13,38 @@ namespace quantkit {
 
 template <class T, class Mask> struct AttentionArgs {
   void* operands[kMostOperands];  // what `Rows` makes the new query, key and value from
-  T *keys, *values, *out;         // out is [batch, heads, value size]
-  const Mask* mask;               // [batch, capacity]: bool, or a bias for the scores
-  const int* first;               // [batch]: the mask hides every token before this one
-  const i64* slot;                // where the new token goes; the cache ends there
+  T* out;                         // [queries, heads, value size]
+  const i64* place;               // the cache: keys, values, capacity, and the token in slot 0
+  const i64* counts;              // of the cache's tokens, and of the queries that are no padding
+  const Mask* mask;               // [queries, tokens]: bool, or a bias for the scores
+  const int* first;               // [queries]: the mask hides every token before this one
   const T* sinks;                 // [heads], or null: a score that takes weight and adds nothing
   float* partials;                // [blocks, heads of a block, value size + 2]
-  u32* arrivals;                  // [blocks along x]: zero before and after the kernel
-  i64 capacity, mask_stride, first_stride;
-  int window;                     // of tokens that the cache keeps, the new one included
+  u32* arrivals;                  // [columns]: zero before and after the kernel
+  i64 mask_stride, first_stride;
+  int queries, window;            // the window counts the new token too
   float scale, soft_cap;          // a cap of 0 is none
+
+  // Where token 0 of a head's keys (side 0) or values (side 1) would lie.
+  __device__ T* head(int side, int row, int size) const {
+    return reinterpret_cast<T*>(place[side]) + (row * place[2] - place[3]) * size;
+  }
 };
 
-// `Rows` for a query that lies in operand 0. Fused code computes the query, key and value instead.
-template <class T, int kSize> struct StoredQuery {
-  __device__ static void query(void* const* operands, u32 row, T* target) {
-    for (int i = threadIdx.x % 32; i < kSize; i += 32)
-      target[i] = static_cast<const T*>(operands[0])[u64(row) * kSize + i];
+// `Rows` for a query, key and value that lie in the first operands. Fused code computes them.
+template <class T, int kKeySize, int kValueSize> struct StoredRows {
+  __device__ static void copy(const void* rows, u32 row, int size, T* target) {
+    for (int i = threadIdx.x % 32; i < size; i += 32)
+      target[i] = static_cast<const T*>(rows)[u64(row) * size + i];
   }
+  __device__ static void query(void* const* x, u32 row, T* y) { copy(x[0], row, kKeySize, y); }
+  __device__ static void key(void* const* x, u32 row, T* y) { copy(x[1], row, kKeySize, y); }
+  __device__ static void value(void* const* x, u32 row, T* y) { copy(x[2], row, kValueSize, y); }
   __device__ static void prefetch_constants(void* const*) {}
 };
 
 constexpr int kTilesAhead = 2;
+constexpr int kMostSplits = 32;  // the last block reads all the others' partial results
 constexpr float kLog2e = 1.4426950409f, kNoScore = -1e30f;
 
 template <class Mask> __device__ float mask_bias(Mask mask) {
@@ -161,32 +172,51 @@ template <class T, class Mask, int kKeySize, int kValueSize> struct WarpAttentio
   }
 };
 
-// With kAppends the new key and value are written to the slot, and otherwise they lie there
-// already. kEarly promises that the cache, mask, `first` and `slot` were complete before the
-// previous kernel began, so that they can be read while it runs. A block is worth starting for
-// kSplitTiles tiles.
-template <class T, class Mask, class Rows, int kKvHeads, int kGroup, int kKeySize, int kValueSize,
-          bool kAppends, bool kEarly, int kWarps, int kSplitTiles>
+// A chain's tokens attend to each other, so its keys and values are written first. The grid is
+// tokens by KV heads.
+template <class T, class Mask, class Rows, int kKvHeads, int kKeySize, int kValueSize>
+__global__ void __launch_bounds__(64) append_chain(const AttentionArgs<T, Mask> args) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (blockIdx.x >= args.counts[1]) return;
+  const i64 slot = args.counts[0] + blockIdx.x;
+  const u32 row = blockIdx.x * kKvHeads + blockIdx.y;
+  if (threadIdx.x < 32)
+    Rows::key(args.operands, row, args.head(0, blockIdx.y, kKeySize) + slot * kKeySize);
+  else Rows::value(args.operands, row, args.head(1, blockIdx.y, kValueSize) + slot * kValueSize);
+}
+
+// Outside a chain, the kernel also writes the new key and value. kEarly promises that the cache and
+// all that describes it were complete before the previous kernel began, so that they can be read
+// while it runs. A block is worth starting for kSplitTiles tiles. The blocks are shared out among
+// the real queries alone, so padding takes no time.
+template <class T, class Mask, class Rows, int kKvHeads, int kKeySize, int kValueSize, int kGroup,
+          bool kChain, bool kEarly, int kWarps, int kSplitTiles>
 __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionArgs<T, Mask> args) {
+  constexpr bool kAppends = !kChain;
   constexpr int kChunks = ceil_div(kGroup, 8), kHeads = ceil_div(kGroup, kChunks);
   __shared__ __align__(16) T queries[kHeads][kKeySize + 32], new_key[kKeySize],
       new_value[kValueSize];
   __shared__ float new_scores[kHeads];
   __shared__ bool is_last;
   extern __shared__ __align__(16) float warp_partials[][kHeads][kValueSize + 4];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, split = blockIdx.y;
-  const int kv_row = blockIdx.x / kChunks, batch = kv_row / kKvHeads;
-  const int first_head = blockIdx.x % kChunks * kHeads, heads = min(kHeads, kGroup - first_head);
-  const int first_row = kv_row * kGroup + first_head;
-  T* const keys = args.keys + kv_row * args.capacity * kKeySize;
-  T* const values = args.values + kv_row * args.capacity * kValueSize;
-  const Mask* const mask = args.mask + batch * args.mask_stride;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 
   if (!kEarly) wait_for_previous_kernel();
-  const int slot = *args.slot, stored = kAppends ? slot : slot + 1;
-  const int first = min(max(args.first[batch * args.first_stride], slot + 1 - args.window), stored);
+  const int length = args.counts[0], live = args.queries > 1 ? args.counts[1] : 1;
+  const u32 columns = live * kKvHeads * kChunks;
+  const int column = blockIdx.x % columns, split = blockIdx.x / columns;
+  const int most_splits = min(int(gridDim.x / columns), kMostSplits);
+  const int kv_row = column / kChunks, query = kv_row / kKvHeads;
+  const int first_head = column % kChunks * kHeads, heads = min(kHeads, kGroup - first_head);
+  const int first_row = kv_row * kGroup + first_head;
+  T* const keys = args.head(0, kChain ? kv_row % kKvHeads : kv_row, kKeySize);
+  T* const values = args.head(1, kChain ? kv_row % kKvHeads : kv_row, kValueSize);
+  const Mask* const mask = args.mask + query * args.mask_stride;
+  const int slot = kChain ? length + query : length, stored = kChain ? length + live : length;
+  const int first = min(max(args.first[query * args.first_stride], slot + 1 - args.window), stored);
   const int tiles = ceil_div(stored - first, 16);
-  const int splits = max(min(ceil_div(tiles, kSplitTiles), int(gridDim.y)), 1);
+  const int splits = max(min(ceil_div(tiles, kSplitTiles), most_splits), 1);
   if (split >= splits) return;
   const int share = 16 * ceil_div(tiles, splits), end = min(first + (split + 1) * share, stored);
   const bool takes_new = kAppends && split == 0;
@@ -241,11 +271,13 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
     if (args.sinks)
       total.add(float(args.sinks[(first_row + head) % (kKvHeads * kGroup)]) * kLog2e, 1.f, 0.f);
     const float y = total.weight == 0.f ? 0.f : total.value / total.weight;  // all may be hidden
-    args.out[i64(first_row + head) * kValueSize + channel] = T(y);
+    const int copies = query == live - 1 ? args.queries - query : 1;  // for the padding too
+    for (int i = 0; i < copies; ++i)
+      args.out[i64(first_row + head + i * kKvHeads * kGroup) * kValueSize + channel] = T(y);
   };
   const auto partial = [&](int of_split, int head) {
     return args.partials +
-           ((i64(blockIdx.x) * gridDim.y + of_split) * kHeads + head) * (kValueSize + 2);
+           ((i64(column) * most_splits + of_split) * kHeads + head) * (kValueSize + 2);
   };
   for (int i = threadIdx.x; i < heads * kValueSize; i += 32 * kWarps) {
     const int head = i / kValueSize, channel = i % kValueSize;
@@ -271,7 +303,7 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
   if (splits == 1) return;
 
   __syncthreads();
-  if (threadIdx.x == 0) is_last = arrive_last(args.arrivals + blockIdx.x, splits);
+  if (threadIdx.x == 0) is_last = arrive_last(args.arrivals + column, splits);
   __syncthreads();
   for (int i = threadIdx.x; is_last && i < heads * kValueSize; i += 32 * kWarps) {
     const int head = i / kValueSize, channel = i % kValueSize;

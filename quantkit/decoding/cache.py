@@ -1,278 +1,260 @@
-"""A cache of fixed shape and address, which a user's own DynamicCache moves into and out of.
+"""Layers for a DynamicCache whose keys and values lie in a store with room to grow.
 
-While its contents are here, the user's cache holds no tensors. The first look at one gives them
-all back, so that cache behaves as ever, whatever is done with it.
+A step reads the store's addresses and capacity on the device, so one step serves every cache. The
+first look at a layer's keys or values moves them out of the store. From then on the layer behaves
+as transformers' own, whatever is done with it.
 """
 
 import copy
-import weakref
-from functools import cache, cached_property
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, cache_utils
 
-from quantkit.compat import raw_stream_getter, tree_flatten
+from quantkit.fusion.guard import foreign_code
 from quantkit.fusion.tape import NotReplayable, replace_leaves
-from quantkit.sizes import ceil_div
 
-_UNDERSTOOD_LAYERS = tuple(
-    getattr(cache_utils, name, None)
+UNDERSTOOD_LAYERS = [
+    getattr(cache_utils, name)
     for name in (
         *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
         *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
     )
-)
+    if hasattr(cache_utils, name)
+]
 _NO_WINDOW = 1 << 30
-_WINDOW_SLACK = 256  # the fewest steps between two shifts of a sliding window's buffer
-_HOST_MEMORY = 4 << 30  # stands for the device's memory where the model is on a CPU
-_GROWING = "keys", "values", "cumulative_length"
+_LEAST_ROOM = 320  # tokens. A store that is full is copied, and gets a quarter more.
+_GROWING = {"keys", "values", "cumulative_length", "stored", "length", "place"}
+Slot = tuple[dict[Any, Any], Any]  # where a tensor is kept, and under which key
 
 
-def check_understood(user_cache: Any) -> None:
+@contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """Those made in inference mode could not be changed by a later call outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class Block:
+    """Layers of one shape: [layers, batch, heads, capacity, size], from the token `first` on."""
+
+    def __init__(self, keys: Tensor, values: Tensor, first: int) -> None:
+        self.keys, self.values, self.first = keys, values, first
+
+    def part(self, start: int, end: int) -> list[Tensor]:
+        return [t[:, :, :, start - self.first : end - self.first] for t in (self.keys, self.values)]
+
+
+class Stored:
+    """A layer's place in a store. It has the tokens from `start` to `length`."""
+
+    def __init__(self, store: "Store", block: Block, index: int, start: int, length: int) -> None:
+        self.store, self.block, self.index = store, block, index
+        self.start, self.length = start, length
+        self.order: Tensor | None = None  # of beams, which the next step applies to all layers
+
+
+def _leaving_the_store(name: str) -> Any:
+    return property(
+        lambda layer: layer.leave_store()[name],
+        lambda layer, value: layer.leave_store().update({name: value}),
+    )
+
+
+class StoredLayer:
+    """Goes in front of a layer's own class."""
+
+    keys, values = _leaving_the_store("keys"), _leaving_the_store("values")
+    stored: Stored | None = None
+
+    def leave_store(self) -> dict[str, Any]:
+        if self.stored:
+            keys, values = (tensor.clone() for tensor in contents(self))
+            vars(self).update(keys=keys, values=values)
+            del self.stored
+        return vars(self)
+
+    def set_length(self, stored: Stored, length: int, forgets: bool) -> None:
+        stored.length, state = length, vars(self)
+        if "cumulative_length" in state:  # it has a window
+            state["cumulative_length"] = length
+            if forgets or not state.get("record_past"):
+                stored.start = max(stored.start, length - window_of(self) + 1)
+
+    def get_seq_length(self) -> Any:
+        return self.stored.length if self.stored else super().get_seq_length()  # type: ignore[misc]
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if (stored := self.stored) and not is_recurrent(self):
+            length = stored.length + int(tokens_to_remove)
+            if 0 < length <= stored.length and stored.start <= max(length - window_of(self) + 1, 0):
+                stored.store.cropped_to = length
+                return self.set_length(stored, length, forgets=True)
+        self.leave_store()
+        super().crop(tokens_to_remove)  # type: ignore[misc]
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        stored = self.stored
+        is_simple = stored and stored.order is None and len(beam_idx) == stored.block.keys.shape[1]
+        if stored and is_simple and not is_recurrent(self):
+            stored.order = stored.store.on_host(beam_idx)
+        else:
+            super().reorder_cache(beam_idx)  # type: ignore[misc]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Copies are plain layers."""
+        return object.__new__, (own_class(self),), self.leave_store()
+
+
+def own_class(layer: Any) -> Any:
+    return type(layer).__bases__[1] if isinstance(layer, StoredLayer) else type(layer)
+
+
+@cache
+def _subclass(mixin: type, original: type) -> type:
+    return type(mixin.__name__, (mixin, original), {})
+
+
+def copy_as(mixin: type | None, layer: Any) -> Any:
+    """A layer like this one, without keys and values, and with recurrent states of its own."""
+    twin: Any = object.__new__(_subclass(mixin, own_class(layer)) if mixin else own_class(layer))
+    dropped = ("keys", "values", "stored") if mixin else ()
+    state = {name: value for name, value in vars(layer).items() if name not in dropped}
+    vars(twin).update(replace_leaves(Tensor, torch.clone, state) if is_recurrent(layer) else state)
+    return twin
+
+
+def window_of(layer: Any) -> int:
+    return int(min(getattr(layer, "sliding_window", _NO_WINDOW), _NO_WINDOW))
+
+
+def is_recurrent(layer: Any) -> bool:
+    return "recurrent_states" in vars(layer)
+
+
+def contents(layer: Any) -> list[Tensor]:
+    """Its keys and values, wherever they lie. Empty if it has none."""
+    if stored := vars(layer).get("stored"):
+        parts = [t[stored.index] for t in stored.block.part(stored.start, stored.length)]
+        return parts if stored.order is None else [t[stored.order] for t in parts]
+    return [layer.keys, layer.values] if has_keys(layer) else []
+
+
+def has_keys(layer: Any) -> bool:
+    state = vars(layer)
+    return "stored" in state or getattr(state.get("keys"), "ndim", 0) == 4
+
+
+def recurrent_slots(layers: list[Any]) -> list[Slot]:
+    states = [vars(layer) for layer in layers if is_recurrent(layer)]
+    owners = [o for state in states for o in (state, *state.values()) if type(o) is dict]
+    return [(o, k) for o in owners for k, v in o.items() if type(v) is Tensor and k not in _GROWING]
+
+
+def signature(user_cache: Any) -> list[Any]:
+    """All that a step may depend on, but for the length, the batch and the values."""
     if type(user_cache) is not DynamicCache or user_cache.offloading:
         raise NotReplayable(f"its cache is a {type(user_cache).__name__}, not a plain DynamicCache")
+    parts = [{k: v for k, v in vars(user_cache).items() if k[0] != "_" and k != "layers"}]
     for layer in user_cache.layers:
-        give_back(layer)
-        if type(layer) not in _UNDERSTOOD_LAYERS or getattr(layer, "record_past", False):
-            raise NotReplayable(f"its cache has a {type(layer).__name__} of its own kind")
+        state = {k: v for k, v in vars(layer).items() if k not in _GROWING}
+        is_recording = state.pop("record_past", False) and is_recurrent(layer)
+        if own_class(layer) not in UNDERSTOOD_LAYERS or is_recording:
+            raise NotReplayable(f"its cache has a {own_class(layer).__name__} of its own kind")
+        parts.append(replace_leaves(Tensor, lambda t: (t.shape, t.dtype, t.device), state))
+        parts[-1]["kind"] = own_class(layer), _shape_of(layer) if has_keys(layer) else None
+    # A step runs none of the layers' methods, so it would miss a patch of one.
+    classes = {base for layer in user_cache.layers for base in own_class(layer).__mro__}
+    patches = [f for cls in classes for f in vars(cls).values() if isinstance(f, FunctionType)]
+    patches += [f for part in parts for f in part.values() if callable(f) and f not in classes]
+    if name := foreign_code(f for f in patches if not isinstance(f, type)):
+        raise NotReplayable(f"{name} must run at each step")
+    return parts
+
+
+def _shape_of(layer: Any) -> tuple[Any, ...]:
+    stored = vars(layer).get("stored")
+    tensors = (stored.block.keys, stored.block.values) if stored else contents(layer)
+    return window_of(layer), *((t.shape[-3], t.shape[-1], t.dtype, t.device) for t in tensors)
+
+
+class Store:
+    """The keys and values of one cache."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        self.cropped_to: int | None = None  # since the last step
+        self._shared: Tensor | None = None  # how many first tokens each two sequences have alike
+        self._order: tuple[Tensor, Tensor] | None = None
+
+    def on_host(self, order: Tensor) -> Tensor:
+        """Each layer gets the same order, which is read once."""
+        if not self._order or self._order[0] is not order:
+            self._order = order, order.to("cpu", torch.int64, copy=True)
+        return self._order[1]
+
+    def settle(self, places: list[Stored]) -> None:
+        """Reorder beams. They have most of their text in common, which stays where it is."""
+        order, length = places[0].order, places[0].length
+        if self._shared is not None and self.cropped_to is not None:
+            self._shared = self._shared.clamp(max=self.cropped_to)
+        self.cropped_to = self._order = None
+        if order is None:
+            return
+        shared = order.new_zeros(len(order), len(order)) if self._shared is None else self._shared
+        shared = shared.clone().fill_diagonal_(length)
+        start, self._shared = int(shared.gather(1, order[:, None]).min()), shared[order][:, order]
+        for block in self.blocks if start < length else ():
+            for part in block.part(max(start, block.first), length):
+                part.copy_(part[:, order.to(part.device, non_blocking=True)])
+        for place in places:
+            place.order = None
+
+
+def places_of(user_cache: Any) -> list[Stored] | None:
+    """Those of its layers with keys, if all are alike in one store, and in its order."""
+    places = [
+        vars(layer).get("stored") for layer in getattr(user_cache, "layers", ()) if has_keys(layer)
+    ]
+    if not all(places) or len({(p.store, p.length, id(p.order)) for p in places}) > 1:
+        return None
+    return places
 
 
 def length_of(user_cache: Any) -> int | None:
     """The tokens that it has seen, if any layer keeps keys."""
-    return next((layer.get_seq_length() for layer in user_cache.layers if _has_keys(layer)), None)
+    lengths = {layer.get_seq_length() for layer in user_cache.layers if has_keys(layer)}
+    if len(lengths) > 1:
+        raise NotReplayable("the layers of its cache differ in length")
+    return lengths.pop() if lengths else None
 
 
-def _has_keys(layer: Any) -> bool:
-    return getattr(layer, "keys", None) is not None and layer.keys.ndim == 4
-
-
-def _states(layer: Any) -> dict[str, Any]:
-    """Its attributes that keep their shape, such as a recurrent state."""
-    return {name: value for name, value in vars(layer).items() if name not in _GROWING}
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
-
-
-def _tensors(layer: Any) -> list[Tensor]:
-    return _tensors_in(_states(layer))
-
-
-def signature(user_cache: Any) -> list[Any]:
-    """All that a step may depend on, but for the length and the values."""
-    layers = [
-        (
-            type(layer),
-            replace_leaves(Tensor, lambda t: (t.shape, t.dtype, t.device), _states(layer)),
-            _has_keys(layer)
-            and [(t.shape[:2], t.shape[3], t.dtype) for t in (layer.keys, layer.values)],
+@lasting_tensors()
+def stored_copy(user_cache: Any, whole: int | None) -> Any:
+    """A copy in a new store. With `whole`, that has just so many slots, from the first token on."""
+    twin, store, length = copy.copy(user_cache), Store(), length_of(user_cache) or 0
+    twin.layers = [copy_as(StoredLayer if has_keys(x) else None, x) for x in user_cache.layers]
+    groups = defaultdict(list)
+    for layer, new in zip(user_cache.layers, twin.layers, strict=True):
+        if parts := contents(layer):
+            groups[_shape_of(layer), parts[0].shape].append((new, parts))
+    for ((window, *_), (batch, _, count, _)), members in groups.items():
+        if not min(length, window - 1) <= count <= length:
+            raise NotReplayable("the layers of its cache differ in length")
+        capacity, start = whole or count + max(count // 4, _LEAST_ROOM), length - count
+        make = Tensor.new_zeros if whole else Tensor.new_empty  # 0 * NaN would be NaN
+        keys, values = (
+            make(t, (len(members), batch, t.shape[1], capacity, t.shape[3])) for t in members[0][1]
         )
-        for layer in user_cache.layers
-    ]
-    return [{k: v for k, v in vars(user_cache).items() if k[0] != "_" and k != "layers"}, *layers]
-
-
-class Span:
-    """The run of positions that some layers' buffers hold. Only a window's ever moves."""
-
-    def __init__(self, window: int, capacity: int, slot: Tensor) -> None:
-        self.window, self.slot = window, slot
-        self.slots = min(capacity, 8 * ceil_div(window + max(window // 4, _WINDOW_SLACK), 8))
-        self.first = 0
-        self.first_on_device = slot.new_zeros(()) if self.slots < capacity else 0
-
-
-class StaticLayer:
-    """Goes in front of a layer's own class. Lengths are tensors, so that no step depends on one."""
-
-    is_compileable = True  # transformers then builds every mask, without looking at values
-    keys: Tensor
-    values: Tensor
-    span: Span
-    length: Tensor
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.keys.index_copy_(2, self.span.slot, keys)
-        self.values.index_copy_(2, self.span.slot, values)
-        return self.keys, self.values
-
-    def get_seq_length(self) -> Tensor:
-        return self.length
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, Tensor | int]:
-        return self.span.slots, self.span.first_on_device
-
-
-class StaticCache:
-    """`for_model` is what the model gets in place of the user's cache."""
-
-    def __init__(self, user_cache: Any, capacity: int, device: torch.device, lock: Any) -> None:
-        self.signature, self.capacity, self.length = signature(user_cache), capacity, 0
-        self.for_model, self._lock = copy.copy(user_cache), lock
-        self._borrowers: list[weakref.ref[Any]] = []
-        self.is_read_whole = False  # then unused slots must be zero, as 0 * NaN is NaN
-        self._stream: Any = None  # that of the last use
-        windows = {self._window(layer) for layer in user_cache.layers if _has_keys(layer)}
-        self.counters = torch.zeros(1 + len(windows), dtype=torch.int64, device=device)
-        slots = torch.split(self.counters[1:], 1)
-        self._spans = {w: Span(w, capacity, slots[i]) for i, w in enumerate(sorted(windows))}
-        self.for_model.layers = [self._static_copy_of(layer) for layer in user_cache.layers]
-
-    def _window(self, layer: Any) -> int:
-        return int(min(getattr(layer, "sliding_window", _NO_WINDOW), _NO_WINDOW))
-
-    def _static_copy_of(self, layer: Any) -> Any:
-        static = copy.copy(layer)
-        vars(static).update(replace_leaves(Tensor, torch.clone, _states(layer)))
-        if _has_keys(layer):
-            static.__class__ = _with_mixin(StaticLayer, layer.__class__)
-            static.span, static.length = self._spans[self._window(layer)], self.counters[0]
-            static.keys, static.values = (
-                t.new_zeros(*t.shape[:2], static.span.slots, t.shape[3])
-                for t in (layer.keys, layer.values)
-            )
-        return static
-
-    @property
-    def attention_layers(self) -> list[StaticLayer]:
-        return [layer for layer in self.for_model.layers if isinstance(layer, StaticLayer)]
-
-    @property
-    def states(self) -> list[Tensor]:
-        """Counters and recurrent states: unlike keys, these go wrong if a step runs twice."""
-        return [self.counters, *(t for layer in self.for_model.layers for t in _tensors(layer))]
-
-    def structure(self) -> list[Any]:
-        """The identity of each tensor. A replay cannot repeat code that replaces one."""
-        return [
-            replace_leaves(Tensor, id, dict(vars(part)))
-            for part in (self.for_model, *self.for_model.layers)
-        ]
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [*self.states, *(t for a in self.attention_layers for t in (a.keys, a.values))]
-
-    @property
-    def share_of_memory(self) -> float:
-        total: int = _HOST_MEMORY
-        if self.counters.is_cuda:
-            total = torch.cuda.get_device_properties(self.counters.device).total_memory
-        return sum(tensor.nbytes for tensor in self.tensors) / total
-
-    @cached_property
-    def has_recurrent_state(self) -> bool:
-        return any(hasattr(layer, "recurrent_states") for layer in self.for_model.layers)
-
-    def follow_current_stream(self) -> None:
-        """Each thread may have a stream of its own."""
-        if self.counters.is_cuda:
-            index = self.counters.get_device()
-            if not self._stream or self._stream.cuda_stream != raw_stream_getter()(index):
-                last, self._stream = self._stream, torch.cuda.current_stream(index)
-                self._stream.wait_stream(last or self._stream)
-
-    def has_room(self) -> bool:
-        return all(self.length - span.first < span.slots for span in self._spans.values())
-
-    def holds(self, user_cache: Any) -> bool:
-        layers = user_cache.layers
-        return 0 < len(layers) == len(self._borrowers) and all(
-            borrower() is layer for borrower, layer in zip(self._borrowers, layers, strict=True)
-        )
-
-    def copy_from(self, user_cache: Any, length: int) -> None:
-        self.give_back()
-        self.length = length
-        for span in self._spans.values():
-            span.first = min(max(length - span.window + 1, 0), self.capacity - span.slots)
-            if isinstance(span.first_on_device, Tensor):
-                span.first_on_device.fill_(span.first)
-        counts = [length, *(length - span.first for span in self._spans.values())]
-        self.counters.copy_(torch.tensor(counts), non_blocking=True)
-        for layer, static in zip(user_cache.layers, self.for_model.layers, strict=True):
-            if isinstance(static, StaticLayer):
-                kept = self._kept(static)
-                if (
-                    layer.get_seq_length() != length
-                    or layer.keys.shape[2] != kept.stop - kept.start
-                ):
-                    raise NotReplayable("the layers of its cache differ in length")
-                for source, target in ((layer.keys, static.keys), (layer.values, static.values)):
-                    (target.zero_() if self.is_read_whole else target)[:, :, kept] = source
-            for source, target in zip(_tensors(layer), _tensors(static), strict=False):
-                target.copy_(source)
-
-    def _kept(self, static: StaticLayer) -> slice:
-        """The slots that the user's layer would hold."""
-        first = max(self.length - static.span.window + 1, 0)
-        return slice(first - static.span.first, self.length - static.span.first)
-
-    def lend_to(self, user_cache: Any) -> None:
-        """Take that cache's tensors away. Until `give_back`, its contents are the ones here."""
-        for layer in user_cache.layers:
-            names = [n for n, v in vars(layer).items() if n in _GROWING or _tensors_in(v)]
-            for name in names:
-                delattr(layer, name)
-            vars(layer)["_lent"] = self, names
-            layer.__class__ = _with_mixin(_LentLayer, layer.__class__)
-        self._borrowers = [weakref.ref(layer) for layer in user_cache.layers]
-
-    def give_back(self) -> None:
-        with self._lock, torch.inference_mode(False), torch.no_grad():
-            borrowers, self._borrowers = self._borrowers, []
-            self.follow_current_stream()
-            for borrower, static in zip(borrowers, self.for_model.layers, strict=False):
-                if (layer := borrower()) is not None:
-                    self._restore(layer, static)
-
-    def _restore(self, layer: Any, static: Any) -> None:
-        names = vars(layer).pop("_lent")[1]
-        object.__setattr__(layer, "__class__", type(layer).__bases__[0])
-        values = {name: getattr(static, name) for name in names}
-        if isinstance(static, StaticLayer):
-            values |= {name: values[name][:, :, self._kept(static)] for name in ("keys", "values")}
-            values |= {"cumulative_length": self.length} if "cumulative_length" in values else {}
-        vars(layer).update(replace_leaves(Tensor, torch.clone, values))
-
-
-class _LentLayer:
-    """Goes in front of a user's layer while a StaticCache has its tensors."""
-
-    _lent: tuple[StaticCache, list[str]]
-
-    def get_seq_length(self) -> Any:
-        if "keys" in self._lent[1] and vars(self).get("is_initialized"):
-            return self._lent[0].length
-        return give_back(self).get_seq_length()
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self._lent[1]:
-            raise AttributeError(name)
-        return getattr(give_back(self), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(give_back(self), name, value)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return give_back(self).__reduce_ex__(protocol)
-
-
-def give_back(layer: Any) -> Any:
-    if lent := vars(layer).get("_lent"):
-        lent[0].give_back()
-    return layer
-
-
-@cache
-def _with_mixin(mixin: Any, original: Any) -> Any:
-    """Python swaps an object's class only for one whose first base is the same."""
-    own = {
-        name: value
-        for name, value in vars(mixin).items()
-        if name not in ("__dict__", "__weakref__")
-    }
-    return type(original.__name__, (original, mixin), own)
+        store.blocks.append(block := Block(keys, values, 0 if whole else start))
+        for side, target in enumerate(block.part(start, length)):
+            for index, (new, parts) in enumerate(members):
+                target[index] = parts[side]
+                new.stored = Stored(store, block, index, start, length)
+    return twin

@@ -1,31 +1,31 @@
 """Make a model's own calls fast: whoever asks it for one more token gets a replayed CUDA graph.
 
-`generate`, pipelines and hand-written loops all call the model so. None of them is changed, and so
-every setting, streamer and stopping criterion works as it does on the dense model.
+`generate`, pipelines and hand-written loops all call the model so. Plain greedy search and sampling
+also get a loop that does not make the GPU wait.
 """
 
+import copy
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from types import FrameType
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedModel
 
 from quantkit import compat
+from quantkit.decoding.call import Call, Plan, call_module
 from quantkit.decoding.decoder import Decoder, decline, run_own_code
-from quantkit.decoding.step import Call
-from quantkit.fusion.functions import fusing_functions
-from quantkit.fusion.guard import is_library_object
+from quantkit.decoding.loop import Loop, Progress, suits_the_loop
+from quantkit.errors import QuantkitError
 from quantkit.fusion.modules import RowModules
 from quantkit.fusion.tape import leaves
-from quantkit.models import compat as hf_compat
 from quantkit.nn.layers import PackedLinear
 from quantkit.ops.linear.cuda import compile_for
 from quantkit.runtime.gpu import has_kernels
+from quantkit.weak import WeakMethod
 
 _LARGE = 1 << 18  # weights in a matrix whose product on a CPU outlasts the Python around it
 _FEWEST_TO_FUSE = 512  # tokens in a call; below this, Python limits the speed even when fused
@@ -35,27 +35,55 @@ def install(module: nn.Module) -> None:
     """Turn the fast path on for each outermost transformers model in it, packed or dense."""
     if isinstance(module, PreTrainedModel):
         _path_of(module).is_on = True
+        if isinstance(module, GenerationMixin) and "generate" not in vars(module):
+            vars(module)["generate"] = WeakMethod(_generate, module)
     else:
         for child in module.children():
             install(child)
 
 
 @contextmanager
-def enabled(module: nn.Module) -> Iterator["_Thread"]:
-    """Turn the fast path on for this thread, which must not change the model meanwhile."""
-    thread = _path_of(next(m for m in module.modules() if isinstance(m, PreTrainedModel))).thread
-    thread.is_trusted, thread.replayed = True, False
+def enabled(module: nn.Module, is_new_reply: bool = True) -> Iterator[Progress]:
+    """Turn the fast path on for a reply in this thread."""
+    path = _path_of(next(m for m in module.modules() if isinstance(m, PreTrainedModel)))
+    progress, was_generating = path.thread, path.thread.is_generating
+    progress.is_generating, progress.replayed = True, False
+    if is_new_reply:
+        path.decoder.distrust()
     try:
-        yield thread
+        yield progress
     finally:
-        thread.is_trusted = False
+        progress.is_generating = was_generating
+
+
+def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """`model.generate`. All that we do not know goes to transformers as it is."""
+    given = args[1] if len(args) > 1 else kwargs.get("generation_config")
+    path = _path_of(model, is_on=True)
+    if not path.is_on or torch.compiler.is_compiling():
+        return type(model).generate(model, *args, **kwargs)
+    settings = copy.copy(model.generation_config)
+    for changes in (vars(given) if given else {}, kwargs):
+        vars(settings).update({k: v for k, v in changes.items() if v is not None})
+    # An assistant's many short calls make up one reply.
+    with enabled(model, is_new_reply=not settings.is_assistant) as progress:
+        inputs = next(leaves(Tensor, (args, tuple(kwargs.values()))), None)
+        if inputs is not None and is_fast(inputs):
+            is_unseen = not (settings.return_dict_in_generate or settings.compile_config)
+            if settings.cache_implementation == "static" and is_unseen:
+                # Ours has what a static cache is asked for, fixed addresses, and needs no compiler.
+                kwargs["cache_implementation"] = "dynamic"
+            if len(args) <= 2 and suits_the_loop(model, settings, kwargs):
+                kwargs["custom_generate"] = Loop(progress, True, kwargs.pop("streamer", None))
+        return type(model).generate(model, *args, **kwargs)
 
 
 def _path_of(model: nn.Module, is_on: bool = False) -> "FastPath":
-    if "_quantkit" not in vars(model):
-        vars(model)["_quantkit"] = path = FastPath(model, is_on)
+    path = vars(model).get("_quantkit")
+    if path is None or not compat.is_routed(model):  # a shallow copy has the original's
+        vars(model)["_quantkit"] = path = FastPath(model, path.is_on if path else is_on)
         compat.route_calls(model, path)
-    return cast(FastPath, vars(model)["_quantkit"])
+    return cast(FastPath, path)
 
 
 def is_fast(x: Tensor) -> bool:
@@ -69,90 +97,95 @@ def gains_by_replay(model: nn.Module) -> bool:
     return any(layer.logical_shape.numel() >= _LARGE for layer in layers)
 
 
-class _Thread(threading.local):
-    is_trusted = False
-    replayed = False  # in its last call
-    loop: "weakref.ref[Any] | None" = None  # alive while this thread's `generate` runs
-    loop_has_no_user_code = False
-
-
 class FastPath:
     """`model(...)` calls this."""
 
     def __init__(self, model: nn.Module, is_on: bool) -> None:
-        self.is_on, self.thread = is_on, _Thread()
+        self.is_on, self.thread = is_on, Progress()
         self._model, self._lock = weakref.ref(model), threading.RLock()
-        self.decoder, self.modules, self._is_first_call = Decoder(self._lock), RowModules(), True
+        self.decoder, self.modules = Decoder(), RowModules()
+        self._compiled_counts: set[int] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _path_of, (self._model(), self.is_on)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = cast(nn.Module, self._model())
+        model, thread = cast(nn.Module, self._model()), self.thread
         is_traced = torch.compiler.is_compiling() or compat.is_tracer_active()
-        if is_traced or not (self.is_on or self.thread.is_trusted):
+        if is_traced or not (self.is_on or thread.is_generating):
             return compat.MODULE_CALL(model, *args, **kwargs)
         x = next(leaves(Tensor, (args, tuple(kwargs.values()))), None)
         if x is None or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             return compat.MODULE_CALL(model, *args, **kwargs)
-        call, fuses = Call.of(args, kwargs), is_fast(x)
-        if not (fuses or (call and x.is_cpu and self.is_on and gains_by_replay(model))):
-            self.thread.replayed, self.thread.loop = False, None
-            return compat.MODULE_CALL(model, *args, **kwargs)
-        if torch.is_grad_enabled() or model.training or compat.is_any_autocast_enabled():
-            if call:
+        ids = kwargs.get("input_ids", x if args and model.main_input_name == "input_ids" else None)
+        arguments = dict(enumerate(args)) | kwargs
+        if not thread.has_picked_the_ids and _is_outside(model, ids):
+            # Some models replace such ids, which stand for images, before they look them up.
+            with model.get_input_embeddings().register_forward_pre_hook(_check_ids):  # type: ignore[operator]
+                return self._call(model, arguments, x, may_replay=False)
+        return self._call(model, arguments, x, may_replay=True)
+
+    def _call(
+        self, model: nn.Module, arguments: dict[Any, Any], x: Tensor, may_replay: bool
+    ) -> Any:
+        thread, fuses, call = self.thread, is_fast(x), Call.of(arguments)
+        plans, thread.replayed = call.plans(fuses) if call and may_replay else [], False
+        if plans and not (fuses or (x.is_cpu and self.is_on and gains_by_replay(model))):
+            plans = []
+        is_special = torch.is_grad_enabled() or model.training or compat.is_any_autocast_enabled()
+        if call and (is_special or not plans or not (thread.is_generating or call.continues())):
+            self.decoder.distrust(call.cache)
+        if is_special or not (plans or fuses):
+            if is_special and plans and plans[0].tokens == 1:
                 decline("gradients, training or autocast are on")
-            return compat.MODULE_CALL(model, *args, **kwargs)
+            return call_module(model, arguments)
         with self._lock:
-            if self._is_first_call and x.is_cuda:
-                self._is_first_call = False
-                self._compile_matmuls(model, x)
-            if call:
-                is_unchanged = self.thread.is_trusted or self._is_in_library_loop(
-                    compat.caller_of_module()
+            if x.is_cuda and not (x.is_floating_point() and self._compiled_counts):
+                self._compile_matmuls(model, x.shape[:2].numel(), plans, x.get_device())
+            if call and plans:
+                output, thread.replayed = self.decoder(
+                    model, call, plans, fuses, thread.is_unchanged
                 )
-                output, self.thread.replayed = self.decoder(model, call, is_unchanged, fuses)
                 return output
-            self.thread.replayed, self.thread.loop = False, None
             is_long = x.ndim > 1 and x.shape[:2].numel() >= _FEWEST_TO_FUSE
-            with self._fusing(model, x) if is_long else nullcontext():
-                output = run_own_code(model, dict(enumerate(args)) | kwargs)
-        is_generating = self.thread.is_trusted or hf_compat.is_sampling_loop(
-            compat.caller_of_module()
-        )
-        if is_generating and not any(
-            isinstance(part, Cache) for part in compat.tree_flatten(output)[0]
-        ):
+            with self.modules.fusing(model.modules()) if is_long else nullcontext():
+                output = run_own_code(model, arguments)
+        parts = compat.tree_flatten(output)[0] if thread.is_generating else None
+        if parts and not any(isinstance(part, Cache) for part in parts):
             decline("it keeps no cache of a kind that transformers defines")
         return output
 
-    @contextmanager
-    def _fusing(self, model: nn.Module, x: Tensor) -> Iterator[None]:
-        modules = list(model.modules())
-        with (
-            self.modules.fusing(modules),
-            fusing_functions(map(type, modules), (len(x), x.shape[1])),
-        ):
-            yield
+    def _compile_matmuls(self, model: nn.Module, count: int, plans: list[Plan], gpu: int) -> None:
+        """Side by side, where the model's code would wait for one after another."""
+        counts = {count, *(plan.batch * plan.tokens for plan in plans)} - self._compiled_counts
+        if counts and not any(plan in self.decoder.steps for plan in plans):
+            self._compiled_counts |= counts
+            layers = (m for m in model.modules() if isinstance(m, PackedLinear))
+            weights = {(m.logical_shape, m.scheme): m for m in layers}.values()
+            compile_for([(m.packed(), m.dense_dtype) for m in weights], counts, gpu)
 
-    def _is_in_library_loop(self, caller: FrameType) -> bool:
-        """Whether only the libraries' code has run in this thread since the model's last step.
 
-        Looking at every module takes longer than a small model's step, and is needless then.
-        """
-        if not hf_compat.is_sampling_loop(caller):
-            return False
-        if self.thread.loop and self.thread.loop() is not None:
-            return self.thread.loop_has_no_user_code
-        criteria, callbacks = hf_compat.callbacks_of(caller)
-        self.thread.loop = weakref.ref(criteria)
-        self.thread.loop_has_no_user_code = all(map(is_library_object, callbacks))
+def _rows_of(table: nn.Module) -> int:
+    return sum(m.num_embeddings for m in table.modules() if isinstance(m, nn.Embedding))
+
+
+def _is_outside(model: Any, ids: Any) -> bool:
+    """On a GPU, looking up such an id would end in an assertion that breaks the CUDA context."""
+    if type(ids) is not Tensor or ids.is_floating_point() or not ids.numel() or ids.is_meta:
         return False
+    try:
+        table = model.get_input_embeddings()
+    except NotImplementedError:
+        return False
+    return isinstance(table, nn.Module) and _first_outside(table, ids) is not None
 
-    def _compile_matmuls(self, model: nn.Module, x: Tensor) -> None:
-        """Those of the first prompt and of the steps after it, side by side."""
-        weights = {
-            (m.logical_shape, m.scheme): m for m in model.modules() if isinstance(m, PackedLinear)
-        }
-        counts = x.shape[:2].numel(), len(x)
-        compile_for([(m.packed(), m.dense_dtype) for m in weights.values()], counts, x.get_device())
+
+def _first_outside(table: nn.Module, ids: Tensor) -> int | None:
+    few = (ids if ids.numel() <= 64 else torch.stack(ids.aminmax())).flatten().tolist()
+    rows = _rows_of(table)
+    return next((token for token in few if rows and not 0 <= token < rows), None)
+
+
+def _check_ids(table: nn.Module, args: tuple[Any, ...]) -> None:
+    if args and (token := _first_outside(table, args[0])) is not None:
+        raise QuantkitError(f"the input has the token {token}, but the model has {_rows_of(table)}")

@@ -83,7 +83,7 @@ class _KernelChoice(TorchFunctionMode):
         self._pads_for_cudnn = pads_for_cudnn
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.scaled_dot_product_attention:
+        if func is not torch_compat.SDPA:
             return func(*args, **kwargs or {})
         q, k, v, mask, dropout, is_causal, scale = sdpa_arguments(args, kwargs)
         is_plain = is_causal and mask is None and not dropout
@@ -105,7 +105,7 @@ def without_cudnn(*args: Any, **kwargs: Any) -> Tensor:
             if cuda.can_use_efficient_attention(call):
                 bias = None if mask is None else as_bias(mask, q, k.shape[2])
                 return torch_compat.sdpa_in_efficient(q, k, v, bias, is_causal, scale)
-    return F.scaled_dot_product_attention(*args, **kwargs)
+    return torch_compat.SDPA(*args, **kwargs)
 
 
 def as_bias(mask: Tensor, q: Tensor, keys: int) -> Tensor:

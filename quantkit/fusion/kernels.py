@@ -25,7 +25,7 @@ class _RowsArguments(Structure):
 class FusedKernel:
     """Its first argument is the list of the storages that its operands lie in."""
 
-    spec: KernelSpec
+    specs: list[KernelSpec]
 
     def __init__(self, operands: Operands, device: torch.device) -> None:
         self.device = device
@@ -48,14 +48,14 @@ class RowKernel(FusedKernel):
         self.program = program
 
     @cached_property
-    def spec(self) -> KernelSpec:  # type: ignore[override]
+    def specs(self) -> list[KernelSpec]:  # type: ignore[override]
         threads, code = max(self.program.threads, 128), self.program.kernel_code(self._prefetch)
         instance = instantiate("rows", "Program", threads)
-        return KernelSpec("rows.cuh", instance, _RowsArguments, threads, code=code)
+        return [KernelSpec("rows.cuh", instance, _RowsArguments, threads, code=code)]
 
     @cached_property
     def _loaded(self) -> Any:
-        return load_kernel(self.spec, self.device.index)
+        return load_kernel(self.specs[0], self.device.index)
 
     def __call__(self, storages: Sequence[UntypedStorage], rows: int | None = None) -> list[Tensor]:
         program, rows = self.program, rows or self.program.rows
@@ -69,13 +69,13 @@ class RowKernel(FusedKernel):
             program.reference([*self._flat(storages), *outputs], rows)
             return outputs
         addresses = (*(s.data_ptr() for s in storages), *(t.data_ptr() for t in outputs))
-        blocks = ceil_div(rows * program.threads, self.spec.threads)
+        blocks = ceil_div(rows * program.threads, self.specs[0].threads)
         self._loaded.launch((blocks, 1), _RowsArguments(addresses, rows))
         return outputs
 
 
 class AttentionKernel(FusedKernel):
-    """Decode attention that computes its own query, and key and value if it has their programs.
+    """Decode attention that computes its own query, key and value.
 
     Each of `rows` is a program and the number of the value that it is run for.
     """
@@ -92,30 +92,27 @@ class AttentionKernel(FusedKernel):
         self._rows, self._shape, self._early, self._arrivals = rows, shape, early, arrivals
 
     @cached_property
-    def spec(self) -> KernelSpec:  # type: ignore[override]
+    def specs(self) -> list[KernelSpec]:  # type: ignore[override]
         functions = (
             program.warp_code(name, value, self._shape.dtype)
-            for name, (program, value) in zip(("query", "key", "value"), self._rows, strict=False)
+            for name, (program, value) in zip(("query", "key", "value"), self._rows, strict=True)
         )
         code = f"struct NewRows {{\n{''.join(functions)}{self._prefetch}}};"
         multiprocessors = (
             describe(self.device.index).multiprocessors if self.device.type == "cuda" else 132
         )
-        appends = len(self._rows) > 1
-        return attention.kernel_spec(self._shape, multiprocessors, appends, self._early, code)
+        return attention.kernel_specs(self._shape, multiprocessors, self._early, code)
 
     def __call__(self, storages: Sequence[UntypedStorage], *arguments: Any) -> Tensor:
         context, shape = attention.Context(*arguments), self._shape
         if self.device.type == "cuda":
             addresses = [storage.data_ptr() for storage in storages]
-            return attention.launch(self.spec, shape, addresses, context, self._arrivals)
-        q, *new = (
+            return attention.launch(self.specs, shape, addresses, context, self._arrivals)
+        new = (
             p.reference(self._flat(storages), p.rows)[value]
             .expand(p.rows, p.width)
             .to(shape.dtype)
-            .reshape(shape.batch, -1, p.width)
+            .reshape(shape.queries, -1, p.width)
             for p, value in self._rows
         )
-        for cache, row in zip((context.keys, context.values), new, strict=False):
-            cache[:, :, int(context.slot)] = row
-        return attention.reference(q, *context)
+        return attention.reference(*new, *context)

@@ -12,7 +12,12 @@ from torch import Tensor, nn
 from quantkit.fusion.lowering import GELUS, named_arguments
 from quantkit.fusion.tape import Buffer, Node, Tape, View, aten, replace_leaves
 from quantkit.ops import packed
+from quantkit.ops.linear.kernels import DecodeTile, HopperTile, Layer
 from quantkit.ops.linear.op import OPS, gated_linear, linear
+from quantkit.ops.linear.tiles import choose_tile
+from quantkit.runtime.gpu import describe
+from quantkit.runtime.launch import KernelSpec
+from quantkit.schemes import FORMATS
 
 LINEARS = {op: compute for compute, op in OPS.items()}
 # Where each op has its input, and which axis of each other tensor runs over the output channels.
@@ -117,6 +122,22 @@ def run_linear(op: Any, x: Tensor, *rest: Any) -> Tensor:
 
 def run_gated(x: Tensor, *rest: Any) -> Tensor:
     return gated_linear(x, packed.from_operands(*rest[:-3]), *rest[-3:])
+
+
+def matmul_specs(steps: list[Node], device: int) -> Iterator[KernelSpec]:
+    """The kernels of packed matmuls, so that they can compile side by side with the others."""
+    layers = set()
+    for step in steps:
+        if step.op is OPS[None] or (step.op is run_gated and step.args[-1] is None):
+            x, _, scales, zeros, k, name, group_size, _, activation = step.args[:9]
+            scheme, gate = FORMATS[name](group_size, zeros is not None), step.op is run_gated
+            form = x.dtype, scales.dtype, activation, "halves" if gate else None
+            layers.add((x.numel // k, Layer(scales.shape[0], k, scheme, *form)))
+    for m, layer in layers:
+        tile = layer.dtype.itemsize == 2 and choose_tile(m, layer, describe(device))
+        in_halves = isinstance(tile, HopperTile) and layer.n % 8 == 0
+        if tile and (not layer.gate or in_halves or isinstance(tile, DecodeTile)):
+            yield tile.spec(layer)
 
 
 def fold_gates(nodes: list[Node], wanted: list[Buffer]) -> list[Node]:

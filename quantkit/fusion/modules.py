@@ -1,7 +1,7 @@
 """Fuse the modules that treat each token alike, such as norms and MLPs, for a prompt of any length.
 
-A module qualifies by behaviour: it never looks at a size, and its traces on two small shapes give
-the same kernels. Those then serve any number of tokens.
+A module qualifies by behaviour: on two small shapes, it learns the same from torch and gives the
+same kernels. Those then serve any number of tokens, after a dry run in each call.
 """
 
 import inspect
@@ -9,14 +9,14 @@ import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from quantkit import compat
-from quantkit.fusion.guard import Calls, Guard, foreign_code, is_observed, watching_calls
+from quantkit.fusion.guard import Guard, foreign_code
 from quantkit.fusion.kernels import RowKernel
 from quantkit.fusion.matmuls import (
     LINEARS,
@@ -26,17 +26,17 @@ from quantkit.fusion.matmuls import (
     run_linear,
 )
 from quantkit.fusion.program import Program
+from quantkit.fusion.script import Script
 from quantkit.fusion.tape import (
     Buffer,
     Node,
-    NoHostReads,
     NotReplayable,
     Tape,
     View,
-    model_reads_a_size,
     replace_leaves,
 )
 from quantkit.nn.layers import PackedLayer
+from quantkit.ops.dispatch import is_plain_inference
 
 _PROBES = (2, 3, 5), (7, 2, 3)  # sizes of the axes that count tokens
 
@@ -46,16 +46,15 @@ class RowModules:
 
     def __init__(self) -> None:
         self._paths: weakref.WeakKeyDictionary[nn.Module, _RowPath] = weakref.WeakKeyDictionary()
-        self._checked_code: set[int] = set()  # in this call: layers share their code
+        self._confirmed: list[object] = []  # behaviour that a second shape has shown too
 
     @contextmanager
     def fusing(self, modules: Iterable[nn.Module]) -> Iterator[None]:
         candidates = (m for m in modules if _takes_only_tensors(cast(Any, type(m))))
         routed = [module for module in candidates if not compat.is_routed(module)]
-        self._checked_code.clear()
         for module in routed:
             if (path := self._paths.get(module)) is None:
-                path = self._paths[module] = _RowPath(module, self._checked_code)
+                path = self._paths[module] = _RowPath(module, self._confirmed)
             compat.set_route(module, path)
         try:
             yield
@@ -74,37 +73,46 @@ def _takes_only_tensors(cls: Any) -> bool:
 
 
 class _RowPath:
-    def __init__(self, module: nn.Module, checked_code: set[int]) -> None:
-        self._module, self._checked_code = weakref.ref(module), checked_code
-        self.known: dict[object, tuple[Guard, _Rows | None]] = {}
+    def __init__(self, module: nn.Module, confirmed: list[object]) -> None:
+        self._module, self._confirmed = weakref.ref(module), confirmed
+        self.known: dict[object, _Rows | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        if kwargs or is_observed() or not _are_rows(args):
+        is_plain = args and not kwargs and is_plain_inference(args[0])
+        if not (is_plain and _are_rows(args)) or _is_hooked(module):
             return compat.MODULE_CALL(module, *args, **kwargs)
         key = tuple((x.ndim, x.shape[-1], x.dtype, x.device) for x in args)
-        guard, rows = self.known.get(key, (None, None))
-        if guard and self._holds(guard, module):
-            return rows(args) if rows and rows.fits(args[0]) else compat.MODULE_CALL(module, *args)
-        calls: Calls = {}
-        unchanged = Guard(module, {})
-        with watching_calls(calls):
-            own = compat.MODULE_CALL(module, *args)
-        is_pure = not foreign_code(module, calls) and unchanged.holds(module)
-        rows = _Rows.of(module, args) if is_pure and isinstance(own, Tensor) else None
-        if len(self.known) > 4:  # its last axis counts tokens, so each call would add one
-            self.known.clear()
-        self.known[key] = Guard(module, calls), rows
-        return rows(args) if rows and rows.fits(args[0]) else own  # as every later call will
+        rows = self.known.get(key)
+        if key not in self.known or (rows and not rows.repeats(module)):
+            if len(self.known) > 4:  # its last axis counts tokens, so each call would add one
+                self.known.clear()
+            unchanged, own = Guard(module), compat.MODULE_CALL(module, *args)
+            is_pure = isinstance(own, Tensor) and unchanged.holds(module)
+            rows = self.known[key] = self._trace(module, args) if is_pure else None
+            if not rows:
+                return own
+        return rows(args) if rows and rows.fits(args[0]) else compat.MODULE_CALL(module, *args)
 
-    def _holds(self, guard: Guard, module: nn.Module) -> bool:
-        if guard.code_key not in self._checked_code and guard.code_holds():
-            self._checked_code.add(guard.code_key)
-        return guard.code_key in self._checked_code and guard.state_holds(module)
+    def _trace(self, module: nn.Module, args: tuple[Tensor, ...]) -> "_Rows | None":
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                rows = _Rows(module, args, _PROBES[0])
+                if rows.behaviour not in self._confirmed:
+                    if _Rows(module, args, _PROBES[1]).behaviour != rows.behaviour:
+                        return None
+                    self._confirmed.append(rows.behaviour)
+        except (NotReplayable, RuntimeError, ValueError, IndexError):  # it may need its real sizes
+            return None
+        return rows if rows.saves and rows.repeats(module) else None
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(compat.forward_hooks(module) or foreign_code(m.forward for m in module.modules()))
 
 
 def _are_rows(args: tuple[Any, ...]) -> bool:
-    is_plain = bool(args) and all(type(x) is Tensor and x.is_floating_point() for x in args)
+    is_plain = all(type(x) is Tensor and x.is_floating_point() for x in args)
     return (
         is_plain
         and 2 <= args[0].ndim <= 4
@@ -112,57 +120,42 @@ def _are_rows(args: tuple[Any, ...]) -> bool:
     )
 
 
-class _NoSizeReads(NoHostReads):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if model_reads_a_size(func):
-            raise NotReplayable("it looks at a size")
-        return super().__torch_function__(func, types, args, kwargs)
-
-
 class _Rows:
     """A program that was traced for some number of tokens, and runs for any other."""
 
     def __init__(self, module: nn.Module, args: tuple[Tensor, ...], sizes: tuple[int, ...]) -> None:
         leading, device = sizes[: args[0].ndim - 1], args[0].device
-        inputs = [x.new_zeros(*leading, x.shape[-1]) for x in args]
-        with _NoSizeReads(), (tape := Tape(device, skipped={*LINEARS})):
-            y = compat.MODULE_CALL(module, *inputs)
+        inputs = self._probes = [x.new_zeros(*leading, x.shape[-1]) for x in args]
+        self._script = Script(device)
+        with (tape := Tape(device, skipped={*LINEARS})):
+            y = self._script.record(partial(compat.MODULE_CALL, module, *inputs))
         put_weights_side_by_side(tape, module.parameters())
         if tape.conditions or any(node.mutates for node in tape.nodes):
             raise NotReplayable("it branches on values, or changes its inputs")
         self._output, self._tokens = tape.view(y), math.prod(leading)
+        del y
+        self._script.settle()
         self._inputs, self._constants = [tape.view(x).buffer for x in inputs], tape.constants
         for buffer in self._inputs:
             buffer.storage = None  # each call brings its own
         self.program = Program(tape.nodes, [self._output], device)
-        if (
-            self._output.shape[:-1] != leading
-            or not self._output.is_contiguous
-            or self._output.buffer.is_external
-        ):
+        made = {v.buffer: v.numel for s in self.program.steps for v in s.outputs if v}
+        self._whole = made | {b: x.numel() for b, x in zip(self._inputs, inputs, strict=True)}
+        is_rows = self._output.shape[:-1] == leading and self._output.is_contiguous
+        if not is_rows or made.get(self._output.buffer) != self._output.numel:
             raise NotReplayable("it returns something else than a new row for each token")
-        sizes_made = {v.buffer: v.numel for s in self.program.steps for v in s.outputs if v}
-        self._whole = sizes_made | {b: x.numel() for b, x in zip(self._inputs, inputs, strict=True)}
-        if sizes_made.get(self._output.buffer) != self._output.numel:
-            raise NotReplayable("it returns a part of what it computes")
-        self.steps = [self._describe(step) for step in self.program.steps]
-        self.saves = len(self.steps) < len(tape.nodes)
+        self.behaviour = [*map(self._describe, self.program.steps)], self._script.answers()
+        self.saves = len(self.program.steps) < len(tape.nodes)
         self._widest = max(self._whole.values()) // self._tokens
 
-    @classmethod
-    def of(cls, module: nn.Module, args: tuple[Tensor, ...]) -> "_Rows | None":
-        try:
-            with torch.inference_mode(False), torch.no_grad():
-                first, second = (cls(module, args, sizes) for sizes in _PROBES)
-        except (NotReplayable, RuntimeError, ValueError, IndexError):  # it may need its real sizes
-            return None
-        return first if first.saves and first.steps == second.steps else None
+    def repeats(self, module: nn.Module) -> bool:
+        return self._script.repeats(partial(compat.MODULE_CALL, module, *self._probes))
 
     def _describe(self, step: Node) -> object:
         """What the step does for each token."""
         op: object = step.op
         if isinstance(op, RowKernel):
-            return op.spec, op.program.rows / self._tokens
+            return op.specs, op.program.rows / self._tokens
         x = step.args[MATMULS[op][0] if op in MATMULS else 0]
         if (
             (op not in MATMULS and op is not run_gated)

@@ -7,7 +7,7 @@ from torch import Tensor, UntypedStorage
 
 from quantkit.fusion.kernels import FusedKernel
 from quantkit.fusion.lowering import named_arguments
-from quantkit.fusion.matmuls import fold_gates, join_matmuls
+from quantkit.fusion.matmuls import MATMULS, fold_gates, join_matmuls, matmul_specs, run_gated
 from quantkit.fusion.schedule import schedule
 from quantkit.fusion.tape import (
     Buffer,
@@ -27,21 +27,31 @@ from quantkit.weight import FLOAT_DTYPES
 class Program:
     """It reads and changes the external buffers where they lie, so they must outlive it."""
 
-    def __init__(self, nodes: list[Node], outputs: list[View], device: torch.device) -> None:
+    def __init__(
+        self, nodes: list[Node], outputs: list[View], device: torch.device, fuses: bool = True
+    ) -> None:
         self.outputs, self.device = outputs, device
         wanted = [view.buffer for view in outputs]
-        nodes = fold_gates(join_matmuls(live_nodes(nodes, wanted)), wanted)
-        nodes = [_with_our_top_k(node) for node in nodes]
-        self.steps = schedule(nodes, wanted, device)
+        self.steps = live_nodes(nodes, wanted)
+        if fuses:
+            nodes = [*map(_with_our_top_k, fold_gates(join_matmuls(self.steps), wanted))]
+            self.steps = schedule(nodes, wanted, device)
         self.externals, self._freed_after = lifetimes(self.steps, wanted)
 
     def compile(self) -> None:
         if self.device.type == "cuda":
             ops: list[object] = [step.op for step in self.steps]
-            specs = (op.spec for op in ops if isinstance(op, FusedKernel))
-            load_kernels(specs, self.device.index)
+            specs = [spec for op in ops if isinstance(op, FusedKernel) for spec in op.specs]
+            load_kernels([*specs, *matmul_specs(self.steps, self.device.index)], self.device.index)
 
     def run(self) -> list[Tensor]:
+        return self._run(None)
+
+    def run_with_rounding_noise(self, seed: int) -> list[Tensor]:
+        """Each matmul's result is off by a rounding error. That shows how much the model minds."""
+        return self._run(torch.Generator(self.device).manual_seed(seed))
+
+    def _run(self, noise: torch.Generator | None) -> list[Tensor]:
         memory: dict[Buffer, Any] = {b: b.storage() for b in self.externals if b.storage}
 
         def fetch(operand: View | Buffer) -> Tensor | UntypedStorage:
@@ -55,6 +65,11 @@ class Program:
             args, kwargs = replace_leaves(View | Buffer, fetch, (step.args, step.kwargs))
             results = leaves(Tensor, step.op(*args, **kwargs))
             for view, result in zip(step.outputs, results, strict=True):
+                if noise and (step.op in MATMULS or step.op is run_gated):
+                    # Sums in float32 differ by their order too, and by more than its precision.
+                    error = max(torch.finfo(result.dtype).eps / 3, 3e-5)
+                    factors = torch.empty_like(result, dtype=torch.float32)
+                    result.mul_(factors.normal_(1, error, generator=noise))
                 if view:
                     memory[view.buffer] = _laid_out_as(view, result).untyped_storage()
             for buffer in self._freed_after[step]:

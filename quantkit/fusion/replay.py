@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from quantkit.fusion.matmuls import LINEARS
+from quantkit.fusion.program import Program
 from quantkit.fusion.schedule import ATTEND, COPIES
 from quantkit.fusion.tape import (
     Buffer,
@@ -21,12 +22,10 @@ from quantkit.fusion.tape import (
     View,
     aten,
     leaves,
-    lifetimes,
-    live_nodes,
     replace_leaves,
 )
 from quantkit.ops import packed
-from quantkit.ops.decode_attention import on_cpu
+from quantkit.ops.decode_attention import reference
 from quantkit.ops.linear import cpu
 
 # Ops whose function in `torch` takes the same arguments, and `out`. It is the quickest to call.
@@ -42,25 +41,24 @@ _FUNCTIONS = {
 }
 
 
-class Replay:
+class Replay(Program):
     """It holds on to some of the memory that it reads, so drop it once any parameter has moved."""
 
     def __init__(
-        self, nodes: list[Node], outputs: list[View], parameters: Iterable[Tensor]
+        self,
+        nodes: list[Node],
+        outputs: list[View],
+        device: torch.device,
+        parameters: Iterable[Tensor],
     ) -> None:
-        wanted = [view.buffer for view in outputs]
-        nodes = live_nodes(nodes, wanted)
-        self.externals, freed_after = lifetimes(nodes, wanted)
+        super().__init__(nodes, outputs, device, fuses=False)
         binder = _Binder(parameters)
         self._calls = []
-        for node in nodes:
+        for node in self.steps:
             self._calls.append(binder.bind(node))
-            for buffer in freed_after[node]:
+            for buffer in self._freed_after[node]:
                 binder.free(buffer)
         self._outputs = [binder.tensor(view) for view in outputs]
-
-    def compile(self) -> None:
-        """As for a Program, but there are no kernels."""
 
     def run(self) -> list[Tensor]:
         """The next run overwrites the results."""
@@ -108,10 +106,8 @@ class _Binder:
             return partial(y.copy_, args[0])
         if op in _FUNCTIONS and isinstance(args[0], Tensor | list):
             return partial(_FUNCTIONS[op], *args, **kwargs, out=y)
-        if op is aten.index_copy_.default:
-            return partial(Tensor.index_copy_, *args)
         if op is ATTEND:
-            return lambda: y.copy_(on_cpu(*args))
+            return lambda: y.copy_(reference(*args))
         if op in LINEARS:
             x, *weight, bias, activation = args
             if cpu.can_bind(x, w := packed.from_operands(*weight), bias, y) and not activation:

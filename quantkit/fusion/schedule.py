@@ -11,7 +11,6 @@ from collections.abc import Container, Iterator
 
 import torch
 
-from quantkit.fusion.index import Index
 from quantkit.fusion.inlining import Inliner, Operands, RunFirst
 from quantkit.fusion.kernels import AttentionKernel, RowKernel
 from quantkit.fusion.lowering import is_understood, reduced_axis
@@ -25,32 +24,12 @@ _MOST_EXTRA_STORES = 3
 
 
 def schedule(nodes: list[Node], wanted: list[Buffer], device: torch.device) -> list[Node]:
-    scheduler = _Scheduler(nodes := _fold_cache_writes(nodes), wanted, device)
+    scheduler = _Scheduler(nodes, wanted, device)
     for node in nodes:
         scheduler.take(node)
     for buffer in reversed(wanted):  # a later result's kernel often makes the earlier ones too
         scheduler.require(buffer)
     return scheduler.steps
-
-
-def _fold_cache_writes(nodes: list[Node]) -> list[Node]:
-    """Attention takes over writing the new key and value, if nothing else looks in between."""
-    kept: list[Node] = []
-    for node in nodes:
-        if node.op is ATTEND:
-            c = attention.Context(*node.args[1:])
-            caches = [view.buffer for view in leaves(View, (c.keys, c.values))]
-            touching = (n for n in reversed(kept) if n.mutates or set(caches) & set(n.reads))
-            writes = [next(touching, node) for _ in caches][::-1]
-            if all(
-                write.op is aten.index_copy_.default and write.args[:3] == (cache, 2, c.slot)
-                for write, cache in zip(writes, (c.keys, c.values), strict=True)
-            ):
-                kept = [other for other in kept if other not in writes]
-                new = {"new": [write.args[3] for write in writes]}
-                node = Node(ATTEND, node.args, new, node.outputs, caches)
-        kept.append(node)
-    return kept
 
 
 class _Scheduler:
@@ -191,20 +170,18 @@ class _Scheduler:
         return RowProgram(size // width, width, count), True
 
     def _attend(self, node: Node) -> None:
-        q, *rest = node.args
+        new, rest = node.args[:3], node.args[3:]
         context, fixed = attention.Context(*rest), [view.buffer for view in leaves(View, rest)]
         for buffer in reversed(fixed):  # so that the kernel for `first` also makes the mask
             self.require(buffer)
         while True:
             try:
                 operands: Operands = {}
-                rows = [
-                    self._head_rows(node, x, operands) for x in (q, *node.kwargs.get("new", ()))
-                ]
+                rows = [self._head_rows(node, x, operands) for x in new]
                 break
             except RunFirst as first:
                 self.require(first.node.output.buffer)
-        shape = attention.Shape.of(q, context.keys, context.values, context.mask)
+        shape = attention.Shape.of(new[0], new[1], new[2], context)
         if shape.columns not in self._arrivals:
             self._arrivals[shape.columns] = torch.zeros(
                 shape.columns, dtype=torch.int32, device=self._device
@@ -214,16 +191,14 @@ class _Scheduler:
         kernel = AttentionKernel(rows, operands, shape, early, self._arrivals[shape.columns])
         self._unsettled.clear()
         self._attended = True
-        self._emit(
-            Node(kernel, ([b for b, _ in operands], *rest), {}, node.outputs, node.mutates), node
-        )
+        self._emit(Node(kernel, ([b for b, _ in operands], *rest), {}, node.outputs), node)
 
     def _head_rows(self, user: Node, x: View, operands: Operands) -> tuple[RowProgram, int]:
-        """A program with a row for each head of x, which is [batch, heads, ..., head size]."""
-        batch, heads, *ones, width = x.shape
-        program = RowProgram(batch * heads, width, vector_count(width, 32))
+        """A program with a row for each head of x, which is [queries, heads, head size]."""
+        queries, heads, width = x.shape
+        program = RowProgram(queries * heads, width, vector_count(width, 32))
         inliner = Inliner(program, self._pending, operands)
-        place = inliner.row // heads, inliner.row % heads, *[Index()] * len(ones), inliner.column
+        place = inliner.row // heads, inliner.row % heads, inliner.column
         value = inliner.read(x, place, x.dtype)
         if shared := self._shared(inliner, user):
             raise RunFirst(shared[0])

@@ -5,7 +5,6 @@ two ways to spell one reshape give the same tape.
 """
 
 import math
-import sys
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,13 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.overrides import TorchFunctionMode
 
 from quantkit import compat
 
 aten: Any = torch.ops.aten
 SCALARS = bool, int, float, str, type(None)
-_SIZE_READS = Tensor.size, Tensor.shape.__get__, Tensor.numel, Tensor.__len__, Tensor.stride  # type: ignore[attr-defined]
 
 
 class NotReplayable(Exception):
@@ -112,10 +109,10 @@ class Node:
 
 
 def leaves(kind: Any, tree: Any) -> Iterator[Any]:
-    if isinstance(tree, kind):
-        yield tree
-    elif isinstance(tree, tuple | list):
-        for branch in tree:
+    for branch in tree if isinstance(tree, tuple | list) else (tree,):
+        if isinstance(branch, kind):
+            yield branch
+        elif isinstance(branch, tuple | list):
             yield from leaves(kind, branch)
 
 
@@ -159,9 +156,13 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
     """
 
     def __init__(
-        self, device: torch.device, writable: Iterable[Tensor] = (), skipped: Container[Any] = ()
+        self,
+        device: torch.device,
+        writable: Iterable[Tensor] = (),
+        unreadable: Iterable[Tensor] = (),
+        skipped: Container[Any] = (),
     ) -> None:
-        """The `skipped` ops only give zeros, which saves compiling them for a probe's sizes."""
+        """The `skipped` matmuls give zeros, which saves compiling them for a probe's sizes."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.device, self._skipped = device, skipped
         self.nodes: list[Node] = []
@@ -171,6 +172,7 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
             weakref.WeakKeyDictionary()
         )
         self._writable = {self.view(tensor).buffer for tensor in writable}
+        self._unreadable = {self.view(tensor).buffer for tensor in unreadable}
 
     def view(self, tensor: Tensor) -> View:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
@@ -189,13 +191,19 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
         if is_composite:  # it arrives whole if all its tensors were made in inference mode
             with self:
                 return op.decompose(*args, **kwargs)
+        if is_view:
+            return op(*args, **kwargs)
+        given = list(leaves(Tensor, (args, tuple(kwargs.values()))))
+        if any(self._buffers.get(t.untyped_storage()) in self._unreadable for t in given):
+            raise NotReplayable("its attention would read the unused part of a cache too")
+        if _is_random(op, args, kwargs):  # a trace must not move the generator
+            raise NotReplayable("it draws random numbers, as dropout does")
+        targets = _targets(written, args, kwargs)
         if op in self._skipped:
-            on_meta = replace_leaves(Tensor, lambda tensor: tensor.to("meta"), args)
-            result = torch.zeros_like(op(*on_meta), device=self.device)
+            result = given[0].new_zeros(*given[0].shape[:-1], len(given[2]))
         else:
-            result = self._run(op, args, kwargs, _targets(written, args, kwargs))
-        if not is_view:
-            self._record(op, args, kwargs, written, result)
+            result = self._run(op, args, kwargs, targets) if targets else op(*args, **kwargs)
+        self._record(op, args, kwargs, given, targets, result)
         return result
 
     def _run(self, op: Any, args: Any, kwargs: Any, targets: list[Any]) -> Any:
@@ -215,9 +223,8 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
         return result
 
     def _record(
-        self, op: Any, args: Any, kwargs: Any, written: list[tuple[int, str]], result: Any
+        self, op: Any, args: Any, kwargs: Any, given: list[Tensor], targets: list[Any], result: Any
     ) -> None:
-        given = list(leaves(Tensor, (args, tuple(kwargs.values()))))
         made = list(leaves(Tensor, result))
         is_on_host = all(tensor.device != self.device for tensor in given or made)
         if is_on_host or op is aten.lift_fresh.default:
@@ -229,7 +236,6 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
         if torch.Tag.dynamic_output_shape in op.tags and not _has_fixed_shape(op, args, kwargs):
             raise NotReplayable(f"the shape of its {op} depends on values")
         node = Node(op, *replace_leaves(Tensor, self._view_on_device, (args, kwargs)))
-        targets = _targets(written, args, kwargs)
         if functional := self._without_mutation(node, targets):
             del self._buffers[args[0].untyped_storage()]
             node.op, targets = functional, []
@@ -276,20 +282,13 @@ class Tape(compat.TorchDispatchMode):  # type: ignore[no-untyped-call]
         return _out_of_place(node.op) if view.is_dense else None
 
 
-class NoHostReads(TorchFunctionMode):
-    """These two read a tensor's memory with no op that a tape would see."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy):
-            raise NotReplayable("it reads numbers on the host during a step")
-        return func(*args, **kwargs or {})
-
-
-def model_reads_a_size(func: Any) -> bool:
-    """For a `__torch_function__`: whether `func` reads a size, for other code than ours."""
-    return func in _SIZE_READS and not sys._getframe(2).f_globals["__name__"].startswith(
-        "quantkit."
-    )
+def _is_random(op: Any, args: Any, kwargs: Any) -> bool:
+    """Attention is tagged so too, for its dropout."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    names = [argument.name for argument in compat.schema_of(op).arguments]
+    named = dict(zip(names, args, strict=False)) | kwargs
+    return "dropout_p" not in names or bool(named.get("dropout_p"))
 
 
 def _targets(written: list[tuple[int, str]], args: Any, kwargs: Any) -> list[Any]:

@@ -1,1 +1,1 @@
-"""Write text with a model: `generate`, its loop, and chat."""
+"""Write text with a model: `generate`, drafts and chat."""

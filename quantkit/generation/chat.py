@@ -9,6 +9,7 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from quantkit.checkpoint.files import Location
+from quantkit.decoding.decoder import context_length
 from quantkit.errors import QuantkitError
 from quantkit.generation import generate as generation
 from quantkit.generation.generate import Generation
@@ -22,11 +23,13 @@ class Chat:
         device: torch.device | str | None = None,
         dtype: torch.dtype | str | None = None,
         compute: str | None = None,
+        draft: Location | PreTrainedModel | None = None,
     ) -> None:
         self.model = generation.open_model(checkpoint, device, dtype, compute)
         self.tokenizer = generation.find_tokenizer(self.model)
         if not (self.tokenizer and self.tokenizer.chat_template):
             raise QuantkitError("the model has no chat template, so it cannot chat; give a prompt")
+        self._draft = generation.open_draft(draft, self.model, self.tokenizer)
         self.messages = [] if system is None else [{"role": "system", "content": system}]
         takes = inspect.signature(self.model.forward).parameters
         self._cache_name = next(
@@ -39,12 +42,13 @@ class Chat:
         """`options` are `generate`'s. After an error, the history is as it was."""
         messages = [*self.messages, {"role": "user", "content": text}]
         ids = generation.encode(messages, self.model, self.tokenizer)
-        if (context := generation.context_length(self.model)) and len(ids) >= context:
+        if (context := context_length(self.model)) and len(ids) >= context:
             raise QuantkitError(
                 f"the chat has grown to {len(ids)} tokens, but the model holds only {context}; "
                 "start a new one"
             )
         inputs, self._tokens = self._reuse_cache(ids), []
+        options = {"draft": self._draft} | options
         result = generation.continue_tokens(self.model, self.tokenizer, ids, inputs, **options)
         self._tokens = ids + result.token_ids
         self.messages = [*messages, {"role": "assistant", "content": result.text}]

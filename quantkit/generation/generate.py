@@ -4,6 +4,7 @@ import copy
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,11 @@ from quantkit.checkpoint.files import Location
 from quantkit.checkpoint.ownership import is_checkpoint
 from quantkit.checkpoint.sources.hub import locate
 from quantkit.decoding import fast_path
+from quantkit.decoding.decoder import context_length
+from quantkit.decoding.loop import Loop, is_plain, unsound_logits
 from quantkit.errors import QuantkitError
 from quantkit.fusion.tape import leaves
-from quantkit.generation.loop import run_ahead, unsound_logits
+from quantkit.generation.drafting import Drafter, Lookup, SmallModel
 from quantkit.hf.loading import load, load_dense
 from quantkit.models.tokenizer import load_tokenizer
 
@@ -41,6 +44,8 @@ class Generation:
     tokens_per_second: float | None
     seconds: float
     cuda_graph: bool
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 def generate(
@@ -59,24 +64,23 @@ def generate(
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
     compute: str | None = None,
+    draft: Location | PreTrainedModel | None = None,
 ) -> Generation:
     """Continue a text, chat messages or token ids, with a quantized or dense model or its folder.
 
     A text goes through the tokenizer's chat template, if it has one and `chat` is true, after the
     `system` prompt. Sampling follows the checkpoint's generation config, except for what is given
-    here; a temperature of 0 is greedy. `on_text` receives the text piece by piece.
+    here; a temperature of 0 is greedy. `on_text` receives the text piece by piece. `draft`
+    is "lookup", or a small model with the same tokenizer: the model checks its guesses in one step.
     """
     sampling = max_new_tokens, temperature, top_k, top_p, seed
     _check_options(*sampling)  # before the model takes its time to load
     model = open_model(checkpoint, device, dtype, compute)
     tokenizer = tokenizer or find_tokenizer(model)
     ids = encode(prompt, model, tokenizer, chat, system)
-    return continue_tokens(model, tokenizer, ids, {}, *sampling, on_text)
-
-
-def context_length(model: PreTrainedModel) -> int:
-    """0 if there is no limit, for which XLNet says -1."""
-    return max(getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0, 0)
+    return continue_tokens(
+        model, tokenizer, ids, {}, *sampling, on_text, open_draft(draft, model, tokenizer)
+    )
 
 
 def continue_tokens(
@@ -90,8 +94,9 @@ def continue_tokens(
     top_p: float | None = None,
     seed: int | None = None,
     on_text: Callable[[str], object] | None = None,
+    draft: Any = None,
 ) -> Generation:
-    """`inputs` are further arguments of the model's `generate`, such as a cache."""
+    """`inputs` are further arguments of `model.generate`, and `draft` is from `open_draft`."""
     _check_options(max_new_tokens, temperature, top_k, top_p, seed)
     if (context := context_length(model)) and len(ids) >= context:
         raise QuantkitError(f"the prompt has {len(ids)} tokens, but the model holds only {context}")
@@ -100,12 +105,24 @@ def continue_tokens(
 
     output = _Output(tokenizer, on_text)
     gpus = range(torch.cuda.device_count() if model.device.type == "cuda" else 0)
-    with torch.random.fork_rng(gpus, enabled=seed is not None), fast_path.enabled(model) as thread:
+    drafter: Drafter | None = None
+    if draft is not None:
+        if not is_plain(model, settings):
+            raise QuantkitError("a draft goes with plain greedy search or sampling of a decoder")
+        drafter = Lookup(bool(gpus)) if draft == "lookup" else SmallModel(draft, model)
+    with (
+        torch.random.fork_rng(gpus, enabled=seed is not None),
+        fast_path.enabled(draft) if isinstance(drafter, SmallModel) else nullcontext(),
+        fast_path.enabled(model) as progress,
+    ):
         if seed is not None:
             torch.manual_seed(seed)
         batch = torch.tensor([ids], device=model.device)
-        _run(model, batch, settings, tokenizer, output, inputs)
-        used_graph = thread.replayed and fast_path.is_fast(batch)
+        loop = Loop(progress, fast_path.is_fast(batch), output, drafter, streamer_is_ours=True)
+        _run(model, batch, settings, tokenizer, loop, inputs)
+        used_graph = progress.replayed and loop.runs_ahead
+    if drafter:
+        drafter.judge(ids + output.token_ids)
     new, times = output.token_ids, output.times
     limit = "max_new_tokens" if count == max_new_tokens else "context length"
     limit = limit if len(new) == count else "generation config"
@@ -117,6 +134,8 @@ def continue_tokens(
         tokens_per_second=(len(new) - 2) / (times[-1] - times[2]) if len(new) > 2 else None,
         seconds=times[-1] - times[0],
         cuda_graph=used_graph,
+        drafted_tokens=drafter.drafted if drafter else 0,
+        accepted_tokens=drafter.accepted if drafter else 0,
     )
 
 
@@ -125,23 +144,22 @@ def _run(
     ids: Tensor,
     settings: GenerationConfig,
     tokenizer: Any,
-    output: Any,
+    loop: Loop,
     inputs: dict[str, Any],
 ) -> None:
     options: dict[str, Any] = {"attention_mask": torch.ones_like(ids), **inputs}
     if settings.stop_strings or settings.token_healing:
         options["tokenizer"] = tokenizer
-    mode = settings.get_generation_mode()
-    is_plain = mode in ("greedy_search", "sample") and "tokenizer" not in options
-    if is_plain and not model.config.is_encoder_decoder:
-        model.generate(ids, settings, custom_generate=run_ahead(output.add), **options)
+    output = loop.streamer
+    if is_plain(model, settings):
+        model.generate(ids, settings, custom_generate=loop, **options)
     elif (settings.num_beams or 1) == 1:
         model.generate(ids, settings, [output.check], streamer=output, **options)
     else:  # no token is final before the search ends
         text = model.generate(ids, settings, [output.check], **options)[0]
         for token in text[1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist():
             output.add(token)
-    output.end()
+        output.end()
 
 
 def _check_options(
@@ -184,6 +202,21 @@ def open_model(
     if not (hasattr(model, "generate") and model.main_input_name == "input_ids"):
         raise QuantkitError(f"{type(model).__name__} does not generate text from text")
     return model
+
+
+def open_draft(draft: Any, model: Any, tokenizer: Any) -> Any:
+    """None, "lookup" or a model."""
+    if draft is None or draft == "lookup":
+        return draft
+    if isinstance(draft, str | os.PathLike):
+        draft = open_model(draft, model.device, model.dtype, None)
+    if tokenizer and (own := find_tokenizer(draft)):
+        words, theirs = tokenizer.get_vocab(), own.get_vocab()
+        if 2 * len(words.items() & theirs.items()) < len(words):
+            raise QuantkitError(
+                "the draft has another tokenizer than the model, so it cannot guess"
+            )
+    return draft
 
 
 def find_tokenizer(model: PreTrainedModel) -> Any:

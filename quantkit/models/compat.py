@@ -7,7 +7,6 @@ import copy
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -65,16 +64,15 @@ def updates_inputs_plainly(model: Any) -> bool:
     return bool(own is GenerationMixin._update_model_kwargs_for_generation)
 
 
-def is_sampling_loop(frame: FrameType) -> bool:
-    """Whether the frame is that of `generate`'s loop for greedy search and sampling."""
-    return frame.f_code is GenerationMixin._sample.__code__
+def generates_plainly(model: Any) -> bool:
+    """Whether `generate` and its loop for greedy search and sampling are transformers' own."""
+    own = type(model).generate, type(model)._sample
+    return own == (GenerationMixin.generate, GenerationMixin._sample)
 
 
-def callbacks_of(loop: FrameType) -> tuple[Any, list[Any]]:
-    """An object that lives as long as that loop, and all that the loop calls besides the model."""
-    names = loop.f_locals
-    criteria = names["stopping_criteria"]
-    return criteria, [*names["logits_processor"], *criteria, names["streamer"]]
+def pad_token(settings: Any) -> int | None:
+    """As `generate` has worked it out."""
+    return None if settings._pad_token_tensor is None else int(settings._pad_token_tensor)
 
 
 def registries() -> list[dict[str, Any]]:

@@ -1,14 +1,14 @@
-"""Attention of one new token per sequence to a cache, whose live length lies on the device."""
+"""Attention of a few new tokens to a cache, whose address and length lie on the device."""
 
 import functools
 from collections.abc import Sequence
-from ctypes import Structure, c_float, c_int, c_int64, c_void_p
+from ctypes import Structure, c_char, c_float, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from quantkit.compat import SDPA
 from quantkit.ops.dispatch import define
 from quantkit.ops.operands import address
 from quantkit.runtime.gpu import describe
@@ -16,28 +16,24 @@ from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
 from quantkit.sizes import ceil_div
 
 MOST_OPERANDS = 24  # of csrc/rows.cuh
-_MOST_SPLITS = 32  # the last block reads all the others' partial results
+_MOST_SPLITS = 32  # as in the kernel
 
 
 class Context(NamedTuple):
-    """What a query attends to, and how. `AttentionArgs` of the kernel explains the fields."""
+    """What the queries attend to, and how. `AttentionArgs` of the kernel explains the fields.
 
-    keys: Tensor  # [B, KV heads, capacity, D], contiguous
-    values: Tensor
-    slot: Tensor
-    mask: Tensor  # [B or 1, capacity]
+    Each query is the next token of a sequence or, in a chain, all are those of one sequence.
+    """
+
+    place: Tensor  # the addresses of keys and values, their capacity, and their first token
+    counts: Tensor  # of the cache's tokens, and of the queries that are no padding
+    mask: Tensor  # [queries or 1, any width that holds the text]
     first: Tensor
     sinks: Tensor | None
+    is_chain: bool
     window: int
     scale: float
     soft_cap: float
-
-    def live(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The keys, values and mask of the tokens in the window."""
-        end = int(self.slot) + 1
-        live = max(end - self.window, 0), min(end, self.window)
-        mask = self.mask.narrow(1, *live).view(-1, 1, 1, live[1])
-        return self.keys.narrow(2, *live), self.values.narrow(2, *live), mask
 
 
 def has_kernel(dtype: torch.dtype, key_size: int, value_size: int) -> bool:
@@ -52,44 +48,62 @@ def first_visible(mask: Tensor) -> Tensor:
     return (-torch.where(visible, -tokens, -mask.shape[-1]).amax(-1)).int()
 
 
-def decode_attention(q: Tensor, context: Context) -> Tensor:
-    """[B, heads, value size] for q [B, heads, D]. The new token is in its slot already.
+def decode_attention(q: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+    """[queries, heads, value size] for [queries, heads, D]. The key and value join the cache.
 
-    quantkit/fusion/ folds writing that token, and computing the three rows, into the same kernel.
+    The results for padding repeat the last real one. quantkit/fusion/ folds the work that makes the
+    three inputs into the same kernel.
     """
-    return _attend(q, *context)
+    return _attend(q, key, value, *context)
 
 
-def reference(q: Tensor, *arguments: Any) -> Tensor:
-    c = Context(*arguments)
-    (keys, values, mask), wide = c.live(), torch.promote_types(q.dtype, torch.float32)
-    scores = torch.unflatten(q, 1, (keys.shape[1], -1)).to(wide) @ keys.to(wide).mT * c.scale
-    if c.soft_cap:
-        scores = torch.tanh(scores / c.soft_cap) * c.soft_cap
+def attend(
+    q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Any, scale: float, cap: float
+) -> Tensor:
+    """In plain torch, for keys [queries or 1, KV heads, tokens, D] and a mask [queries, tokens]."""
+    # The heads that share keys pass for several queries, which is up to nine times as fast.
+    q, mask = torch.unflatten(q, 1, (keys.shape[1], -1)), mask[:, None, None]
+    is_plain = not cap and sinks is None and mask.dtype in (torch.bool, q.dtype)
+    if is_plain and q.is_cpu and len(q) == len(keys):
+        return SDPA(q, keys, values, mask, scale=scale).flatten(1, 2)
+    wide = torch.promote_types(q.dtype, torch.float32)
+    scores = q.to(wide) @ keys.to(wide).mT * scale
+    if cap:
+        scores = torch.tanh(scores / cap) * cap
     scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     total = scores.logsumexp(-1, keepdim=True).clamp(min=torch.finfo(wide).min)
-    if c.sinks is not None:
-        total = torch.logaddexp(total, c.sinks.to(wide).view(keys.shape[1], -1, 1))
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks.to(wide).view(keys.shape[1], -1, 1))
     return ((scores - total).exp() @ values.to(wide)).flatten(1, 2).to(q.dtype)
 
 
-def on_cpu(q: Tensor, *arguments: Any) -> Tensor:
-    """Through torch's own kernel where that applies, which is quicker than the reference."""
+def reference(q: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Tensor:
+    """For a cache in the host's memory."""
     c = Context(*arguments)
-    if c.soft_cap or c.sinks is not None or c.mask.dtype not in (torch.bool, q.dtype):
-        return reference(q, *c)
-    keys, values, mask = c.live()
-    # The heads that share keys pass for several queries, which is up to nine times as fast.
-    q = torch.unflatten(q, 1, (keys.shape[1], -1))
-    return F.scaled_dot_product_attention(q, keys, values, mask, scale=c.scale).flatten(1, 2)
+    (*addresses, capacity, first), (length, live, *_) = c.place.tolist(), c.counts.tolist()
+    start, end = max(length + 1 - c.window, 0), length + (live if c.is_chain else 1)
+    caches = []
+    for at, new in zip(addresses, (key, value), strict=True):
+        shape = torch.Size((1 if c.is_chain else live, new.shape[1], capacity, new.shape[2]))
+        memory = (c_char * (shape.numel() * new.itemsize)).from_address(at)
+        cache = torch.frombuffer(memory, dtype=new.dtype).view(shape)
+        rows = new[:live].transpose(0, 1) if c.is_chain else new[:live, :, None]
+        cache.narrow(2, length - first, end - length).copy_(rows)
+        caches.append(cache.narrow(2, start - first, end - start))
+    mask = c.mask[:live, start:end]
+    if c.is_chain:
+        is_old = torch.arange(start, end) <= torch.arange(length, end)[:, None] - c.window
+        mask = mask.masked_fill(is_old, False if mask.dtype == torch.bool else -torch.inf)
+    y = attend(q[:live], caches[0], caches[1], mask, c.sinks, c.scale, c.soft_cap)
+    return y if live == len(q) else y[torch.arange(len(q)).clamp(max=live - 1)]
 
 
 class _Arguments(Structure):
     _fields_ = (
         ("operands", c_void_p * MOST_OPERANDS),
-        *fields(c_void_p, "keys values out mask first slot sinks partials arrivals"),
-        *fields(c_int64, "capacity mask_stride first_stride"),
-        ("window", c_int),
+        *fields(c_void_p, "out place counts mask first sinks partials arrivals"),
+        *fields(c_int64, "mask_stride first_stride"),
+        *fields(c_int, "queries window"),
         *fields(c_float, "scale soft_cap"),
     )
 
@@ -99,17 +113,18 @@ class Shape(NamedTuple):
 
     dtype: torch.dtype
     mask_dtype: torch.dtype
-    batch: int
+    queries: int
     heads: int
     kv_heads: int
     key_size: int
     value_size: int
+    is_chain: bool
 
     @classmethod
-    def of(cls, q: Any, keys: Any, values: Any, mask: Any) -> "Shape":
+    def of(cls, q: Any, key: Any, value: Any, c: Context) -> "Shape":
         """From tensors, or anything else with their shapes and dtypes."""
-        batch, heads, key_size = q.shape
-        return cls(q.dtype, mask.dtype, batch, heads, keys.shape[1], key_size, values.shape[3])
+        sizes = *q.shape[:2], *key.shape[1:], value.shape[2]
+        return cls(q.dtype, c.mask.dtype, *sizes, c.is_chain)  # type: ignore[call-arg]
 
     @property
     def block_heads(self) -> int:
@@ -119,7 +134,7 @@ class Shape(NamedTuple):
     @property
     def columns(self) -> int:
         """Blocks for each split of the cache."""
-        return self.batch * self.kv_heads * ceil_div(self.heads // self.kv_heads, 8)
+        return self.queries * self.kv_heads * ceil_div(self.heads // self.kv_heads, 8)
 
     def tiling(self, multiprocessors: int) -> tuple[int, int, int]:
         """Warps in a block, the tiles that are worth a block, and the most splits."""
@@ -130,51 +145,54 @@ class Shape(NamedTuple):
 
 
 @functools.cache
-def kernel_spec(
-    shape: Shape, multiprocessors: int, appends: bool, early: bool, rows: str = ""
-) -> KernelSpec:
-    """`rows` is C++ that defines `NewRows`, in place of `StoredQuery`."""
+def kernel_specs(
+    shape: Shape, multiprocessors: int, early: bool, rows: str = ""
+) -> list[KernelSpec]:
+    """In the order of their launch. `rows` is C++ that defines `NewRows`, for `StoredRows`."""
     warps, split_tiles, _ = shape.tiling(multiprocessors)
-    sizes = shape.key_size, shape.value_size
-    instance = instantiate(
-        "decode_attention",
-        *(shape.dtype, shape.mask_dtype),
-        "NewRows" if rows else instantiate("StoredQuery", shape.dtype, shape.key_size),
-        *(shape.kv_heads, shape.heads // shape.kv_heads, *sizes),
-        *(appends, early, warps, split_tiles),
-    )
+    sizes, header = (shape.key_size, shape.value_size), "decode_attention.cuh"
+    stored = instantiate("StoredRows", shape.dtype, *sizes)
+    common = shape.dtype, shape.mask_dtype, "NewRows" if rows else stored, shape.kv_heads, *sizes
+    form = shape.heads // shape.kv_heads, shape.is_chain, early and not shape.is_chain
+    instance = instantiate("decode_attention", *common, *form, warps, split_tiles)
     shared = 4 * warps * shape.block_heads * (shape.value_size + 4)
-    return KernelSpec("decode_attention.cuh", instance, _Arguments, 32 * warps, shared, code=rows)
+    append = KernelSpec(header, instantiate("append_chain", *common), _Arguments, 64, code=rows)
+    last = KernelSpec(header, instance, _Arguments, 32 * warps, shared, code=rows)
+    return [append, last] if shape.is_chain else [last]
 
 
 def launch(
-    spec: KernelSpec, shape: Shape, operands: Sequence[int], c: Context, arrivals: Tensor
+    specs: list[KernelSpec], shape: Shape, operands: Sequence[int], c: Context, arrivals: Tensor
 ) -> Tensor:
     """`arrivals` is `shape.columns` int32 zeros, which kernels of one stream can share."""
-    device = c.keys.get_device()
-    splits = shape.tiling(describe(device).multiprocessors)[2]
-    out = c.keys.new_empty(shape.batch, shape.heads, shape.value_size)
-    floats = shape.columns * splits * shape.block_heads * (shape.value_size + 2)
-    partials = out.new_empty(floats if splits > 1 else 0, dtype=torch.float32)
-    tensors = c.keys, c.values, out, c.mask, c.first, c.slot, c.sinks, partials, arrivals
+    device = arrivals.get_device()
+    blocks = shape.columns * shape.tiling(describe(device).multiprocessors)[2]
+    out = arrivals.new_empty(shape.queries, shape.heads, shape.value_size, dtype=shape.dtype)
+    floats = blocks * shape.block_heads * (shape.value_size + 2)
+    partials = out.new_empty(floats, dtype=torch.float32)
+    tensors = out, c.place, c.counts, c.mask, c.first, c.sinks, partials, arrivals
     strides = (0 if len(t) == 1 else t.stride(0) for t in (c.mask, c.first))
-    numbers = c.keys.shape[2], *strides, c.window, c.scale, c.soft_cap
+    numbers = *strides, shape.queries, c.window, c.scale, c.soft_cap
     arguments = _Arguments(tuple(operands), *map(address, tensors), *numbers)
-    load_kernel(spec, device).launch((shape.columns, splits), arguments)
+    if shape.is_chain:
+        load_kernel(specs[0], device).launch((shape.queries, shape.kv_heads), arguments)
+    load_kernel(specs[-1], device).launch((blocks, 1), arguments)
     return out
 
 
-def _launch(q: Tensor, *arguments: Any) -> Tensor:
-    c, q = Context(*arguments), q.contiguous()
-    shape = Shape.of(q, c.keys, c.values, c.mask)
-    spec = kernel_spec(shape, describe(q.get_device()).multiprocessors, False, False)
-    return launch(spec, shape, [q.data_ptr()], c, q.new_zeros(shape.columns, dtype=torch.int32))
+def _launch(q: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Tensor:
+    c, rows = Context(*arguments), [x.contiguous() for x in (q, key, value)]
+    shape = Shape.of(q, key, value, c)
+    specs = kernel_specs(shape, describe(q.get_device()).multiprocessors, False)
+    arrivals = q.new_zeros(shape.columns, dtype=torch.int32)
+    return launch(specs, shape, [x.data_ptr() for x in rows], c, arrivals)
 
 
 _attend = define(
-    "decode_attention(Tensor q, Tensor keys, Tensor values, Tensor slot, Tensor mask, "
-    "Tensor first, Tensor? sinks, int window, float scale, float soft_cap) -> Tensor",
+    "decode_attention(Tensor q, Tensor key, Tensor value, Tensor place, Tensor counts, "
+    "Tensor mask, Tensor first, Tensor? sinks, bool is_chain, int window, float scale, "
+    "float soft_cap) -> Tensor",
     reference,
     _launch,
-    fake=lambda q, keys, values, *_: q.new_empty(*q.shape[:2], values.shape[3]),
+    fake=lambda q, key, value, *_: q.new_empty(*q.shape[:2], value.shape[2]),
 )

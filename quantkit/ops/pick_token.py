@@ -1,7 +1,7 @@
 """Greedy decoding's argmax, which one kernel writes to both device and host memory."""
 
 import functools
-from ctypes import Structure, c_void_p
+from ctypes import Structure, c_int64, c_void_p
 
 import torch
 from torch import Tensor
@@ -12,7 +12,10 @@ from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
 
 
 class _Arguments(Structure):
-    _fields_ = fields(c_void_p, "logits token on_host")
+    _fields_ = (
+        *fields(c_void_p, "logits token on_host"),
+        *fields(c_int64, "logits_stride token_stride"),
+    )
 
 
 @functools.cache
@@ -21,12 +24,13 @@ def kernel_spec(dtype: torch.dtype, width: int, count: int) -> KernelSpec:
     return KernelSpec("pick_token.cuh", instance, _Arguments, 1024)
 
 
-def pick_token(logits: Tensor, token: Tensor, on_host: Tensor) -> None:
-    """Writes the argmax of a row to `token`, and with whether it is finite to pinned `on_host`."""
+def pick_token(logits: Tensor, tokens: Tensor, on_host: Tensor) -> None:
+    """Writes each row's argmax to `tokens`, and with whether it is finite to pinned `on_host`."""
     if not has_kernels(logits):
-        on_host[0], on_host[1] = token.copy_(logits.argmax())[0], logits.max().isfinite()
+        on_host[:, 0], on_host[:, 1] = tokens.copy_(logits.argmax(1)), logits.amax(1).isfinite()
         return
-    logits, width = logits.contiguous(), len(logits)
+    logits, width = logits.contiguous(), logits.shape[1]
     spec = kernel_spec(logits.dtype, width, vector_length(width, logits.itemsize, logits))
-    arguments = _Arguments(logits.data_ptr(), token.data_ptr(), on_host.data_ptr())
-    load_kernel(spec, logits.get_device()).launch((1, 1), arguments)
+    addresses = logits.data_ptr(), tokens.data_ptr(), on_host.data_ptr()
+    arguments = _Arguments(*addresses, width, tokens.stride(0))
+    load_kernel(spec, logits.get_device()).launch((len(logits), 1), arguments)

@@ -11,7 +11,7 @@ from tests import causal
 # With the count of layers, out of two, that our attention kernel serves. None is without a graph.
 SAMPLE = {
     **dict.fromkeys(("llama", "gemma2", "gemma3_text", "phi3", "gpt2", "opt", "falcon"), 2),
-    **dict.fromkeys(("qwen3_moe", "gpt_oss", "phimoe", "llama4_text"), 2),
+    **dict.fromkeys(("qwen3_moe", "gpt_oss", "phimoe", "llama4_text", "falcon_h1"), 2),
     **{
         "qwen3_5_text": 1,
         "nemotron_h": 1,
@@ -48,6 +48,6 @@ def test_logits_and_greedy_tokens_are_the_dense_twins(kind, fast, recwarn, monke
     assert not [w for w in recwarn if "differs from its own" in str(w.message)]
     if kind in SAMPLE:
         assert result.cuda_graph == (SAMPLE[kind] is not None)
-        for step in filter(None, (step for step, _ in model._quantkit.decoder.steps.values())):
+        for step in model._quantkit.decoder.steps.values():
             names = [type(node.op).__name__ for node in step.program.steps]
             assert names.count("AttentionKernel") == SAMPLE[kind]

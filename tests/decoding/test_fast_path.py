@@ -3,9 +3,12 @@
 import copy
 import gc
 import io
+import random
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from inspect import signature
+from itertools import pairwise
 
 import peft
 import pytest
@@ -15,9 +18,9 @@ from transformers.models.llama import modeling_llama as llama
 
 import quantkit
 from quantkit.decoding.step import Step
-from quantkit.fusion.lowering import PRIMITIVES
+from quantkit.fusion.lowering import PRIMITIVES, Primitive
 from quantkit.runtime import gpu
-from tests.causal import decode, distance, packed_and_dense, prompts, replayed
+from tests.causal import decode, distance, own_code, packed_and_dense, prompts, replayed
 from tests.language import language_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit. (float32|dequantizing)")
@@ -50,7 +53,7 @@ def test_a_step_is_kept_between_calls_and_has_few_kernels(models, traces):
         with mode():
             assert_same(model, dense)
     assert replayed(model) and len(traces) == 1
-    ((step, _),) = model._quantkit.decoder.steps.values()
+    (step,) = model._quantkit.decoder.steps.values()
     names = [getattr(node.op, "__name__", type(node.op).__name__) for node in step.program.steps]
     layer = (
         "RowKernel linear.default AttentionKernel linear.default RowKernel run_gated linear.default"
@@ -190,18 +193,112 @@ def test_a_cache_can_be_kept_copied_read_and_passed_back(kind, models):
             model.generate(ids.flip(1), max_new_tokens=4)  # another sequence takes its place
             model(ids[:, 13:14], past_key_values=cache)
             twin, keys = copy.deepcopy(cache), cache.layers[-1].keys
-            assert type(twin.layers[-1]) is type(cache.layers[-1]) is transformers.DynamicLayer
+            assert type(twin.layers[-1]) is transformers.DynamicLayer
+            assert isinstance(cache.layers[-1], transformers.DynamicLayer)
             pieces = ids[:, 14:15], ids[:, :3], ids[:, 5:6]
             logits = [model(p, past_key_values=c).logits for c in (cache, twin) for p in pieces]
         results.append([t.float().cpu() for t in (keys, *logits)])
     assert max(map(distance, *results)) < 0.01
 
 
-def test_it_outgrows_its_cache_and_moves_a_window(models, monkeypatch, traces):
-    monkeypatch.setattr("quantkit.decoding.decoder._capacity", lambda length, call: length + 40)
-    monkeypatch.setattr("quantkit.decoding.cache._WINDOW_SLACK", 8)
-    assert_same(*models("gemma3_text"), 60)
-    assert len(traces) == 2
+def test_it_outgrows_its_store_and_moves_a_window_without_a_new_trace(models, monkeypatch, traces):
+    monkeypatch.setattr("quantkit.decoding.cache._LEAST_ROOM", 8)
+    assert_same(*models("gemma3_text"), 40)
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_a_text_longer_than_the_masks_gets_a_new_step(kind, models, monkeypatch, traces):
+    monkeypatch.setattr("quantkit.decoding.decoder._horizon", lambda length, plan: length + 8)
+    model, dense = models(kind)
+    assert_same(model, dense, 12)
+    assert replayed(model) and len(traces) == (2 if kind == "llama" else 3)
+
+
+def test_one_trace_serves_batches_of_two_to_eight_and_any_length(models, traces):
+    model, dense = models()
+    for batch, length in ((3, 5), (8, 30), (2, 400), (5, 2)):
+        ids = torch.randint(3, 120, (batch, length + 3))
+        mask = torch.ones_like(ids)
+        mask[1, : length // 2] = 0
+        with torch.no_grad():
+            cache, expected = transformers.DynamicCache(), dense(ids, mask).logits
+            for start, end in pairwise([0, *range(length, length + 4)]):
+                new, seen = (t.to(model.device) for t in (ids[:, start:end], mask[:, :end]))
+                found = model(new, attention_mask=seen, past_key_values=cache).logits[:, -1].float()
+                assert distance(found, expected[:, end - 1]) < 0.01
+        assert replayed(model)
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt_oss", "gpt2", "falcon"])
+@torch.no_grad()
+def test_one_trace_checks_drafts_of_any_size(kind, models, traces):
+    model, dense = models(kind)
+    ids, cache = torch.randint(3, 120, (1, 60)), transformers.DynamicCache(config=model.config)
+    expected, length = dense(ids).logits, 17
+    model(ids[:, :length].to(model.device), past_key_values=cache)
+    cache.activate_past_recording()
+    for count, wrong in ((5, 2), (16, 0), (1, 0), (2, 1), (9, 8), (1, 0)):
+        piece = ids[:, length : length + count].clone()
+        piece[:, count - wrong :] = 7
+        found = model(piece.to(model.device), past_key_values=cache).logits.float()
+        start, length = length, length + count - wrong
+        rows = (found[:, : count - wrong].cpu() - expected[:, start:length]).norm(dim=-1)
+        assert (rows / expected[:, start:length].norm(dim=-1)).median() < 0.01 and replayed(model)
+        cache.crop(-wrong)
+    assert len(traces) == 2 and cache.get_seq_length() == length
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text", "bloom"])
+@torch.no_grad()
+def test_two_caches_take_turns_and_beams_are_reordered(kind, models):
+    results = []
+    for model in models(kind):
+        ids, draw = torch.randint(3, 120, (4, 30), generator=torch.manual_seed(1)), random.Random(0)
+        caches = [transformers.DynamicCache(config=model.config) for _ in range(2)]
+        name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+        logits = []
+        for piece in ids.to(model.device).split([10, 10, *[1] * 10], 1):
+            cache = caches[len(logits) % 2]
+            logits.append(model(piece, **{name: cache}).logits[:, -1].float().cpu())
+            cache.reorder_cache(torch.tensor(draw.choices(range(4), k=4), device=model.device))
+        results.append([*logits, cache.layers[-1].keys.float().cpu()])
+    assert max(map(distance, *results)) < 0.01
+
+
+@torch.no_grad()
+def test_a_cache_that_is_reset_or_copied_in_part_starts_afresh(models):
+    results = []
+    for model in models():
+        ids, cache = prompts(model.device, False)["input_ids"], transformers.DynamicCache()
+        logits = [model(p, past_key_values=cache).logits for p in ids.split([13, 1, 1, 1], 1)]
+        twin = copy.copy(cache)
+        twin.layers = [copy.copy(layer) for layer in cache.layers]
+        for number, each in enumerate((cache, twin, cache, twin, cache, cache)):
+            logits.append(model(ids[:, number, None], past_key_values=each).logits)
+            if number == 4:
+                cache.reset()
+        results.append([t.float().cpu() for t in logits])
+    assert max(map(distance, *results)) < 0.01
+
+
+@pytest.mark.parametrize("bad", [120, -1])
+@torch.no_grad()
+def test_a_token_outside_the_vocabulary_is_named_and_harms_nothing(bad, models):
+    model, dense = models()
+    ids = prompts(model.device, False)["input_ids"]
+    cache = model(ids).past_key_values
+    model(ids[:, :1], past_key_values=cache)
+    wrong = torch.full_like(ids[:, :1], bad)
+    for call in (
+        lambda: model(wrong, past_key_values=cache),
+        lambda: model.generate(torch.cat([ids] * 5 + [wrong], 1), max_new_tokens=2),
+    ):
+        with pytest.raises(quantkit.QuantkitError, match=f"token {bad}, but the model has 120"):
+            call()
+    assert_same(model, dense)
+    assert replayed(model) and cache.get_seq_length() == 17
 
 
 @pytest.mark.parametrize("kind", ["longrope", "dynamic"])
@@ -226,6 +323,7 @@ def test_rotary_tables_that_switch_in_the_middle_of_a_reply(kind, models):
     "options",
     [
         dict(num_beams=3),
+        dict(cache_implementation="static"),
         dict(guidance_scale=3.0),
         dict(prompt_lookup_num_tokens=2, repetition_penalty=0.5),
         dict(no_repeat_ngram_size=2, forced_eos_token_id=0),
@@ -239,6 +337,8 @@ def test_generation_settings(options, fast):
     assert torch.equal(
         model.generate(**prompts(fast, False), max_new_tokens=8, **options).cpu(), expected
     )
+    # On a GPU, only our attention checks a draft, and it does not take float32.
+    assert replayed(model) or (fast == "cuda" and "prompt_lookup_num_tokens" in options)
     model.generation_config.update(**options)
     found = quantkit.generate(model, inputs["input_ids"][0].tolist(), 8).token_ids
     assert found == expected[0, -8:].tolist()
@@ -268,18 +368,19 @@ def test_threads_share_a_model(models):
     assert list(together) == alone * 2
 
 
-def test_steps_are_bounded_and_go_with_the_model(models):
+def test_steps_are_bounded_and_go_with_the_model(models, monkeypatch):
+    monkeypatch.setattr("quantkit.decoding.decoder._HORIZON", 64)
     model, _ = models()
     gc.disable()
     try:
-        for batch in range(1, 7):
+        for batch in (1, *range(8, 100, 16)):
             ids = torch.ones(batch, 3, dtype=torch.long, device=model.device)
             kept = model.generate(ids, max_new_tokens=6, return_dict_in_generate=True)
-        steps = [weakref.ref(step) for step, _ in model._quantkit.decoder.steps.values()]
+        steps = [weakref.ref(step) for step in model._quantkit.decoder.steps.values()]
         weight = weakref.ref(model.model.layers[0].mlp.down_proj.weight_scale)
         del model
-        assert len(steps) == 4 and not any(step() for step in steps) and weight() is None
-        assert kept.past_key_values.layers[0].keys.shape[::2] == (6, 8)
+        assert len(steps) == 6 and not any(step() for step in steps) and weight() is None
+        assert kept.past_key_values.layers[0].keys.shape[::2] == (88, 8)
     finally:
         gc.enable()
 
@@ -294,10 +395,16 @@ def test_copies_and_casts_stay_fast_and_right(models):
         assert replayed(twin)
 
 
-def test_a_fault_in_fusion_is_caught_before_it_is_used(models, monkeypatch):
-    monkeypatch.setitem(PRIMITIVES, "neg", PRIMITIVES["exp"])
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.002), (torch.bfloat16, 1.15)])
+def test_a_fault_in_fusion_is_caught_before_it_is_used(dtype, factor, fast, monkeypatch):
+    wrong = Primitive(f"{{}} + {{}} * {factor}f", lambda a, b: a + b * factor)
+    model, _ = packed_and_dense("llama", fast, dtype)
+    with own_code(model):
+        tokens, expected = decode(model, 5)
+    monkeypatch.setitem(PRIMITIVES, "add", wrong)
     with pytest.warns(UserWarning, match="fused step differs"):
-        assert_same(*models())
+        assert distance(decode(model, 5, follow=tokens)[1], expected) < (factor - 1) / 10
+    assert not replayed(model)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from tests.causal import VOCABULARY, distance, packed_and_dense, shrunk
 
 
 def is_fused(path):
-    return any(rows for _, rows in path.known.values())
+    return any(path.known.values())
 
 
 @pytest.mark.filterwarnings("ignore:quantkit")
@@ -62,6 +62,19 @@ def test_a_patch_inside_a_fused_module_runs_each_time(monkeypatch):
         own = mlp(x)
         with modules.fusing(mlp.modules()):
             torch.testing.assert_close(mlp(x), own)
+
+
+@pytest.mark.filterwarnings("ignore:quantkit")
+@torch.no_grad()
+def test_a_patch_of_torch_reaches_a_fused_module(monkeypatch):
+    mlp, modules = quantkit.quantize_model(shrunk("llama").model.layers[0].mlp), RowModules()
+    x = torch.randn(2, 9, 128)
+    for activation in (torch.tanh, torch.exp):
+        monkeypatch.setattr(nn.functional, "silu", activation)
+        own = mlp(x)
+        with modules.fusing(mlp.modules()):
+            torch.testing.assert_close(mlp(x), own)
+        assert is_fused(modules._paths[mlp])
 
 
 @pytest.mark.filterwarnings("ignore:quantkit")

@@ -10,7 +10,8 @@ from quantkit.fusion.index import Index
 from quantkit.fusion.kernels import FusedKernel
 from quantkit.fusion.lowering import FORMULAS
 from quantkit.fusion.program import Program
-from quantkit.fusion.tape import NoHostReads, NotReplayable, Tape
+from quantkit.fusion.script import Script
+from quantkit.fusion.tape import NotReplayable, Tape
 from quantkit.runtime.compiler import compile_kernel
 
 
@@ -69,8 +70,8 @@ CASES = {norms: 1, rotary: 1, masks: 1, functions: 1, torch_norms: 1, recurrence
 
 
 def traced(function, *inputs):
-    with NoHostReads(), (tape := Tape(inputs[0].device, inputs)):
-        outputs = function(*inputs)
+    with (tape := Tape(inputs[0].device, inputs)):
+        outputs = Script(inputs[0].device).record(lambda: function(*inputs))
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     return tape, Program(tape.nodes, [tape.view(t) for t in outputs], inputs[0].device)
 
@@ -105,7 +106,9 @@ def test_the_generated_code_compiles_without_a_gpu():
     for function in (rotary, masks, functions, torch_norms):
         tape, program = traced(function, x, y)
         ops |= {node.op for node in tape.nodes}
-        for spec in (step.op.spec for step in program.steps if isinstance(step.op, FusedKernel)):
+        for spec in (
+            step.op.specs[0] for step in program.steps if isinstance(step.op, FusedKernel)
+        ):
             assert "error" not in compile_kernel(spec.source, spec.instance, "sm_80")[1]
     assert ops <= FORMULAS.keys()
 

@@ -30,29 +30,44 @@ def exact(q, keys, values, bias, sinks, scale, cap):
     return torch.stack(out, 1)
 
 
-def case(shape, slot, device, dtype, extras):
-    """Whatever lies past the slot is NaN. Sequences are padded on the left, and have holes."""
+def case(shape, length, device, dtype, extras, chain=0, padding=0):
+    """The op's arguments, its result, and the cache before and after. `chain` counts new tokens.
+
+    Whatever lies past the length is NaN. Sequences are padded on the left, and have holes.
+    """
     batch, heads, kv_heads, key_size, value_size = shape
-    q = torch.randn(batch, heads, key_size, device=device, dtype=dtype) * 2
-    keys, values = (
-        torch.randn(batch, kv_heads, CAPACITY, size, device=device, dtype=dtype)
-        for size in (key_size, value_size)
-    )
-    keys[:, :, slot + 1 :] = values[:, :, slot + 1 :] = torch.nan
-    tokens = torch.arange(CAPACITY, device=device)
-    starts = torch.arange(batch, device=device)[:, None] * slot // batch
-    mask = (tokens >= starts) & (tokens % 7 != 3) | (tokens == slot)
-    bias = torch.where(
-        mask, torch.randn(mask.shape, device=device, dtype=dtype) * extras, -torch.inf
-    )
-    mask = bias.clamp(min=torch.finfo(dtype).min) if extras else mask
+    batch, live = (1, chain) if chain else (batch, batch)
     window, cap = (700, 3.0) if extras else (1 << 30, 0.0)
-    sinks = torch.randn(heads, device=device, dtype=dtype) + 3 if extras else None
-    live, scale = slice(max(slot + 1 - window, 0), slot + 1), key_size**-0.5
-    expected = exact(q, keys[:, :, live], values[:, :, live], bias[:, live], sinks, scale, cap)
-    slots = torch.tensor([slot], device=device)
-    context = Context(keys, values, slots, mask, first_visible(mask), sinks, window, scale, cap)
-    return q, context, expected
+    first, end = max(length + 1 - window, 0), length + max(chain, 1)
+
+    def noise(*shape):
+        return torch.randn(shape, device=device, dtype=dtype)
+
+    q, tokens = noise(live, heads, key_size) * 2, torch.arange(CAPACITY + 16, device=device)
+    after = [noise(batch, kv_heads, CAPACITY + 16, size) for size in (key_size, value_size)]
+    queries = torch.arange(live, device=device)[:, None]
+    own, starts = (length + queries, 0) if chain else (length, queries * length // batch)
+    mask = (tokens >= starts) & (tokens % 7 != 3) & (tokens < own) | (tokens == own)
+    bias = torch.where(mask, noise(*mask.shape) * extras, -torch.inf)
+    mask = bias.clamp(min=torch.finfo(dtype).min) if extras else mask
+    bias = bias.masked_fill(tokens <= own - window, -torch.inf)[:, :end]
+    sinks, scale = noise(heads) + 3 if extras else None, key_size**-0.5
+    seen = (t[:, :, :end].expand(live, -1, -1, -1) for t in after)
+    expected = exact(q, *seen, bias, sinks, scale, cap)
+    new = [t[0, :, length:end].transpose(0, 1) if chain else t[:, :, length] for t in after]
+    rows = torch.arange(live + padding, device=device).clamp(max=live - 1)
+    q, key, value, mask, expected = (t[rows] for t in (q, *new, mask, expected))
+    for cache in after:
+        cache[:, :, end:] = torch.nan
+    after = [t[:, :, first:].contiguous() for t in after]
+    caches = [t.clone() for t in after]
+    for cache in caches:
+        cache[:, :, length - first :] = torch.nan
+    place = [*(t.data_ptr() for t in caches), caches[0].shape[2], first]
+    place, counts = (torch.tensor(t, device=device) for t in (place, [length, live]))
+    settings = sinks, bool(chain), window, scale, cap
+    context = Context(place, counts, mask, first_visible(mask), *settings)
+    return (q, key, value, context), expected, caches, after
 
 
 def assert_close(found, expected):
@@ -70,32 +85,33 @@ def test_it_matches_float64_at_any_length(shape, dtype, extras, device):
         if device == "cuda"
         else (17, 900)[: 1 + (shape[0] < 3)]
     ):
-        q, context, expected = case(shape, slot, device, dtype, extras)
-        found = decode_attention(q, context)
-        assert_close(found, expected)
-        assert torch.equal(decode_attention(q, context), found)
+        arguments, expected, caches, after = case(shape, slot, device, dtype, extras)
+        assert_close(found := decode_attention(*arguments), expected)
+        torch.testing.assert_close(caches, after, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(decode_attention(*arguments), found)
 
 
 @pytest.mark.parametrize("shape", SHAPES[:4], ids=str)
-@pytest.mark.parametrize("slot", [0, 40, 2500])
-def test_fused_with_the_cache_write_it_is_one_kernel(shape, slot, device):
-    q, c, expected = case(shape, slot, device, torch.bfloat16, False)
-    caches = c.keys, c.values
-    new, tape = [cache[:, :, slot, None].clone() for cache in caches], Tape(q.device, caches)
-    with tape:
-        for cache, row in zip(caches, new, strict=True):
-            cache.index_copy_(2, c.slot, row)
-        y = decode_attention(q * 2 * 0.5, c)
-    program = Program(tape.nodes, [tape.view(y)], q.device)
-    assert len(program.steps) == 1
-    for _ in range(2):  # the count of finished blocks must be back at zero
-        c.keys[:, :, slot] = c.values[:, :, slot] = torch.nan
-        assert_close(program.run()[0], expected)
-        torch.testing.assert_close([t[:, :, slot, None] for t in caches], new, rtol=0, atol=0)
+@pytest.mark.parametrize(("chain", "padding"), [(0, 0), (0, 5), (2, 14), (9, 7), (16, 0)])
+def test_fused_with_its_inputs_it_is_one_step(shape, chain, padding, device):
+    for length in (0, 40, 2500) if device == "cuda" else (0, 710):
+        form = torch.float16 if chain == 9 else torch.bfloat16, chain == 9, chain, padding
+        (q, key, value, c), expected, caches, after = case(shape, length, device, *form)
+        unfused, tape = [cache.clone() for cache in caches], Tape(q.device)
+        with tape:
+            y = decode_attention(q * 2 * 0.5, key.neg().neg(), value, c)
+        assert_close(y, expected)
+        program = Program(tape.nodes, [tape.view(y)], q.device)
+        assert len(program.steps) == 1
+        for _ in range(2):  # the count of finished blocks must be back at zero
+            for cache, before in zip(caches, unfused, strict=True):
+                cache.copy_(before)
+            assert_close(program.run()[0], expected)
+            torch.testing.assert_close(caches, after, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_sequence_that_sees_nothing_gives_zeros(device):
-    q, context, _ = case(SHAPES[1], 50, device, torch.bfloat16, False)
+    (*rows, context), _, _caches, _ = case(SHAPES[1], 50, device, torch.bfloat16, False)
     context.mask[1] = False
-    found = decode_attention(q, context._replace(first=first_visible(context.mask)))
+    found = decode_attention(*rows, context._replace(first=first_visible(context.mask)))
     assert found[0].all() and not found[1].any()

@@ -16,16 +16,15 @@ def test_top_k_ranks_as_torch_does(dtype, device):
 
 @pytest.mark.parametrize("width", [5, 50257, 128256])
 def test_the_picked_token_is_the_first_of_the_highest(width, dtype, device):
-    logits, token = (
-        (-torch.randn(width, device=device).abs() - 1).to(dtype),
-        torch.zeros(1, device=device).long(),
-    )
-    told = torch.zeros(2, dtype=torch.int64, pin_memory=logits.is_cuda)
+    logits = (-torch.randn(2, width, device=device).abs() - 1).to(dtype)
+    logits[0, 1], tokens = 0, torch.zeros(2, 3, device=device).long()[:, 1]
+    told = torch.zeros(2, 2, dtype=torch.int64, pin_memory=logits.is_cuda)
     for places, value, is_finite in (
         ([width - 1, 3], -0.5, 1),
         ([2], torch.inf, 0),
         ([4], torch.nan, 0),
     ):
-        logits[places] = value
-        pick_token(logits, token, told)
-        assert [token.item(), *told.tolist()] == [min(places), min(places), is_finite]
+        logits[1, places] = value
+        pick_token(logits, tokens, told)
+        assert tokens.tolist() == [1, min(places)]
+        assert told.tolist() == [[1, 1], [min(places), is_finite]]

@@ -51,8 +51,9 @@ def kernel_specs(gpu):
     yield moe_spec("combine_experts", half, index, half, 2048, 8, 8)
     yield pick_token.kernel_spec(half, 50257, 1)
     yield top_k.kernel_spec(half, 128, 8)
-    shape = decode_attention.Shape(half, torch.bool, 1, 32, 8, 128, 128)
-    yield decode_attention.kernel_spec(shape, gpu.multiprocessors, False, False)
+    for queries, is_chain in ((1, False), (16, True)):
+        shape = decode_attention.Shape(half, torch.bool, queries, 32, 8, 128, 128, is_chain)
+        yield from decode_attention.kernel_specs(shape, gpu.multiprocessors, False)
     yield in_order.kernel_spec(layer.scheme)
     yield elementwise.kernel_spec(half, "gelu_tanh", 3072, 8, True, True)
     yield ragged_embed_spec(half, weight, "DenseTable<f16, 9>", index, index, layer.k, 1)

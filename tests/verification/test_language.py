@@ -99,6 +99,8 @@ def test_a_fault_in_the_fusion(tmp_path, monkeypatch, factor, words):
     output, source = quantized(tmp_path, dtype=torch.bfloat16)
     monkeypatch.setattr(fast_path, "is_fast", lambda _: True)  # a CPU runs the ops' references
     assert quantkit.verify(output, source, quality=True, device="cpu").ok
+    if factor < 2:  # as if the fast path's own comparison had missed it
+        monkeypatch.setattr("quantkit.decoding.decoder._distance", lambda *_: 0)
     wrong = lowering.Primitive("", lambda a, b: a + b * factor)
     monkeypatch.setitem(lowering.PRIMITIVES, "add", wrong)
     assert words in quantkit.verify(output, source, quality=True, device="cpu").faults[0]
