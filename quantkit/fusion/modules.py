@@ -1,213 +1,162 @@
-"""Fuse the modules that treat each token alike, such as norms and MLPs, for a prompt of any length.
-
-A module qualifies by behaviour: on two small shapes, it learns the same from torch and gives the
-same kernels. Those then serve any number of tokens, after a dry run in each call.
-"""
+"""For the length of one call, put fused forms in place of a model's modules and functions."""
 
 import inspect
-import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any, cast
+from types import CellType, FunctionType, MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quantkit import compat
 from quantkit.fusion.guard import Guard, foreign_code
-from quantkit.fusion.kernels import RowKernel
-from quantkit.fusion.matmuls import (
-    LINEARS,
-    MATMULS,
-    put_weights_side_by_side,
-    run_gated,
-    run_linear,
-)
-from quantkit.fusion.program import Program
-from quantkit.fusion.script import Script
-from quantkit.fusion.tape import (
-    Buffer,
-    Node,
-    NotReplayable,
-    Tape,
-    View,
-    replace_leaves,
-)
+from quantkit.fusion.per_token import Layout, PerToken, layouts_of, probe_counts
+from quantkit.fusion.tape import SCALARS, NotReplayable
 from quantkit.nn.layers import PackedLayer
 from quantkit.ops.dispatch import is_plain_inference
 
-_PROBES = (2, 3, 5), (7, 2, 3)  # sizes of the axes that count tokens
+_MOST_FORMS = 5  # of one module. If its last axis counts tokens, each call would add one.
 
 
 class RowModules:
-    """The fused forms of one model's modules."""
+    """The fused forms of one model's code."""
 
     def __init__(self) -> None:
-        self._paths: weakref.WeakKeyDictionary[nn.Module, _RowPath] = weakref.WeakKeyDictionary()
-        self._confirmed: list[object] = []  # behaviour that a second shape has shown too
+        self.fused: weakref.WeakKeyDictionary[Any, _Fused] = weakref.WeakKeyDictionary()
+        self._confirmed: list[object] = []  # behaviour that a second count has shown too
+        self._forwards: dict[Any, Any] = {}
 
     @contextmanager
     def fusing(self, modules: Iterable[nn.Module]) -> Iterator[None]:
-        candidates = (m for m in modules if _takes_only_tensors(cast(Any, type(m))))
-        routed = [module for module in candidates if not compat.is_routed(module)]
-        for module in routed:
-            if (path := self._paths.get(module)) is None:
-                path = self._paths[module] = _RowPath(module, self._confirmed)
-            compat.set_route(module, path)
+        routed, rebound = [], []
+        for module in modules:
+            cls: Any = type(module)
+            if _is_one_kernel(cls) or compat.is_routed(module):
+                continue
+            if _takes_only_tensors(cls):
+                routed.append(module)
+                compat.set_route(module, self._fused_form(module))
+            elif "forward" not in vars(module) and (forward := self._forward_for(cls.forward)):
+                rebound.append(module)
+                vars(module)["forward"] = MethodType(forward, module)
         try:
             yield
         finally:
             for module in routed:
                 compat.set_route(module, None)
+            for module in rebound:
+                del vars(module)["forward"]
+
+    def _fused_form(self, code: Any) -> "_Fused":
+        if (fused := self.fused.get(code)) is None:
+            fused = self.fused[code] = _Fused(code, self._confirmed)
+        return fused
+
+    def _forward_for(self, forward: Any) -> Any:
+        """A copy that finds the fused forms of its file's functions. The file stays as it is."""
+        if forward not in self._forwards:
+            names = getattr(inspect.unwrap(forward), "__globals__", {})
+            is_known = names.get("__name__", "").startswith("transformers.models.")
+            scope = _Scope(names, weakref.proxy(self)) if is_known else None
+            self._forwards[forward] = _in_scope(forward, scope) if scope else None
+        return self._forwards[forward]
+
+
+@cache
+def _is_one_kernel(cls: Any) -> bool:
+    return issubclass(cls, PackedLayer) or cls.__module__.startswith("torch.")
 
 
 @cache
 def _takes_only_tensors(cls: Any) -> bool:
-    """It spares a trace of attention, of blocks, and of layers that are one kernel already."""
-    if issubclass(cls, PackedLayer) or cls.__module__.startswith("torch."):
-        return False
+    """It spares a trace of attention and of blocks."""
     parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
     return 0 < len(parameters) <= 2 and all(p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters)
 
 
-class _RowPath:
-    def __init__(self, module: nn.Module, confirmed: list[object]) -> None:
-        self._module, self._confirmed = weakref.ref(module), confirmed
-        self.known: dict[object, _Rows | None] = {}
+class _Scope(dict[str, Any]):
+    """Globals that look each name up in a file's own at the time of its use."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._module()
-        is_plain = args and not kwargs and is_plain_inference(args[0])
-        if not (is_plain and _are_rows(args)) or _is_hooked(module):
-            return compat.MODULE_CALL(module, *args, **kwargs)
-        key = tuple((x.ndim, x.shape[-1], x.dtype, x.device) for x in args)
-        rows = self.known.get(key)
-        if key not in self.known or (rows and not rows.repeats(module)):
-            if len(self.known) > 4:  # its last axis counts tokens, so each call would add one
-                self.known.clear()
-            unchanged, own = Guard(module), compat.MODULE_CALL(module, *args)
-            is_pure = isinstance(own, Tensor) and unchanged.holds(module)
-            rows = self.known[key] = self._trace(module, args) if is_pure else None
-            if not rows:
+    def __init__(self, names: dict[str, Any], owner: RowModules) -> None:
+        super().__init__(__name__=names["__name__"])
+        self._names, self._owner = names, owner
+
+    def __missing__(self, name: str) -> Any:
+        value = self._names[name]
+        # With the package `kernels` installed, transformers wraps some functions in modules.
+        if isinstance(value, FunctionType | nn.Module) and value.__module__ == self["__name__"]:
+            return self._owner._fused_form(value)
+        return value
+
+
+def _in_scope(function: Any, scope: _Scope) -> Any:
+    """A copy with other globals, inside copies of its decorators."""
+    if not isinstance(function, FunctionType):
+        return None
+    closure = function.__closure__
+    if (inner := getattr(function, "__wrapped__", None)) is not None:
+        new = CellType(_in_scope(inner, scope) or inner)
+        closure = tuple(
+            new if cell != CellType() and cell.cell_contents is inner else cell
+            for cell in closure or ()
+        )
+    names = function.__globals__ if inner else scope
+    twin = FunctionType(function.__code__, names, None, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    vars(twin).update(vars(function))
+    return twin
+
+
+class _Fused:
+    """It is called as its module or function is. A dry run precedes each fused one."""
+
+    def __init__(self, code: Any, confirmed: list[object]) -> None:
+        self._code, self._confirmed = weakref.ref(code), confirmed
+        self.forms: dict[object, PerToken | None] = {}
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        owner: Any = self._code()
+        is_module = isinstance(owner, nn.Module)
+        code = partial(*((compat.MODULE_CALL, owner) if is_module else (owner,)), **options)
+        is_plain = args and all(isinstance(value, SCALARS) for value in options.values())
+        found = layouts_of(args) if is_plain and is_plain_inference(args[0]) else None
+        if not found:
+            return code(*args)
+        layouts, counts = found
+        key = layouts, *(x.device for x in args), *options.items()
+        form = self.forms.get(key)
+        if (key in self.forms and not form) or (is_module and _is_hooked(owner)):
+            return code(*args)
+        if not (form and form.repeats(code)):
+            if len(self.forms) >= _MOST_FORMS:
+                self.forms.clear()
+            state = owner if is_module else nn.Module()
+            unchanged, own = Guard(state), code(*args)
+            is_pure = unchanged.holds(state)
+            form = self.forms[key] = self._trace(code, state, layouts, args[0]) if is_pure else None
+            if not form:
                 return own
-        return rows(args) if rows and rows.fits(args[0]) else compat.MODULE_CALL(module, *args)
+        return form(args, counts) if form.fits(counts) else code(*args)
 
-    def _trace(self, module: nn.Module, args: tuple[Tensor, ...]) -> "_Rows | None":
+    def _trace(
+        self, code: Callable[..., Any], state: nn.Module, layouts: tuple[Layout, ...], like: Tensor
+    ) -> PerToken | None:
+        first, second = probe_counts(layouts)
         try:
             with torch.inference_mode(False), torch.no_grad():
-                rows = _Rows(module, args, _PROBES[0])
-                if rows.behaviour not in self._confirmed:
-                    if _Rows(module, args, _PROBES[1]).behaviour != rows.behaviour:
+                form = PerToken(code, state.parameters(), layouts, first, like.device)
+                if form.behaviour not in self._confirmed:
+                    other = PerToken(code, state.parameters(), layouts, second, like.device)
+                    if other.behaviour != form.behaviour:
                         return None
-                    self._confirmed.append(rows.behaviour)
-        except (NotReplayable, RuntimeError, ValueError, IndexError):  # it may need its real sizes
-            return None
-        return rows if rows.saves and rows.repeats(module) else None
+                    self._confirmed.append(form.behaviour)
+        except (NotReplayable, RuntimeError, ValueError, IndexError, TypeError):
+            return None  # it needs its real sizes
+        return form if form.saves and form.repeats(code) else None
 
 
 def _is_hooked(module: nn.Module) -> bool:
     return bool(compat.forward_hooks(module) or foreign_code(m.forward for m in module.modules()))
-
-
-def _are_rows(args: tuple[Any, ...]) -> bool:
-    is_plain = all(type(x) is Tensor and x.is_floating_point() for x in args)
-    return (
-        is_plain
-        and 2 <= args[0].ndim <= 4
-        and all(x.shape[:-1] == args[0].shape[:-1] for x in args)
-    )
-
-
-class _Rows:
-    """A program that was traced for some number of tokens, and runs for any other."""
-
-    def __init__(self, module: nn.Module, args: tuple[Tensor, ...], sizes: tuple[int, ...]) -> None:
-        leading, device = sizes[: args[0].ndim - 1], args[0].device
-        inputs = self._probes = [x.new_zeros(*leading, x.shape[-1]) for x in args]
-        self._script = Script(device)
-        with (tape := Tape(device, skipped={*LINEARS})):
-            y = self._script.record(partial(compat.MODULE_CALL, module, *inputs))
-        put_weights_side_by_side(tape, module.parameters())
-        if tape.conditions or any(node.mutates for node in tape.nodes):
-            raise NotReplayable("it branches on values, or changes its inputs")
-        self._output, self._tokens = tape.view(y), math.prod(leading)
-        del y
-        self._script.settle()
-        self._inputs, self._constants = [tape.view(x).buffer for x in inputs], tape.constants
-        for buffer in self._inputs:
-            buffer.storage = None  # each call brings its own
-        self.program = Program(tape.nodes, [self._output], device)
-        made = {v.buffer: v.numel for s in self.program.steps for v in s.outputs if v}
-        self._whole = made | {b: x.numel() for b, x in zip(self._inputs, inputs, strict=True)}
-        is_rows = self._output.shape[:-1] == leading and self._output.is_contiguous
-        if not is_rows or made.get(self._output.buffer) != self._output.numel:
-            raise NotReplayable("it returns something else than a new row for each token")
-        self.behaviour = [*map(self._describe, self.program.steps)], self._script.answers()
-        self.saves = len(self.program.steps) < len(tape.nodes)
-        self._widest = max(self._whole.values()) // self._tokens
-
-    def repeats(self, module: nn.Module) -> bool:
-        return self._script.repeats(partial(compat.MODULE_CALL, module, *self._probes))
-
-    def _describe(self, step: Node) -> object:
-        """What the step does for each token."""
-        op: object = step.op
-        if isinstance(op, RowKernel):
-            return op.specs, op.program.rows / self._tokens
-        x = step.args[MATMULS[op][0] if op in MATMULS else 0]
-        if (
-            (op not in MATMULS and op is not run_gated)
-            or not x.is_contiguous
-            or x.numel % (self._tokens * x.shape[-1])
-            or x.numel != self._whole.get(x.buffer)
-        ):
-            raise NotReplayable("it runs an op that fusion does not understand")
-        views = (view for view in step.args if isinstance(view, View) and view is not x)
-        if any(not view.buffer.is_external for view in views):
-            raise NotReplayable("it multiplies tokens with each other")
-        return op, x.shape[-1], x.numel // self._tokens, step.output.shape[-1]
-
-    def fits(self, x: Tensor) -> bool:
-        """The kernels index with 32 bits."""
-        return 0 < x.shape[:-1].numel() * self._widest < 2**32
-
-    def __call__(self, args: tuple[Tensor, ...]) -> Tensor:
-        if all(x.is_contiguous() and not x.storage_offset() for x in args):
-            return self._run(args)
-        # Tokens are taken in the order in which they lie, which the result keeps, as torch's would.
-        strides = args[0].stride()
-        order = [
-            *sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]),
-            len(strides) - 1,
-        ]
-        inputs = (x.permute(order).contiguous() for x in args)
-        y = self._run([x.clone() if x.storage_offset() else x for x in inputs])
-        return y.permute([order.index(axis) for axis in range(y.ndim)])
-
-    def _run(self, inputs: Sequence[Tensor]) -> Tensor:
-        made: dict[Buffer, Tensor] = dict(zip(self._inputs, inputs, strict=True))
-        leading = inputs[0].shape[:-1]
-        tokens = leading.numel()
-
-        def storage(buffer: Buffer) -> Any:
-            return buffer.storage() if buffer.storage else made[buffer].untyped_storage()
-
-        def fetch(view: View) -> Tensor:
-            if view.buffer.is_external:
-                return view.on(storage(view.buffer))
-            return made[view.buffer].view(-1, view.shape[-1])
-
-        for step in self.program.steps:
-            op: Any = step.op
-            if isinstance(op, RowKernel):
-                results = op(
-                    [*map(storage, step.args[0])], op.program.rows * tokens // self._tokens
-                )
-            elif op in LINEARS:
-                results = [run_linear(op, *replace_leaves(View, fetch, step.args))]
-            else:
-                results = [op(*replace_leaves(View, fetch, step.args))]
-            made.update(zip(step.makes, results, strict=True))
-        return made[self._output.buffer].view(*leading, self._output.shape[-1])
