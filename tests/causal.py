@@ -69,7 +69,7 @@ _EXCEPTIONS = {
 }
 
 
-def _settings(default):
+def settings(default):
     """The config's own fields, with each known size made small and each kind of layer kept."""
     fields = {f.name for f in dataclasses.fields(default)}
     found = {name: value for name, value in vars(default).items() if name in fields}
@@ -88,7 +88,7 @@ def _settings(default):
     chosen |= dict.fromkeys(fields & {"is_decoder"}, True)
     for name, value in found.items():
         if isinstance(value, transformers.PreTrainedConfig):
-            chosen[name] = type(value)(**_settings(value))
+            chosen[name] = type(value)(**settings(value))
     return chosen | _EXCEPTIONS.get(default.model_type, {})
 
 
@@ -96,7 +96,7 @@ def shrunk(kind, **changes):
     """None where these rules give no small model that runs in plain transformers."""
     with contextlib.suppress(Exception):
         default = transformers.AutoConfig.for_model(kind)
-        config = type(default)(**_settings(default) | changes)
+        config = type(default)(**settings(default) | changes)
         with torch.device("meta"):
             blank = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
         if blank.num_parameters() < 40e6:
@@ -149,6 +149,10 @@ def packed_and_dense(kind, device, dtype=torch.float32, **changes):
     """A packed model, and a plain float32 one on the CPU that holds its dequantized weights."""
     if (dense := shrunk(kind, **changes)) is None:
         pytest.skip("it does not shrink by these rules")
+    return packed_twins(dense, device, dtype)
+
+
+def packed_twins(dense, device, dtype):
     packed = quantkit.quantize_model(copy.deepcopy(dense.to(dtype)).to(device), bits=8)
     dense.float()
     for path, layer in packed.named_modules():

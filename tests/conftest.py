@@ -42,3 +42,13 @@ def fast(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(fast_path, "is_fast", lambda x: True)
     return device
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """It grows with each decode step that is traced."""
+    from quantkit.decoding.step import Step
+
+    seen, trace = [], Step.trace
+    monkeypatch.setattr(Step, "trace", lambda *args: seen.append(1) or trace(*args))
+    return seen

@@ -86,6 +86,8 @@ def _attend(module: Any, *args: Any, **options: Any) -> Any:
 def _mask(*args: Any, config: Any, **options: Any) -> Any:
     if _NEEDS_MASKS.get():  # or it would read the padding on the host, to see if it can do without
         options["allow_is_causal_skip"] = False
+        if options.get("attention_mask") is not None:
+            options["allow_is_bidirectional_skip"] = False
     return compat.ALL_MASK_ATTENTION_FUNCTIONS[_own_name(config)](*args, config=config, **options)
 
 

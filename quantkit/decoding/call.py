@@ -1,16 +1,19 @@
 """A model's call for a few new tokens on a cache, and the sizes of step that could serve it."""
 
+import copy
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, EncoderDecoderCache
+from transformers.utils import ModelOutput
 
 from quantkit import compat
 from quantkit.decoding.cache import is_recurrent, length_of, places_of
 from quantkit.fusion.tape import SCALARS, NotReplayable
 
-MASK, KEEP = "attention_mask", "logits_to_keep"
+KEEP, ENCODED = "logits_to_keep", "encoder_outputs"
+_MASK = "attention_mask"
 MOST_TOKENS = 16  # the matmul costs about the same for these as for one
 
 
@@ -26,6 +29,7 @@ class Plan(NamedTuple):
     batch: int
     tokens: int
     is_whole: bool  # the model's own attention reads the cache, which so has a fixed size
+    source: int  # an encoder's tokens, with padding. 0 if they cannot be padded.
     arguments: Hashable
 
 
@@ -33,23 +37,56 @@ class Call(NamedTuple):
     """Positional arguments go by number."""
 
     arguments: dict[Any, Any]
-    cache: Any
+    tensors: dict[Any, Tensor]  # those among the arguments, and an encoder's output
+    given_cache: Any
+    cache: Any  # its part that grows, which is all of it but for an encoder-decoder
     ids: Tensor  # or embeddings
 
     @classmethod
     def of(cls, arguments: dict[Any, Any]) -> "Call | None":
-        cache = next((value for value in arguments.values() if isinstance(value, Cache)), None)
-        names = 0, "input_ids", "inputs_embeds", "decoder_input_ids"
-        ids = next((arguments[name] for name in names if arguments.get(name) is not None), None)
-        if cache is None or not isinstance(ids, Tensor) or ids.ndim < 2 or not ids.numel():
+        given = next((value for value in arguments.values() if isinstance(value, Cache)), None)
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        cache, names = given, [0, "input_ids", "inputs_embeds", "decoder_input_ids"]
+        if type(given) is EncoderDecoderCache and isinstance(arguments.get(ENCODED), ModelOutput):
+            cache, names = given.self_attention_cache, names[-1:]
+            if [*arguments[ENCODED]] == ["last_hidden_state"]:
+                tensors[ENCODED] = arguments[ENCODED][0]
+        ids = next((tensors[name] for name in names if name in tensors), None)
+        if cache is None or ids is None or ids.ndim < 2 or not ids.numel():
             return None
-        return cls(arguments, cache, ids)
+        return cls(arguments, tensors, given, cache, ids)
+
+    def replaced(self, cache: Any, tensors: dict[Any, Tensor]) -> "Call":
+        """The same call with another growing cache, and other tensors."""
+        given, arguments = cache, self.arguments | tensors
+        if self.has_encoder:
+            given = copy.copy(self.given_cache)
+            given.self_attention_cache, given.is_updated = cache, dict(given.is_updated)
+        if ENCODED in tensors:
+            arguments[ENCODED] = type(self.arguments[ENCODED])(last_hidden_state=tensors[ENCODED])
+        arguments |= {name: given for name, v in arguments.items() if v is self.given_cache}
+        return Call(arguments, self.tensors | tensors, given, cache, self.ids)
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.cache is not self.given_cache
+
+    @property
+    def mask_name(self) -> str:
+        return f"decoder_{_MASK}" if self.has_encoder else _MASK
 
     @property
     def mask(self) -> Tensor | None:
         """The padding mask, which grows with the cache."""
-        mask = self.arguments.get(MASK)
-        return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+        mask = self.tensors.get(self.mask_name)
+        return mask if mask is not None and mask.ndim == 2 else None
+
+    def spans(self) -> list[str]:
+        """The tensors whose second axis runs over a whole text: this one, or the encoder's."""
+        own = [] if self.mask is None else [self.mask_name]
+        mask, encoded = self.tensors.get(_MASK), self.tensors.get(ENCODED)
+        is_masked = mask is not None and encoded is not None and mask.shape == encoded.shape[:2]
+        return [*own, _MASK, ENCODED] if is_masked and self.has_encoder else own
 
     def length(self) -> int:
         """The tokens before these. Where no layer keeps keys, only a mask can need to know."""
@@ -67,24 +104,27 @@ class Call(NamedTuple):
 
     def plans(self, is_fused: bool) -> list[Plan]:
         """In the order of preference. None serves a prompt."""
-        (batch, tokens), mask = self.ids.shape[:2], self.mask
-        tensors = (t for t in self.arguments.values() if isinstance(t, Tensor) and t is not mask)
-        pads = is_fused and not any(map(is_recurrent, getattr(self.cache, "layers", ())))
-        pads = pads and all(t.shape[:2] in ((batch, tokens), (1, tokens)) for t in tensors)
+        (batch, tokens), spans = self.ids.shape[:2], self.spans()
+        rows = (by_token(name, t) for name, t in self.tensors.items() if name not in spans)
+        has_states = self.has_encoder or any(map(is_recurrent, getattr(self.cache, "layers", ())))
+        pads = is_fused and not has_states
+        pads = pads and all(t.shape[:2] in ((batch, tokens), (1, tokens)) for t in rows)
         if tokens > 1:
             serves = pads and batch == 1 and tokens <= MOST_TOKENS
-            return [Plan(1, MOST_TOKENS, False, self._key(True))] if serves else []
+            return [Plan(1, MOST_TOKENS, False, 0, self._key(True, spans))] if serves else []
+        source = _padded_source(self.tensors[ENCODED].shape[1]) if ENCODED in spans else 0
         rounded = batch if batch == 1 or not pads else batch + -batch % (8 if batch <= 8 else 16)
-        first = Plan(rounded, 1, False, key := self._key(pads))
-        return [first, Plan(batch, 1, True, key)] if is_fused else [first]
+        first = Plan(rounded, 1, False, source, key := self._key(pads, spans))
+        if not is_fused:
+            return [] if self.has_encoder else [first]
+        return [first, Plan(batch, 1, True, source, key)]
 
-    def _key(self, pads: bool) -> Hashable:
-        parts, mask = [], self.mask
-        for name, value in self.arguments.items():
+    def _key(self, pads: bool, spans: list[str]) -> Hashable:
+        parts = []
+        for name, value in (self.arguments | self.tensors).items():
             if isinstance(value, Tensor):
-                shape = (
-                    (len(value) == 1, *value.shape[2:]) if pads or value is mask else value.shape
-                )
+                shape = (t := by_token(name, value)).shape
+                shape = (len(t) == 1, *shape[2:]) if pads or name in spans else shape
                 value = shape, value.dtype, value.device
             elif name == KEEP and self.ids.shape[1] > 1:
                 value = 0  # the step computes all, and the last are cut from them
@@ -94,8 +134,18 @@ class Call(NamedTuple):
         return tuple(parts)
 
     def check_understood(self) -> None:
-        for name, value in self.arguments.items():
-            if not (isinstance(value, (Tensor, *SCALARS)) or value is self.cache):
+        for name, value in (self.arguments | self.tensors).items():
+            if not (isinstance(value, (Tensor, *SCALARS)) or value is self.given_cache):
                 raise NotReplayable(f"its argument {name} is a {type(value).__name__}")
             if isinstance(value, Tensor) and value.device != self.ids.device:
                 raise NotReplayable(f"its argument {name} is on another device")
+
+
+def by_token(name: Any, tensor: Tensor) -> Tensor:
+    """A view that starts with batch and tokens. Positions in a picture have their axes first."""
+    return tensor.movedim(0, 2) if name == "position_ids" and tensor.ndim == 3 else tensor
+
+
+def _padded_source(length: int) -> int:
+    """128, 512 and so on, since each needs a trace. Some padding is always left."""
+    return 128 << 2 * ((length // 128).bit_length() + 1 >> 1)

@@ -10,6 +10,7 @@ from quantkit import compat
 from quantkit.decoding import cache as caches
 from quantkit.decoding.attention_hook import attention_through
 from quantkit.decoding.call import MOST_TOKENS, Call, Plan, call_module
+from quantkit.decoding.inputs import signature
 from quantkit.decoding.prompt_attention import PromptAttention
 from quantkit.decoding.step import Step
 from quantkit.errors import warn_once
@@ -94,14 +95,14 @@ class Decoder:
         """None if the step does not apply, with the cache's contents as they were."""
         cache, tokens = call.cache, call.ids.shape[1]
         places = caches.places_of(cache)
-        if places is None or len(places) != len(step.layers):
+        if places is None or len(places) != len(step.inputs.layers):
             self.distrust(cache)
         # Writing a key and value twice does no harm, so there the guard works while the GPU does.
-        guards_later = step.is_fused and not step.is_recurrent and cache in step.trusted
+        guards_later = step.is_fused and not step.inputs.is_recurrent and cache in step.trusted
         if cache not in step.trusted or not (is_unchanged or guards_later):
             self._notice_changes(model)
-        if cache not in step.trusted or not step.is_steady(cache):
-            if caches.signature(cache) != step.signature or not step.repeats(model):
+        if cache not in step.trusted or not step.inputs.is_steady(call):
+            if signature(call) != step.signature or not step.repeats(model):
                 return None
             step.trusted.add(cache)
         length = places[0].length if places and call.mask is None else call.length()
@@ -123,7 +124,7 @@ class Decoder:
 
     def _copy_to_build_on(self, model: nn.Module, call: Call, plan: Plan) -> Any:
         """None for a prompt."""
-        caches.signature(call.cache)
+        signature(call)
         call.check_understood()
         layers, length = call.cache.layers, call.length()
         has_state = any(any(getattr(x, "has_previous_state", {}).values()) for x in layers)
@@ -141,8 +142,7 @@ class Decoder:
         self, model: nn.Module, call: Call, twin: Any, plans: list[Plan], is_fused: bool, own: Any
     ) -> tuple[Any, bool]:
         """Tries to make a step that gives `own` from `twin`, the cache as it was before."""
-        arguments = {k: twin if v is call.cache else v for k, v in call.arguments.items()}
-        before = Call(arguments, twin, call.ids)
+        before = call.replaced(twin, {})
         for plan in plans:
             self.steps.pop(plan, None)
             try:
@@ -179,13 +179,13 @@ class Decoder:
             raise NotReplayable("its code makes other calls in each run")
         step.when_lost(weakref.WeakMethod(self._forget))
         step.program.compile()
-        with step.undoing():
+        with step.inputs.undoing():
             fused = step.output(step.run(), call)
         unfused, allowed = step.output(unfused, call), 0.0
         of_tracing, of_fusing = _distance(unfused, own), _distance(fused, unfused)
         for seed in range(_NOISE_DRAWS):
             if max(of_tracing, of_fusing) > allowed:
-                with step.undoing():
+                with step.inputs.undoing():
                     noisy = step.output(step.program.run_with_rounding_noise(seed), call)
                 allowed = max(allowed, 3 * _distance(noisy, fused))
         if of_tracing > allowed:
@@ -201,7 +201,7 @@ class Decoder:
 
     def _keep(self, model: nn.Module, step: Step) -> None:
         self.steps[step.plan] = step
-        with_states = [plan for plan, each in self.steps.items() if each.states]
+        with_states = [plan for plan, each in self.steps.items() if each.inputs.states]
         for plan in {*with_states[:-_MOST_WITH_STATES], *[*self.steps][:-_MOST_STEPS]}:
             del self.steps[plan]
         refused = set(self._refused)

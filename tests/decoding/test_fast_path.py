@@ -17,7 +17,6 @@ import transformers
 from transformers.models.llama import modeling_llama as llama
 
 import quantkit
-from quantkit.decoding.step import Step
 from quantkit.fusion.lowering import PRIMITIVES, Primitive
 from quantkit.runtime import gpu
 from tests.causal import decode, distance, own_code, packed_and_dense, prompts, replayed
@@ -32,13 +31,6 @@ def models(fast):
     return lambda kind="llama", **changes: packed_and_dense(
         kind, fast, torch.float32 if fast == "cpu" else torch.float16, **changes
     )
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    seen, trace = [], Step.trace
-    monkeypatch.setattr(Step, "trace", lambda *args: seen.append(1) or trace(*args))
-    return seen
 
 
 def assert_same(model, dense, count=5, **options):
