@@ -44,7 +44,7 @@ SIGNATURES = {
     "convert": "source, output, to='dense', *, converter=None, overwrite=False, progress=False",
     "generate": "checkpoint, prompt, max_new_tokens=256, *, temperature=None, top_k=None,"
     " top_p=None, seed=None, chat=True, tokenizer=None, on_text=None, device=None, dtype=None,"
-    " system=None, compute=None, draft=None",
+    " system=None, compute=None, draft=None, adapter=None",
     "QuantizedWeight.to": "self, device",
     "QuantizedWeight.dequantize": "self, dtype=None",
     "QuantizedWeight.to_paddle": "self, arch=80",
@@ -78,7 +78,7 @@ COMMANDS = {
     "inspect": "checkpoint --json",
     "convert": "source output --to --converter --overwrite --json",
     "generate": "checkpoint prompt --max-new-tokens --temperature --top-k --top-p --seed --chat"
-    " --no-chat --device --dtype --json --system --compute --draft",
+    " --no-chat --device --dtype --json --system --compute --draft --adapter",
 }
 RESULTS = {
     "checkpoint.summary:Summary": "path source_bytes stored_bytes bits_per_weight notes tensors"

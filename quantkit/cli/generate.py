@@ -42,6 +42,9 @@ def generate(
         str | None,
         Option(metavar="MODEL|lookup", help="A small model, or the text so far, guesses ahead."),
     ] = None,
+    adapter: Annotated[
+        str | None, Option(metavar="PATH", help="A LoRA adapter, which runs unmerged.")
+    ] = None,
     as_json: Annotated[
         bool, Option("--json", help="Print one JSON object for each reply.")
     ] = False,
@@ -57,7 +60,7 @@ def generate(
     from quantkit.generation.chat import Chat
 
     del options["prompt"], options["chat"]
-    of_the_model = "checkpoint", "system", "device", "dtype", "compute", "draft"
+    of_the_model = "checkpoint", "system", "device", "dtype", "compute", "draft", "adapter"
     talk = Chat(*map(options.pop, of_the_model))
     for line in _typed() if sys.stdin.isatty() else _stdin():
         if line.strip():

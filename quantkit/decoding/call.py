@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers import Cache, EncoderDecoderCache
-from transformers.utils import ModelOutput
 
 from quantkit import compat
 from quantkit.decoding.cache import is_recurrent, length_of, places_of
@@ -47,10 +46,10 @@ class Call(NamedTuple):
         given = next((value for value in arguments.values() if isinstance(value, Cache)), None)
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         cache, names = given, [0, "input_ids", "inputs_embeds", "decoder_input_ids"]
-        if type(given) is EncoderDecoderCache and isinstance(arguments.get(ENCODED), ModelOutput):
+        if type(given) is EncoderDecoderCache and isinstance(arguments.get(ENCODED), dict):
             cache, names = given.self_attention_cache, names[-1:]
             if [*arguments[ENCODED]] == ["last_hidden_state"]:
-                tensors[ENCODED] = arguments[ENCODED][0]
+                tensors[ENCODED] = arguments[ENCODED]["last_hidden_state"]
         ids = next((tensors[name] for name in names if name in tensors), None)
         if cache is None or ids is None or ids.ndim < 2 or not ids.numel():
             return None
@@ -120,11 +119,11 @@ class Call(NamedTuple):
         return [first, Plan(batch, 1, True, source, key)]
 
     def _key(self, pads: bool, spans: list[str]) -> Hashable:
-        parts = []
+        parts: list[Any] = []
         for name, value in (self.arguments | self.tensors).items():
             if isinstance(value, Tensor):
-                shape = (t := by_token(name, value)).shape
-                shape = (len(t) == 1, *shape[2:]) if pads or name in spans else shape
+                sizes = by_token(name, value).shape
+                shape = (sizes[0] == 1, *sizes[2:]) if pads or name in spans else sizes
                 value = shape, value.dtype, value.device
             elif name == KEEP and self.ids.shape[1] > 1:
                 value = 0  # the step computes all, and the last are cut from them

@@ -129,7 +129,7 @@ class Inputs:
         slots = self._own_slots(call.cache) + _cross_slots(call)
         for i, ((owner, key), state) in enumerate(zip(slots, self.states, strict=True)):
             given, lent = owner[key], self._lent[i]() if i in self._lent else None
-            if given is lent and given.data_ptr() == state.data_ptr():
+            if lent is not None and given is lent and given.data_ptr() == state.data_ptr():
                 continue
             with caches.lasting_tensors():
                 if lent is not None:

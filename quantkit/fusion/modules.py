@@ -120,7 +120,7 @@ class _Fused:
     def __call__(self, *args: Any, **options: Any) -> Any:
         owner: Any = self._code()
         is_module = isinstance(owner, nn.Module)
-        code = partial(*((compat.MODULE_CALL, owner) if is_module else (owner,)), **options)
+        code = partial(partial(compat.MODULE_CALL, owner) if is_module else owner, **options)
         is_plain = args and all(isinstance(value, SCALARS) for value in options.values())
         found = layouts_of(args) if is_plain and is_plain_inference(args[0]) else None
         if not found:

@@ -13,6 +13,7 @@ from quantkit.decoding.decoder import context_length
 from quantkit.errors import QuantkitError
 from quantkit.generation import generate as generation
 from quantkit.generation.generate import Generation
+from quantkit.generation.opening import find_tokenizer, open_draft, open_model
 
 
 class Chat:
@@ -24,12 +25,13 @@ class Chat:
         dtype: torch.dtype | str | None = None,
         compute: str | None = None,
         draft: Location | PreTrainedModel | None = None,
+        adapter: Location | None = None,
     ) -> None:
-        self.model = generation.open_model(checkpoint, device, dtype, compute)
-        self.tokenizer = generation.find_tokenizer(self.model)
+        self.model = open_model(checkpoint, device, dtype, compute, adapter)
+        self.tokenizer = find_tokenizer(self.model, adapter)
         if not (self.tokenizer and self.tokenizer.chat_template):
             raise QuantkitError("the model has no chat template, so it cannot chat; give a prompt")
-        self._draft = generation.open_draft(draft, self.model, self.tokenizer)
+        self._draft = open_draft(draft, self.model, self.tokenizer)
         self.messages = [] if system is None else [{"role": "system", "content": system}]
         takes = inspect.signature(self.model.forward).parameters
         self._cache_name = next(

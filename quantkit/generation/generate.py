@@ -1,12 +1,10 @@
 """`quantkit.generate`: a prompt in, a stream of text out."""
 
 import copy
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,16 +13,13 @@ from transformers import GenerationConfig, PreTrainedModel, TextStreamer
 from transformers.generation.streamers import BaseStreamer
 
 from quantkit.checkpoint.files import Location
-from quantkit.checkpoint.ownership import is_checkpoint
-from quantkit.checkpoint.sources.hub import locate
 from quantkit.decoding import fast_path
 from quantkit.decoding.decoder import context_length
 from quantkit.decoding.loop import Loop, is_plain, unsound_logits
 from quantkit.errors import QuantkitError
 from quantkit.fusion.tape import leaves
 from quantkit.generation.drafting import Drafter, Lookup, SmallModel
-from quantkit.hf.loading import load, load_dense
-from quantkit.models.tokenizer import load_tokenizer
+from quantkit.generation.opening import find_tokenizer, open_draft, open_model
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 
@@ -65,6 +60,7 @@ def generate(
     dtype: torch.dtype | str | None = None,
     compute: str | None = None,
     draft: Location | PreTrainedModel | None = None,
+    adapter: Location | None = None,
 ) -> Generation:
     """Continue a text, chat messages or token ids, with a quantized or dense model or its folder.
 
@@ -72,11 +68,12 @@ def generate(
     `system` prompt. Sampling follows the checkpoint's generation config, except for what is given
     here; a temperature of 0 is greedy. `on_text` receives the text piece by piece. `draft`
     is "lookup", or a small model with the same tokenizer: the model checks its guesses in one step.
+    `adapter` is a LoRA, which runs unmerged.
     """
     sampling = max_new_tokens, temperature, top_k, top_p, seed
     _check_options(*sampling)  # before the model takes its time to load
-    model = open_model(checkpoint, device, dtype, compute)
-    tokenizer = tokenizer or find_tokenizer(model)
+    model = open_model(checkpoint, device, dtype, compute, adapter)
+    tokenizer = tokenizer or find_tokenizer(model, adapter)
     ids = encode(prompt, model, tokenizer, chat, system)
     return continue_tokens(
         model, tokenizer, ids, {}, *sampling, on_text, open_draft(draft, model, tokenizer)
@@ -179,53 +176,6 @@ def _check_options(
     ):
         if not is_valid:
             raise QuantkitError(f"{name} must be {wanted}, not {value!r}")
-
-
-def open_model(
-    checkpoint: Location | PreTrainedModel,
-    device: torch.device | str | None,
-    dtype: torch.dtype | str | None,
-    compute: str | None,
-) -> Any:
-    model: Any = checkpoint
-    if isinstance(checkpoint, str | os.PathLike):
-        if is_checkpoint(folder := locate(checkpoint)):
-            model = load(folder, device, dtype, compute=compute)
-        elif compute is not None:
-            raise QuantkitError(f"--compute is for a quantized model, and {checkpoint} is dense")
-        else:
-            model = load_dense(folder, device, dtype)
-    elif compute is not None:
-        raise QuantkitError("compute applies to a checkpoint; give it to quantkit.load instead")
-    elif device is not None or dtype is not None:
-        raise QuantkitError("device and dtype apply to a checkpoint; move a model with .to()")
-    if not (hasattr(model, "generate") and model.main_input_name == "input_ids"):
-        raise QuantkitError(f"{type(model).__name__} does not generate text from text")
-    return model
-
-
-def open_draft(draft: Any, model: Any, tokenizer: Any) -> Any:
-    """None, "lookup" or a model."""
-    if draft is None or draft == "lookup":
-        return draft
-    if isinstance(draft, str | os.PathLike):
-        draft = open_model(draft, model.device, model.dtype, None)
-    if tokenizer and (own := find_tokenizer(draft)):
-        words, theirs = tokenizer.get_vocab(), own.get_vocab()
-        if 2 * len(words.items() & theirs.items()) < len(words):
-            raise QuantkitError(
-                "the draft has another tokenizer than the model, so it cannot guess"
-            )
-    return draft
-
-
-def find_tokenizer(model: PreTrainedModel) -> Any:
-    """The one beside the model. Its files are looked for, or transformers makes an empty one."""
-    folder = model.name_or_path
-    names = "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"
-    if not (folder and any(os.path.isfile(os.path.join(folder, name)) for name in names)):
-        return None
-    return load_tokenizer(Path(folder), "generating")
 
 
 def encode(

@@ -101,4 +101,4 @@ class Adapter:
     def refuse(
         self, why: str, remedy: str = "merge it with PEFT's merge_and_unload, and quantize that"
     ) -> NoReturn:
-        raise QuantkitError(f"the adapter in {self.folder} cannot be merged: {why}; {remedy}")
+        raise QuantkitError(f"the adapter in {self.folder} cannot be used: {why}; {remedy}")

@@ -28,7 +28,7 @@ def merge_adapter(
 ) -> tuple[Source, Skeleton | None]:
     """The skeleton changes where the adapter undoes a tie or grows the vocabulary."""
     merge = _Merge(source, skeleton, adapter := Adapter(folder))
-    side_files, taken = _with_tokenizer_of(folder, source.side_files)
+    side_files, taken = with_tokenizer_of(folder, source.side_files)
     notes = [f"The adapter in {folder} was merged into {len(merge.changed)} tensors."]
     notes += [f"The adapter's own tokenizer files were taken: {some_of(taken)}."] * bool(taken)
     merged = replace(
@@ -43,7 +43,7 @@ def merge_adapter(
     return merged, merge.skeleton
 
 
-def _with_tokenizer_of(folder: Path, base: dict[str, Path]) -> tuple[dict[str, Path], list[str]]:
+def with_tokenizer_of(folder: Path, base: dict[str, Path]) -> tuple[dict[str, Path], list[str]]:
     """Trainers save beside an adapter the tokenizer and the template that it was tuned with."""
     beside = Origin(folder).side_files().items()
     own = {n: path for n, path in beside if is_of_tokenizer(n) or n == "generation_config.json"}

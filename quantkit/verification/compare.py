@@ -24,7 +24,8 @@ from quantkit.checkpoint.summary import summarize
 from quantkit.devices import choose_device
 from quantkit.errors import QuantkitError
 from quantkit.formats.importing import import_checkpoint
-from quantkit.generation.generate import find_tokenizer, generate
+from quantkit.generation.generate import generate
+from quantkit.generation.opening import find_tokenizer
 from quantkit.hf.loading import load, load_dense
 from quantkit.models.opening import SourceModel, as_model
 from quantkit.quality import Quality

@@ -1,8 +1,10 @@
 import json
 
+import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
@@ -164,6 +166,43 @@ def test_the_command_prints_text_as_text(checkpoint):
     assert "\x1b" in text
     assert shown.stdout == text.replace("\x1b", "\\x1b") + "\n"
     assert "tokens/s" in shown.stderr
+
+
+@pytest.fixture
+def tuned(checkpoint, tmp_path):
+    """The dense export with an adapter, which is saved with a chat template of its own."""
+    quantkit.convert(checkpoint, tmp_path / "export")
+    dense = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    lora = dict(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.5)
+    model = peft.get_peft_model(dense, peft.LoraConfig(**lora)).eval()
+    model.save_pretrained(tmp_path / "lora")
+    (tmp_path / "lora/chat_template.jinja").write_text("w10 {{ messages[0].content }}")
+    return model
+
+
+def test_an_adapter_runs_unmerged_with_its_own_template(checkpoint, tuned, tmp_path, fast):
+    expected = tuned.generate(torch.tensor([[10, 6, 8]]), max_new_tokens=12)[0, 3:].tolist()
+    command = ["generate", str(checkpoint), "--max-new-tokens", "12", "--json", "--device", fast]
+    for prompt in (["w6 w8"], []):  # or as a chat
+        options = [*command, *prompt, "--adapter", str(tmp_path / "lora")]
+        result = json.loads(CliRunner().invoke(app, options, input="w6 w8\n").stdout)
+        assert result["token_ids"] == expected and result["cuda_graph"]
+    assert quantkit.generate(checkpoint, [10, 6, 8], 12).token_ids != expected
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda key, x: (key.replace("layers.1.", "layers.7."), x),
+        lambda key, x: (key.replace("model.layers", "model.language_model.layers"), x),
+        lambda key, x: (key, x[:, :4].clone()),
+    ],
+)
+def test_an_adapter_of_another_model_is_refused(change, checkpoint, tuned, tmp_path):
+    path = tmp_path / "lora/adapter_model.safetensors"
+    save_file(dict(change(*item) for item in load_file(path).items()), path)
+    with pytest.raises(quantkit.QuantkitError, match="check its base model"):
+        quantkit.generate(checkpoint, "w6", 2, adapter=path.parent)
 
 
 def test_a_template_in_the_processors_own_file(tmp_path):
