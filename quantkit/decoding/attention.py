@@ -9,9 +9,10 @@ from torch import Tensor
 from quantkit import compat
 from quantkit.decoding.attention_hook import POSITIONS, sdpa_arguments
 from quantkit.decoding.cache import window_of
+from quantkit.decoding.latent import Expansion
 from quantkit.decoding.prompt_attention import without_cudnn
 from quantkit.fusion.script import as_one_call
-from quantkit.fusion.tape import NotReplayable
+from quantkit.fusion.tape import NotReplayable, Tape
 from quantkit.ops.decode_attention import (
     Context,
     attend,
@@ -64,6 +65,8 @@ class CachedAttention:
         self._served: set[TracedLayer] = set()
         self._firsts: dict[int, tuple[Tensor, Tensor]] = {}  # layers share a few masks
         self._probes: dict[object, tuple[Tensor, ...]] = {}
+        self._expansion: Expansion | None = None  # of the present call's keys and values
+        self.tape: Tape | None = None  # during a trace
 
     def __call__(self, function: Any, *args: Any, **options: Any) -> Any:
         if len(args) == 4 and "attention_mask" in options:
@@ -93,6 +96,7 @@ class CachedAttention:
         """Lets go of a trace's tensors, and tells whether each new key has reached the cache."""
         is_done = all(x in self._served or (x.is_whole and x.new) for x in self._layers)
         self._firsts, self._probes, self._served = {}, {}, set()
+        self._expansion = self.tape = None
         for layer in self._layers:
             layer.new.clear()
         return is_done
@@ -110,11 +114,19 @@ class CachedAttention:
         is_alike = {t.dtype for t in (keys, values, *layer.new)} == {q.dtype}
         return layer if fits and is_alike and [t.shape for t in layer.new] == rows else None
 
+    def _expansion_of(self, q: Any, keys: Any, values: Any, mask: Any) -> Expansion | None:
+        layer = next((t for t in reversed(self._layers) if t.new and t.is_whole), None)
+        if not (self.tape and layer and isinstance(mask, Tensor)) or keys is layer.keys:
+            return None
+        fits = q.shape[:3] == (*keys.shape[:2], 1) and mask.shape[1:] == (1, 1, keys.shape[2])
+        return Expansion.find(self.tape, layer, keys, values) if fits else None
+
     def _probe(
         self, q: Any, keys: Any, values: Any, mask: Any, scale: Any, cap: Any, _: Any
     ) -> Any:
         """Small arguments for the model's attention function, if ours could take its place."""
-        if not self._layer(q, keys, values, mask):
+        self._expansion = self._expansion_of(q, keys, values, mask)
+        if not (self._expansion or self._layer(q, keys, values, mask)):
             return None
         key = q.shape, keys.shape, values.shape, mask.dtype, scale, cap
         if key not in self._probes:
@@ -131,7 +143,10 @@ class CachedAttention:
                 ours = attend(q[:, :, 0], keys, values, mask[:, 0, 0], *settings)[:, None]
                 if ours.shape != theirs.shape or not (ours - theirs).norm() < 5e-3 * ours.norm():
                     continue
-            return self._attend(*real, *settings)
+            if not self._expansion:
+                return self._attend(*real, *settings)
+            if settings[0] is None and not settings[2]:
+                return self._expansion.attend(real[0][:, :, 0], real[3][:, 0], scale)[:, None]
         return None
 
     def _attend(self, q: Tensor, keys: Any, values: Any, mask: Any, sinks: Any, *rest: Any) -> Any:

@@ -101,6 +101,7 @@ class Step:
     def _record(self, model: nn.Module) -> tuple[Tape, Any]:
         tensors = [t for layer in self.inputs.layers for t in (layer.keys, layer.values)]
         tape = Tape(self._device, self.inputs.states, () if self.plan.is_whole else tensors)
+        self._attention.tape = tape
         self._script, before = Script(self._device), self._identities()
         try:
             with self.inputs.undoing(), tape:

@@ -18,6 +18,7 @@ from transformers.models.llama import modeling_llama as llama
 
 import quantkit
 from quantkit.fusion.lowering import PRIMITIVES, Primitive
+from quantkit.fusion.matmuls import MATMULS
 from quantkit.runtime import gpu
 from tests.causal import decode, distance, own_code, packed_and_dense, prompts, replayed
 from tests.language import language_model
@@ -406,3 +407,30 @@ def test_a_gpu_without_our_kernels(monkeypatch):
     model, dense = packed_and_dense("llama", "cuda", torch.float16)
     assert_same(model, dense)
     assert not quantkit.generate(model, [3, 4], 5).cuda_graph
+
+
+def multiplies_its_cache(model):
+    """Whether a step has a matmul with a row for each slot of the cache."""
+    (step,) = model._quantkit.decoder.steps.values()
+    products = (node for node in step.program.steps if node.op in MATMULS)
+    return any(node.output.numel >= step.horizon * node.output.shape[-1] for node in products)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("kind", ["deepseek_v2", "deepseek_v3"])
+def test_latents_are_not_expanded(kind, attention, models):
+    model, dense = models(kind, first_k_dense_replace=2)
+    model.set_attn_implementation(attention)
+    assert_same(model, dense)
+    assert replayed(model) and not multiplies_its_cache(model)
+
+
+def test_latents_whose_expansion_is_not_linear_keep_it(models):
+    model, dense = models("deepseek_v3", first_k_dense_replace=2)
+    linear = type(model.model.layers[0].self_attn).expand_kv
+    for each in (model, dense):  # a bound that no value reaches yet
+        for layer in each.model.layers:
+            own = layer.self_attn
+            own.expand_kv = lambda *args, own=own: [t.clamp(-99, 99) for t in linear(own, *args)]
+    assert_same(model, dense)
+    assert replayed(model) and multiplies_its_cache(model)
