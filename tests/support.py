@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from quantkit.checkpoint.files import CARD
 from quantkit.checkpoint.manifest import text_checksum
+from quantkit.weight import QuantizedWeight
 
 SHARD = "model-00001-of-00001.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -48,6 +49,24 @@ def tiny_model(kind):
             if key.endswith("bias"):  # they start at zero, which would hide a lost one
                 parameter.normal_(std=0.1)
     return model
+
+
+def random_weight(*shape_and_scheme, dtype=torch.bfloat16):
+    """Every code and zero point, and scales of many sizes. The weights are about 0.02."""
+    *shape, scheme = shape_and_scheme
+    groups = *shape[:-1], scheme.groups(shape[-1])
+    codes, zeros = (torch.randint(2**scheme.bits, s, dtype=torch.uint8) for s in (shape, groups))
+    whole = None
+    if scheme.format == "mxfp4":
+        scales = torch.randint(117, 122, groups, dtype=torch.uint8)
+    elif scheme.format == "nvfp4":
+        scales = torch.randint(127, groups, dtype=torch.uint8)
+        whole = (torch.rand(*shape[:-1], 1) + 1) * 5e-5
+        whole = torch.where(torch.rand_like(whole) < 0.5, whole, -1 / whole)
+    else:
+        scales = (torch.randn(groups) * 0.07 / scheme.span).to(dtype)
+    zeros = zeros if scheme.zero_point else None
+    return QuantizedWeight.from_codes(codes, scales, zeros, scheme, None, whole)
 
 
 def multimodal_model():

@@ -19,10 +19,10 @@ from quantkit.schemes import Scheme
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
 FORMAT_NAME = "quantkit"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest
 LAYOUT = "sm80"
 # What each part appends to the source's key.
-CODES, SCALE, ZERO, ORDER = "", "_scale", "_zero", "_order"
+CODES, SCALE, ZERO, ORDER, TENSOR_SCALE = "", "_scale", "_zero", "_order", "_tensor_scale"
 IMPORTED = "imported"  # the method of a weight that another tool quantized
 
 Piece = QuantizedWeight | Tensor | dict[str, Tensor]  # a dict holds stored parts, by suffix
@@ -86,6 +86,8 @@ class Entry:
             parts[ZERO] = TensorSpec(torch.uint8, groups)
         if self.packing.ordered:
             parts[ORDER] = TensorSpec(torch.int32, shape[-1:])
+        if scheme.has_tensor_scale:
+            parts[TENSOR_SCALE] = TensorSpec(torch.float32, (*shape[:-1], 1))
         return parts
 
     @property
@@ -108,14 +110,15 @@ def join_parts(
     parts: Mapping[str, Tensor], shape: Sequence[int], scheme: Scheme
 ) -> QuantizedWeight:
     """The weight that these stored tensors make, by what they append to its name."""
-    zeros, order = parts.get(ZERO), parts.get(ORDER)
-    return QuantizedWeight(parts[CODES], parts[SCALE], zeros, shape, scheme, order)
+    zeros, order, tensor_scales = map(parts.get, (ZERO, ORDER, TENSOR_SCALE))
+    return QuantizedWeight(parts[CODES], parts[SCALE], zeros, shape, scheme, order, tensor_scales)
 
 
 def split_parts(value: Piece) -> dict[str, Tensor]:
     if not isinstance(value, QuantizedWeight):
         return {CODES: value} if isinstance(value, Tensor) else value
     parts = {CODES: value.qweight, SCALE: value.scales, ZERO: value.zeros, ORDER: value.order}
+    parts[TENSOR_SCALE] = value.tensor_scales
     return {suffix: part.detach() for suffix, part in parts.items() if part is not None}
 
 
@@ -143,9 +146,14 @@ def file_checksum(path: Path) -> str:
         return hashlib.file_digest(file, new_checksum).hexdigest()
 
 
-def encode_manifest(entries: Iterable[Entry]) -> str:
+def version_of(entries: Iterable[Entry]) -> int:
+    """The oldest format version that holds these entries, so that the most readers open them."""
+    return max((e.packing.scheme.format_version for e in entries if e.packing), default=1)
+
+
+def encode_manifest(entries: Sequence[Entry]) -> str:
     tensors = {entry.name: _encode_entry(entry) for entry in entries}
-    return json.dumps({"version": FORMAT_VERSION, "tensors": tensors}, separators=(",", ":"))
+    return json.dumps({"version": version_of(entries), "tensors": tensors}, separators=(",", ":"))
 
 
 def _encode_entry(entry: Entry) -> dict[str, Any]:

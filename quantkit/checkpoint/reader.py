@@ -20,7 +20,7 @@ from quantkit.checkpoint.files import (
     read_config,
     read_weight_map,
 )
-from quantkit.checkpoint.manifest import CODES, ORDER, Entry, PackedEntry
+from quantkit.checkpoint.manifest import CODES, ORDER, TENSOR_SCALE, Entry, PackedEntry
 from quantkit.checkpoint.ownership import is_checkpoint
 from quantkit.checkpoint.sources.hub import locate
 from quantkit.checkpoint.sources.quantized import import_advice, quantization_settings
@@ -162,6 +162,8 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
             stored = self.stored[entry.name + suffix]
             if suffix == ORDER:
                 parts[suffix] = stored.whole()
+            elif suffix == TENSOR_SCALE:
+                parts[suffix] = stored.read(block.expert * n + block.start, 1, shape[0], 1)
             elif suffix == CODES:
                 rows, lines, width = scheme.packed_shape(shape)
                 row, line, _ = scheme.packed_shape((block.start, inputs.start))

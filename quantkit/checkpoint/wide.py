@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantkit.checkpoint.blocks import Block, read_block
-from quantkit.checkpoint.manifest import CODES, PackedEntry, split_parts
+from quantkit.checkpoint.manifest import CODES, TENSOR_SCALE, PackedEntry, split_parts
 from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.schemes import PER_CHANNEL
 from quantkit.schemes.layout import LINE_INPUTS
@@ -60,6 +60,8 @@ def round_in_slabs(
         for inputs, front, values in read_slabs(entry, tensor, line, device):
             parts = split_parts(round_weight(values))
             yield {CODES: parts.pop(CODES)[:, front // LINE_INPUTS :]}
+            if (copies := parts.pop(TENSOR_SCALE, None)) is not None and not inputs.start:
+                yield {TENSOR_SCALE: copies}
             if not front or not inputs.start:
                 per_group.append(parts)
         yield {suffix: torch.cat([p[suffix] for p in per_group], 1) for suffix in per_group[0]}

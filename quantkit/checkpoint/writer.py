@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -121,17 +121,15 @@ def finish_checkpoint(
     folder: Path, shards: Sequence[Shard], config: Mapping[str, Any], side_files: SideFiles
 ) -> None:
     """Turn a folder of finished shards into a checkpoint. It needs only what is on disk."""
-    marker: dict[str, Any] = {
-        "quant_method": FORMAT_NAME,
-        "format_version": manifest.FORMAT_VERSION,
-    }
-    marker |= describe([entry for shard in shards for entry in shard.entries])
+    entries = [entry for shard in shards for entry in shard.entries]
+    version = manifest.version_of(entries)
+    marker = {"quant_method": FORMAT_NAME, "format_version": version} | describe(entries)
     marker |= config.get("quantization_config", {})
     write_side_files(folder, {**config, "quantization_config": marker}, side_files)
     manifests = {shard.file: read_header(folder / shard.file)[1][FORMAT_NAME] for shard in shards}
     others = [CONFIG, *side_files]
     contents = {
-        "version": manifest.FORMAT_VERSION,
+        "version": version,
         "shards": {file: manifest.text_checksum(text) for file, text in manifests.items()},
         "files": {file: manifest.file_checksum(folder / file) for file in others},
     }
@@ -146,7 +144,8 @@ def describe(entries: Iterable[Entry]) -> dict[str, Any]:
     if not weights:
         return {}
     (scheme, method), _ = weights.most_common(1)[0]
-    return {"scheme": scheme.name, "bits": scheme.bits, **asdict(scheme), "method": method}
+    groups = {"group_size": scheme.group_size, "zero_point": scheme.zero_point}
+    return {"scheme": scheme.name, "bits": scheme.bits, **groups, "method": method}
 
 
 def write_index(folder: Path, shards: Sequence[Shard], metadata: Mapping[str, Any]) -> None:

@@ -57,10 +57,18 @@ def quantize(
     context: Context,
     source: Annotated[str, Argument(help="A model folder, weights file or Hugging Face id.")],
     output: Output,
-    bits: Annotated[int, Option(help="4 or 8.")] = 4,
+    scheme: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Such as int5, int4-g64-zp, nl4, mxfp4 or nvfp4. It takes the place of --bits, "
+            "--group-size and --zero-point.",
+        ),
+    ] = None,
+    bits: Annotated[int | None, Option(help="3, 4, 5, 6 or 8. [default: 4]")] = None,
     group_size: Annotated[
         int | None,
-        Option(help="32, 64, 128, or -1 for per channel. [default: 128 for int4, -1 for int8]"),
+        Option(help="32, 64, 128, or -1 for per channel. [default: 128, but -1 for int8]"),
     ] = None,
     method: Annotated[
         str,
@@ -71,7 +79,8 @@ def quantize(
     ] = "auto",
     zero_point: Annotated[bool, Option("--zero-point", help="Add a zero point per group.")] = False,
     embeddings: Annotated[
-        int | None, Option(help="Pack token embeddings and the head too, in 4 or 8 bits.")
+        str | None,
+        Option(metavar="BITS|SCHEME", help="Pack token embeddings and the head too."),
     ] = None,
     overrides: Annotated[
         list[str] | None,
@@ -121,6 +130,10 @@ def quantize(
 ) -> None:
     """Quantize a checkpoint."""
     context.params["overrides"] = _parse_overrides(overrides or [])
+    if bits is None:
+        del context.params["bits"]
+    if embeddings and embeddings.isdecimal():
+        context.params["embeddings"] = int(embeddings)
     summary = quantkit.quantize_checkpoint(**keywords(context), progress=True)
     lines = list(show.summary_lines(summary, each_tensor=dry_run))
     if not dry_run:

@@ -23,6 +23,7 @@ from quantkit.quantization.options import Recipe
 from quantkit.quantization.plan import Specs, plan
 from quantkit.quantization.writing import check_scales, round_weight
 from quantkit.running.weights import Weights
+from quantkit.schemes import DEFAULT_BITS
 from quantkit.weight import QuantizedWeight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -30,12 +31,13 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def quantize_model(
     module: Model,
-    bits: int = 4,
+    bits: int = DEFAULT_BITS,
     group_size: int | None = None,
     method: str = "rtn",
     zero_point: bool = False,
     *,
-    embeddings: int | None = None,
+    scheme: str | None = None,
+    embeddings: int | str | None = None,
     overrides: Mapping[str, str] | None = None,
     dtype: torch.dtype | str | None = None,
 ) -> Model:
@@ -48,6 +50,7 @@ def quantize_model(
         group_size,
         method,
         zero_point,
+        scheme=scheme,
         embeddings=embeddings,
         overrides=overrides,
         dtype=dtype,

@@ -5,7 +5,7 @@ import re
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from quantkit.checkpoint.manifest import SCALE, ZERO, PackedEntry
+from quantkit.checkpoint.manifest import CODES, ORDER, PackedEntry, split_parts
 from quantkit.hf.adapters import guard_adapters
 from quantkit.hf.experts import pack_experts
 from quantkit.hf.saving import has_own_config, save_module, save_pretrained
@@ -59,7 +59,7 @@ def adapt_to_packed_layers(model: nn.Module) -> None:
                 target, source = f"{target}.weight", f"{source}.weight"
                 ties[target] = source
             if isinstance(layer, PackedLayer) and leaf == "weight":
-                for suffix in (SCALE, ZERO) if layer.scheme.zero_point else (SCALE,):
+                for suffix in sorted(split_parts(layer.packed()).keys() - {CODES, ORDER}):
                     ties[target + suffix] = source + suffix
                 compat.keep_bias_when_tying(owner)
     for path, layer in model.named_modules():

@@ -26,6 +26,7 @@ from quantkit.quantization.calibrating import calibrate_in_memory
 from quantkit.quantization.options import Recipe
 from quantkit.quantization.plan import plan
 from quantkit.quantization.writing import packed_pieces
+from quantkit.schemes import DEFAULT_BITS, Scheme
 
 _FUSE = ContextVar("fuse", default=True)  # from_pretrained passes a quantizer no options
 
@@ -35,17 +36,19 @@ class QuantkitConfig(QuantizationConfigMixin):
 
     def __init__(
         self,
-        bits: int = 4,
+        bits: int = DEFAULT_BITS,
         group_size: int | None = None,
         method: str = "rtn",
         zero_point: bool = False,
         *,
-        embeddings: int | None = None,
+        scheme: str | None = None,
+        embeddings: int | str | None = None,
         overrides: Mapping[str, str] | None = None,
         dtype: torch.dtype | str | None = None,
     ) -> None:
         self.quant_method = FORMAT_NAME  # type: ignore[assignment]
-        self.bits, self.group_size = bits, group_size
+        Scheme.chosen(scheme, bits, group_size, zero_point)  # it refuses both at once
+        self.scheme, self.bits, self.group_size = scheme, bits, group_size
         self.method, self.zero_point = method, zero_point
         self.embeddings, self.overrides = embeddings, overrides and dict(overrides)
         self.dtype = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
@@ -53,10 +56,12 @@ class QuantkitConfig(QuantizationConfigMixin):
         register_with_transformers()
 
     def recipe(self) -> Recipe:
-        scheme = self.bits, self.group_size, self.method, self.zero_point
-        return Recipe(
-            *scheme, embeddings=self.embeddings, overrides=self.overrides, dtype=self.dtype
+        """A checkpoint's config has both a scheme and its bits."""
+        names: tuple[str, ...] = (
+            ("scheme",) if self.scheme else ("bits", "group_size", "zero_point")
         )
+        names += ("method", "embeddings", "overrides", "dtype")
+        return Recipe(**{name: getattr(self, name) for name in names})
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:

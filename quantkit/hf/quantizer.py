@@ -156,11 +156,14 @@ def _placeholder(
 
 
 def _settle(name: str, layer: PackedLayer) -> None:
-    layer.weight_scale.requires_grad = False  # the loader makes every float trainable
+    for name_of_part, part in layer.named_parameters(recurse=False):
+        if name_of_part.endswith("_scale"):
+            part.requires_grad = False  # the loader makes every float trainable
     if layer.weight_scale.is_meta:  # accelerate brings the weight in for each call
         if isinstance(layer, PackedEmbedding) or layer.read_directly:
             raise QuantkitError(f"{name} cannot be offloaded; give it a device in the device_map")
         layer.offloaded = True
-    if isinstance(layer, PackedEmbedding):
-        layer.like.data = layer.like.to(layer.weight.device)
+        layer._parameters.pop("like", None)  # accelerate would look for it in the checkpoint
+    if "like" in layer._parameters:
+        layer.like.data = layer.like.to(layer.weight_scale.device)
     layer.packed()  # it checks the loaded tensors now, not in the first forward pass

@@ -135,7 +135,9 @@ def dense_state(module: nn.Module) -> Iterator[tuple[Entry, Value, int]]:
                 raise _changed(key)
             role = "embedding" if isinstance(layer, PackedEmbedding) else "linear"
             is_ordered = weight.order is not None
-            packing = Packing(weight.scheme, method, weight.dtype, layer.transposed, is_ordered)
+            packing = Packing(
+                weight.scheme, method, weight.scales.dtype, layer.transposed, is_ordered
+            )
             spec = TensorSpec(dtype, transposed_shape(weight.shape, layer.transposed))
             entry = Entry(key, spec, "experts" if is_stack else role, packing, record=record)
             yield entry, weight, id(weight.qweight)

@@ -23,6 +23,8 @@ def check_method(method: str, scheme: Scheme) -> None:
         )
     if method not in METHODS:
         raise QuantkitError(f"the method must be auto, rtn, absmax or gptq, not {method!r}")
+    if method == "absmax" and scheme.table:
+        raise QuantkitError(f"absmax is a rule for integers; use the rtn method for {scheme.name}")
     if method == "absmax" and scheme.zero_point:
         raise QuantkitError("absmax is symmetric and has no zero points; use the rtn method")
 
@@ -30,7 +32,7 @@ def check_method(method: str, scheme: Scheme) -> None:
 def round_to_codes(
     weight: Tensor, scheme: Scheme, method: str, scale_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Floats [..., K] to uint8 codes [..., K], scales [..., G] and uint8 zero points or None."""
+    """Floats [..., K] to uint8 codes [..., K], scales' values [..., G], and any zero points."""
     check_method(method, scheme)
     wide = weight.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     groups = scheme.split_groups(wide)  # every range includes zero, so padding changes no scale
@@ -43,7 +45,7 @@ def round_to_codes(
     divisors.masked_fill_(divisors == 0, torch.inf)
     codes, zeros = scheme.encode(groups.div_(divisors), low / divisors, method == "absmax")
     codes, scales = codes.flatten(-2)[..., : weight.shape[-1]], scales.squeeze(-1)
-    narrow = min(weight.dtype, scale_dtype, key=lambda dtype: torch.finfo(dtype).max)
+    narrow = min(weight.dtype, scales.dtype, key=lambda dtype: torch.finfo(dtype).max)
     may_overflow = (scheme.span + 1) * largest > torch.finfo(narrow).max
     if may_overflow and not scheme.decode(codes, scales, zeros, narrow).isfinite().all():
         raise QuantkitError(

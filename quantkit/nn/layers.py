@@ -17,11 +17,14 @@ from quantkit.weight import QuantizedWeight
 
 
 class PackedLayer(nn.Module):
-    """Owns a packed weight as the parameters `weight`, `weight_scale`, `_zero` and `_order`.
+    """Owns a packed weight as the parameters `weight`, `weight_scale` and so on.
 
     Those are the checkpoint's own names, so transformers loads, ties and places them like any
     others. The attribute `weight` is a DenseView, since code that reads it was written for the
     dense layer.
+
+    Models take their first parameter's dtype for their own. So the scales come first, and where
+    those will not do, an empty parameter in the model's dtype, `like`, precedes them.
     """
 
     weight_scale: Tensor
@@ -34,15 +37,18 @@ class PackedLayer(nn.Module):
     dense_class: type
     read_directly = False  # the model's code uses `weight` outside this layer's call
     offloaded = False
+    is_table = False
     compute: str | None = None  # as in `ops.linear`
 
     def hold(self, weight: QuantizedWeight, dense_dtype: torch.dtype, transposed: bool) -> None:
         """Take the tensors of `as_parameters(...)`. Layers that hold one weight are tied."""
         self.scheme, self.logical_shape, self._packed = weight.scheme, weight.shape, weight
         self.dense_dtype, self.transposed = dense_dtype, transposed
-        # Models take their first parameter's dtype for their own, so the floats come first.
+        if self.is_table or weight.scheme.scale_fields:
+            device = "cpu" if weight.device.type == "meta" else weight.device  # it is never loaded
+            self.like = nn.Parameter(torch.empty(0, dtype=dense_dtype, device=device), False)
         held = {name: p for name, p in self._parameters.items() if name != "weight"}
-        parts = weight.scales, weight.qweight, weight.zeros, weight.order
+        parts = weight.scales, weight.qweight, weight.zeros, weight.order, weight.tensor_scales
         self._parameters = _Parameters(held)
         for name, part in zip(_PARTS, parts, strict=True):
             self._parameters[name] = part
@@ -85,10 +91,11 @@ class PackedLayer(nn.Module):
             and cached.scales is held["weight_scale"]
             and cached.zeros is held["weight_zero"]
             and cached.order is held["weight_order"]
+            and cached.tensor_scales is held["weight_tensor_scale"]
         ):
             return cached
-        scales, codes, zeros, order = (held[name] for name in _PARTS)
-        weight = QuantizedWeight(codes, scales, zeros, self.logical_shape, self.scheme, order)
+        scales, codes, zeros, *others = (held[name] for name in _PARTS)
+        weight = QuantizedWeight(codes, scales, zeros, self.logical_shape, self.scheme, *others)
         # Tensors lent for one call, by an offloader or a tracer, must not outlive it.
         if type(codes) is nn.Parameter and not self.offloaded:
             self._packed = weight
@@ -98,7 +105,7 @@ class PackedLayer(nn.Module):
         """Let `.to(...)` move the scales but never round them: it sees them as bytes."""
 
         def spare_scales(tensor: Tensor) -> Tensor:
-            if tensor is self.weight_scale:
+            if tensor is self.weight_scale or tensor is self._parameters["weight_tensor_scale"]:
                 return fn(tensor.view(torch.uint8)).view(tensor.dtype)
             return fn(tensor)
 
@@ -106,23 +113,26 @@ class PackedLayer(nn.Module):
         super()._apply(spare_scales, recurse)  # type: ignore[no-untyped-call]
         return self
 
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state.pop(prefix + "like", None)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if "like" in self._parameters:
+            state = {**state, prefix + "like": self.like}
+        super()._load_from_state_dict(state, prefix, *args)
+
     def extra_repr(self) -> str:
         return f"{list(self.logical_shape)}, {self.scheme.name}"
 
 
-_PARTS = "weight_scale", "weight", "weight_zero", "weight_order"
+_PARTS = "weight_scale", "weight", "weight_zero", "weight_order", "weight_tensor_scale"
 # Tied layers give one object, as dense ones do.
 _VIEWS: weakref.WeakValueDictionary[object, DenseView] = weakref.WeakValueDictionary()
 
 
 def _is_away(codes: Tensor) -> bool:
     return codes.is_meta or hasattr(codes, "placements")  # as a DTensor has
-
-
-def _map_parts(weight: QuantizedWeight, codes: Tensor, change: Any) -> QuantizedWeight:
-    zeros, order = (None if t is None else change(t) for t in (weight.zeros, weight.order))
-    codes, scales = change(codes), change(weight.scales)
-    return QuantizedWeight(codes, scales, zeros, weight.shape, weight.scheme, order)
 
 
 class _Parameters(dict[str, Any]):
@@ -132,7 +142,7 @@ class _Parameters(dict[str, Any]):
         if isinstance(value, DenseView):
             has_moved = value.device != value.codes.device
             value = value.layer.codes_on(value.device) if has_moved else value.codes
-        if name in _PARTS and type(value) is nn.Parameter:
+        if name in (*_PARTS, "like") and type(value) is nn.Parameter:
             vars(value)["requires_grad_"] = _stay_frozen
             leave_out_of_fsdp1(value)
         super().__setitem__(name, value)
@@ -154,16 +164,9 @@ class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
 
 
 class PackedEmbedding(PackedLayer, nn.Embedding):  # type: ignore[override]
-    """Its rows come out in the model's dtype, which need not be the scales'.
+    """Its rows come out in the model's dtype, which need not be the scales'."""
 
-    transformers takes the first float parameter for the dtype of the whole model. So an empty one,
-    `like`, precedes the scales.
-    """
-
-    def hold(self, weight: QuantizedWeight, dense_dtype: torch.dtype, transposed: bool) -> None:
-        device = "cpu" if weight.device.type == "meta" else weight.device  # it is never loaded
-        self.like = nn.Parameter(torch.empty(0, dtype=dense_dtype, device=device), False)
-        super().hold(weight, dense_dtype, transposed)
+    is_table = True
 
     def forward(self, input: Tensor) -> Tensor:
         rows = self.num_embeddings
@@ -172,13 +175,6 @@ class PackedEmbedding(PackedLayer, nn.Embedding):  # type: ignore[override]
         if checks and ((input < 0) | (input >= rows)).any():
             raise IndexError(f"an id is outside the embedding's {rows} rows")
         return ops.ragged_embed(input, self.packed(), dtype=self.like.dtype)
-
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)
-        del state[prefix + "like"]
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        super()._load_from_state_dict({**state, prefix + "like": self.like}, prefix, *args)
 
 
 @cache
@@ -202,7 +198,7 @@ def _blank(original: type) -> Any:
 
 def as_parameters(weight: QuantizedWeight) -> QuantizedWeight:
     """The same weight on frozen Parameters, which layers can share."""
-    return _map_parts(weight, weight.qweight, lambda part: nn.Parameter(part, False))
+    return weight.map_parts(lambda part: nn.Parameter(part, False))
 
 
 def pack_layer(module: nn.Module, weight: QuantizedWeight, transposed: bool) -> None:

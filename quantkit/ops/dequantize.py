@@ -36,7 +36,7 @@ def kernel_spec(dtype: torch.dtype, weight_type: str) -> KernelSpec:
 
 def stored_columns(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     if not has_kernels(w.scales):
-        return w.scheme.decode(w.codes(), w.scales, w.zeros, dtype)
+        return w.stored_columns(dtype)
     out = torch.empty(w.shape, dtype=dtype, device=w.device)
     n, k = w.shape[-2:]
     spec = kernel_spec(dtype, packed.weight_type(w.scheme, w.dtype, n, k))
@@ -51,7 +51,7 @@ def stored_columns(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 _OP = register(
     f"dequantize({packed.SCHEMA}, ScalarType dtype) -> Tensor",
     run=lambda *arguments: stored_columns(packed.from_operands(*arguments[:-1]), arguments[-1]),
-    fake=lambda qweight, scales, zeros, k, *rest: scales.new_empty(
+    fake=lambda qweight, scales, extra, k, *rest: scales.new_empty(
         (*scales.shape[:-1], k), dtype=rest[-1]
     ),
 )

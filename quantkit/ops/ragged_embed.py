@@ -96,7 +96,8 @@ def _check_table(name: str, table: Table, ids: Tensor, width: int | None) -> Non
 def _flatten(table: Table | None) -> tuple[Tensor | None, Tensor | None, Tensor | None, str, int]:
     if not isinstance(table, QuantizedWeight):
         return table, None, None, "", 0
-    return table.qweight, table.scales, table.zeros, table.scheme.format, table.scheme.group_size
+    qweight, scales, extra, _, _, _ = packed.operands(table)
+    return qweight, scales, extra, table.scheme.format, table.scheme.group_size
 
 
 class _Lookup(NamedTuple):
@@ -114,8 +115,8 @@ class _Lookup(NamedTuple):
     def of(cls, ids: Tensor, *flat: Any) -> "_Lookup":
         """From the registered op's arguments."""
         table, position_table = (
-            data if scales is None else packed.from_operands(data, scales, zeros, flat[10], *scheme)
-            for data, scales, zeros, *scheme in (flat[:5], flat[5:10])
+            data if scales is None else packed.from_operands(data, scales, extra, flat[10], *scheme)
+            for data, scales, extra, *scheme in (flat[:5], flat[5:10])
         )
         return cls(ids, table, position_table, *flat[11:])
 
@@ -197,7 +198,7 @@ def _launch(*arguments: Any) -> Tensor:
     return out
 
 
-_TABLE = "Tensor? {0}, Tensor? {0}_scales, Tensor? {0}_zeros, str {0}_format, SymInt {0}_group"
+_TABLE = "Tensor? {0}, Tensor? {0}_scales, Tensor? {0}_extra, str {0}_format, SymInt {0}_group"
 _embed = define(
     f"ragged_embed(Tensor ids, {_TABLE.format('table')}, {_TABLE.format('positions')}, "
     "SymInt width, Tensor? sequences, Tensor? starts, Tensor? seen, Tensor? live_tokens, "

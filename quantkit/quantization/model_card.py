@@ -71,11 +71,12 @@ def _hub_id(source: Source) -> str:
 
 def flags(options: Options, is_public: bool) -> Iterator[str]:
     """Those that decide the output. Only a public source's subfolder is shown by its name."""
-    scheme, tables = options.scheme, options.table_scheme
+    scheme, tables = options.layer_scheme, options.table_scheme
     is_one_size = not tables or tables.group_size == scheme.group_size  # else each has its default
     valued = {
-        "--bits": options.bits,
-        "--group-size": is_one_size and scheme.group_size,
+        "--scheme": options.scheme,
+        "--bits": not options.scheme and options.bits,
+        "--group-size": not options.scheme and is_one_size and scheme.group_size,
         "--method": options.method,
         "--embeddings": options.embeddings,
         "--dtype": options.scale_dtype and dtype_name(options.scale_dtype),

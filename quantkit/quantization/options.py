@@ -13,7 +13,7 @@ from quantkit.checkpoint.files import Location, as_path
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError
 from quantkit.methods.rounding import AUTO, CALIBRATED, check_method
-from quantkit.schemes import Scheme
+from quantkit.schemes import DEFAULT_BITS, Scheme
 
 TABLES = "embedding", "head", "position table"  # roles
 _CALIBRATION_TOKENS = range(512, (1 << 24) + 1)
@@ -23,22 +23,24 @@ _CALIBRATION_TOKENS = range(512, (1 << 24) + 1)
 class Recipe:
     """What becomes of the weights, wherever they are.
 
-    `overrides` maps glob patterns to a scheme or to "dense", and `dtype` is that of the scales.
+    `embeddings` is a number of bits or a scheme's name. `overrides` maps glob patterns to a scheme
+    or to "dense", and `dtype` is that of the scales.
     """
 
-    bits: int = 4
+    bits: int = DEFAULT_BITS
     group_size: int | None = None
     method: str = "rtn"
     zero_point: bool = False
     _: KW_ONLY
-    embeddings: int | None = None
+    scheme: str | None = None
+    embeddings: int | str | None = None
     overrides: Mapping[str, str] | None = None
     dtype: torch.dtype | str | None = None
 
     def __post_init__(self) -> None:
         choose_dtype(self.dtype)
         for scheme in filter(
-            None, (self.scheme, self.table_scheme, *self.override_schemes.values())
+            None, (self.layer_scheme, self.table_scheme, *self.override_schemes.values())
         ):
             check_method("rtn" if self.calibrates else self.method, scheme)
 
@@ -60,16 +62,21 @@ class Recipe:
         )
 
     @cached_property
-    def scheme(self) -> Scheme:
-        return Scheme.of(self.bits, self.group_size, self.zero_point)
+    def layer_scheme(self) -> Scheme:
+        return Scheme.chosen(self.scheme, self.bits, self.group_size, self.zero_point)
 
     @cached_property
     def table_scheme(self) -> Scheme | None:
-        """That of embeddings and heads."""
+        """That of embeddings and heads. Bits alone take any group that the layers were given."""
         if self.embeddings is None:
             return None
+        layers = self.layer_scheme
+        names_a_group = layers.name == self.scheme != layers.format
+        size = layers.group_size if names_a_group else self.group_size
         try:
-            return Scheme.of(self.embeddings, self.group_size, self.zero_point)
+            if isinstance(self.embeddings, str):
+                return Scheme.parse(self.embeddings)
+            return Scheme.of(self.embeddings, size, layers.zero_point)
         except QuantkitError as error:
             raise QuantkitError(f"for the embeddings, {error}") from None
 

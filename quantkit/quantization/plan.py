@@ -26,7 +26,7 @@ _WHY_DENSE = {
 def plan(specs: Specs, roles: Roles, recipe: Recipe) -> list[Entry]:
     """One entry per tensor, in an order that does not depend on how the source was sharded."""
     overridden = _match_overrides(specs, roles, recipe)
-    by_role: dict[str, Scheme | None] = {"linear": recipe.scheme, "experts": recipe.scheme}
+    by_role: dict[str, Scheme | None] = dict.fromkeys(("linear", "experts"), recipe.layer_scheme)
     by_role |= {"embedding": recipe.table_scheme, "head": recipe.table_scheme}
     entries = []
     for name in sorted(specs, key=natural_order):
@@ -42,7 +42,8 @@ def plan(specs: Specs, roles: Roles, recipe: Recipe) -> list[Entry]:
             entries.append(Entry(name, spec, role.name, why_dense=obstacle or why_dense))
             continue
         method = recipe.method_for(role.name, scheme)
-        packing = Packing(scheme, method, recipe.scale_dtype or spec.dtype, role.transposed)
+        dtype = scheme.scale_dtype(recipe.scale_dtype or spec.dtype)
+        packing = Packing(scheme, method, dtype, role.transposed)
         entries.append(entry := Entry(name, spec, role.name, packing))
         if taken := [name + suffix for suffix in entry.parts if suffix and name + suffix in specs]:
             raise QuantkitError(

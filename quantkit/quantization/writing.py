@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -37,8 +38,7 @@ def write_entries(
 ) -> int:
     """Returns how many of them were already there."""
     remaining = journal.unwritten(entries)
-    for packed in filter(is_packed, remaining):
-        check_scales(packed, source.tensors[packed.name].pieces())
+    remaining = [_prepared(e, source.tensors[e.name]) if is_packed(e) else e for e in remaining]
 
     def jobs(entry: Entry) -> Iterator[Callable[[], QuantizedWeight | Tensor]]:
         tensor = source.tensors[entry.name]
@@ -78,6 +78,15 @@ def check_scales(entry: PackedEntry, pieces: Iterable[Tensor]) -> None:
         check_underflow(pieces, entry.packing.scheme, entry.packing.scale_dtype)
 
 
+def _prepared(entry: PackedEntry, tensor: StoredTensor) -> PackedEntry:
+    """Checked, and ready to be rounded a block at a time."""
+    check_scales(entry, tensor.pieces())
+    if entry.packing.method == CALIBRATED:
+        return entry
+    scheme = entry.packing.scheme.for_tensor(tensor.pieces())
+    return replace(entry, packing=replace(entry.packing, scheme=scheme))
+
+
 @contextmanager
 def _named(entry: Entry) -> Iterator[None]:
     try:
@@ -97,7 +106,7 @@ def packed_pieces(
     entry: PackedEntry, tensor: StoredTensor, device: torch.device
 ) -> Iterator[Piece]:
     """One entry by itself, for a caller that does not write a checkpoint."""
-    check_scales(entry, tensor.pieces())
+    entry = _prepared(entry, tensor)
     if is_wide(entry):
         yield from _wide(entry, tensor, device)
         return

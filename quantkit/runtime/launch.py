@@ -27,6 +27,7 @@ C_TYPES = {
     torch.float32: "f32",
     torch.float64: "double",
     torch.bool: "bool",
+    torch.uint8: "u8",
     torch.int32: "int",
     torch.int64: "i64",
 }

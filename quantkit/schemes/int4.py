@@ -7,7 +7,7 @@ from quantkit.schemes.integer import Integer
 
 class Int4(Integer):
     format, bits, span = "int4", 4, 15
-    default_group_size = 128
+    format_version = 1
     # Factors above 1 waste range, but may put a vital weight right on a level.
     scale_factors = (1.0, *(0.76 + 0.0175 * step for step in range(24)))
     policy, has_fp8_kernel = "Int4", True

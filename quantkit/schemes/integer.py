@@ -5,14 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantkit.schemes.scheme import Scheme
+from quantkit.schemes.scheme import Scheme, divided, rounded_outward
 
 _JUST_UNDER_HALF = 0.5 - 2.0**-25  # adding 0.5 itself would carry this very value up to 1
 
 
 class Integer(Scheme):
-    has_cpu_kernel = True
-
     def levels(self, codes: Tensor, zeros: Tensor | int) -> Tensor:
         return codes.float().sub_(zeros)
 
@@ -26,20 +24,13 @@ class Integer(Scheme):
         return torch.round(x, out=out).clamp_(lowest, highest)
 
     def choose_scales(self, low: Tensor, high: Tensor, absmax: bool, dtype: torch.dtype) -> Tensor:
-        def over(value: Tensor, steps: float) -> Tensor:
-            # CUDA would multiply by the reciprocal of a Python number, which rounds differently.
-            return value / torch.full_like(value, steps)
-
         if absmax:
-            return over(torch.maximum(low.abs(), high.abs()), self.midpoint - 1).to(dtype)
+            return divided(torch.maximum(low.abs(), high.abs()), self.midpoint - 1).to(dtype)
         if self.zero_point:
-            exact = over(high.clamp(min=0), self.span) - over(low.clamp(max=0), self.span)
+            exact = divided(high.clamp(min=0), self.span) - divided(low.clamp(max=0), self.span)
         else:
             exact = torch.where(high > -low, high, low) / -self.midpoint
-        # Round away from zero: a scale that fell short would clip the largest weight of its group.
-        scales = exact.to(dtype)
-        larger = scales.nextafter(torch.full_like(exact, torch.inf).copysign(exact).to(dtype))
-        return torch.where(scales.float().abs() < exact.abs(), larger, scales)
+        return rounded_outward(exact, dtype)
 
     def encode(self, ratios: Tensor, low: Tensor, absmax: bool) -> tuple[Tensor, Tensor | None]:
         middle, zeros = self.midpoint, None

@@ -54,7 +54,9 @@ def compare_packed(
     checkpoint: Checkpoint, entry: PackedEntry, source: StoredTensor, device: torch.device
 ) -> tuple[TensorError, list[str]]:
     """Hold the weight to a bound that is worked out from the source, never from our scales."""
-    packing = entry.packing
+    packing, top = entry.packing, 0.0
+    if packing.scheme.has_tensor_scale:
+        top = max(float(piece.abs().amax()) for piece in source.pieces())
 
     def compare_slabs(block: Block) -> list[_Found]:
         return [compare(block, *slab) for slab in read_slabs(entry, source, block, device)]
@@ -65,9 +67,14 @@ def compare_packed(
         error.sub_(original[:, front:]).abs_()
         figures = error.amax().item(), _squared_norm(error), _squared_norm(original[:, front:])
         if packing.method == "gptq":
-            error, bound = error.norm(dim=1)[:, None], channel_bound(original, packing)[:, None]
+            error, bound = (
+                error.norm(dim=1)[:, None],
+                channel_bound(original, packing, top)[:, None],
+            )
         else:
-            bound = element_bound(original, packing)[:, front:]  # in place, to stay in the cache
+            bound = element_bound(original, packing, top)[
+                :, front:
+            ]  # in place, to stay in the cache
         if bound.sub_(error).amin() >= 0:  # NaN fails
             return *figures, []
         row, column = spot = (~(bound >= 0)).nonzero()[0].tolist()

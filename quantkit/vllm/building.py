@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.models.utils import WeightsMapper
 
-from quantkit.checkpoint.manifest import SCALE, ZERO, is_packed
+from quantkit.checkpoint.manifest import SCALE, TENSOR_SCALE, ZERO, is_packed
 from quantkit.checkpoint.reader import load_weights
 from quantkit.vllm import sharding
 from quantkit.vllm.experts import ExpertsMethod
@@ -26,7 +26,7 @@ from quantkit.vllm.linear import LinearMethod, TableMethod
 _COMPANIONS = {
     f"moe.{old}.weight{part}": f"moe.experts.{new}{part}"
     for old, new in (("input_linear", "gate_up_proj"), ("output_linear", "down_proj"))
-    for part in (SCALE, ZERO)
+    for part in (SCALE, ZERO, TENSOR_SCALE)
 }
 
 

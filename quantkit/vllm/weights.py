@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quantkit import ops
-from quantkit.checkpoint.manifest import CODES, ORDER, SCALE, ZERO, PackedEntry
+from quantkit.checkpoint.manifest import CODES, ORDER, SCALE, TENSOR_SCALE, ZERO, PackedEntry
 from quantkit.checkpoint.tensor_file import TensorSpec
 from quantkit.ops.linear.cuda import compile_for
 from quantkit.ops.linear.tiles import telling_counts
@@ -48,7 +48,7 @@ class Share:
             )
             if suffix == CODES:
                 cuts |= dict(input_dim=1, packed_dim=0, packed_factor=scheme.channels_per_line)
-            elif suffix != ORDER and scheme.group_size != PER_CHANNEL:
+            elif suffix in (SCALE, ZERO) and scheme.group_size != PER_CHANNEL:
                 cuts["input_dim"] = 1
             vars(parameter).update(cuts, weight_loader=weight_loader)
             layer.register_parameter(name + suffix, parameter)
@@ -57,9 +57,9 @@ class Share:
     def of(self, layer: Any) -> QuantizedWeight:
         """Built for each call, since vLLM moves and replaces parameters as it sees fit."""
         codes, scales = getattr(layer, self.name), getattr(layer, self.name + SCALE)
-        zeros, order = (getattr(layer, self.name + suffix, None) for suffix in (ZERO, ORDER))
+        zeros, *others = (getattr(layer, self.name + s, None) for s in (ZERO, ORDER, TENSOR_SCALE))
         codes = codes.view(torch.int8) if codes.dtype == torch.int32 else codes
-        return QuantizedWeight(codes, scales, zeros, self.shape, self.scheme, order)
+        return QuantizedWeight(codes, scales, zeros, self.shape, self.scheme, *others)
 
 
 def keep_as_words(codes: Any) -> None:

@@ -18,7 +18,7 @@ def test_every_code_sits_where_the_index_map_says(bits, device):
     assert torch.equal(fields[index], codes)
 
 
-@given(st.sampled_from([4, 8]), st.lists(st.integers(1, 70), min_size=2, max_size=3))
+@given(st.sampled_from(Scheme.widths()), st.lists(st.integers(1, 70), min_size=2, max_size=3))
 def test_unpack_inverts_pack_for_any_shape(bits, shape):
     codes = torch.randint(2**bits, shape, dtype=torch.uint8)
     packed = Scheme.of(bits).pack(codes)

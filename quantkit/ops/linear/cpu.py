@@ -12,7 +12,7 @@ from quantkit import compat
 from quantkit.ops import packed
 from quantkit.ops.linear import cpu_kernels
 from quantkit.schemes.layout import LINE_INPUTS
-from quantkit.weight import QuantizedWeight
+from quantkit.weight import QuantizedWeight, rows_per_piece
 
 _TILE = 1 << 21  # weights dequantized at a time: smaller tiles cost BLAS more than the cache saves
 _LINES_PER_THREAD = 256  # with fewer, waking a thread takes longer than its work
@@ -23,7 +23,7 @@ _multiplies_bfloat16 = functools.cache(compat.cpu_multiplies_bfloat16)
 def linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor:
     *leading, k = x.shape
     rows = x.reshape(math.prod(leading), k)
-    if not (x.is_cpu and w.scheme.has_cpu_kernel and len(rows)):
+    if not (x.is_cpu and w.scheme.format_version == 1 and len(rows)):
         y = _plain_product(rows, w, bias)
     elif len(rows) > _most_rows(x.dtype):
         y = _tiled_product(rows, w, bias)
@@ -44,7 +44,7 @@ def can_bind(x: Tensor, w: QuantizedWeight, bias: Tensor | None, y: Tensor) -> b
     is_few = 0 < x.numel() <= _most_rows(x.dtype) * x.shape[-1] and x.shape[-1] % LINE_INPUTS == 0
     operands = [tensor for tensor in (x, bias, y) if tensor is not None]
     is_plain = all(t.is_contiguous() and t.dtype == x.dtype != torch.float16 for t in operands)
-    return is_few and is_plain and w.scheme.has_cpu_kernel
+    return is_few and is_plain and w.scheme.format_version == 1
 
 
 def bind(x: Tensor, w: QuantizedWeight, bias: Tensor | None, y: Tensor) -> Callable[[], None]:
@@ -86,8 +86,11 @@ def _tiled_product(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor
 
 def _plain_product(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor:
     pieces = []
-    for rows, codes in w.code_pieces():  # so that the dense weight never exists
-        zeros = None if w.zeros is None else w.zeros[rows]
-        dense = w.scheme.decode(codes, w.scales[rows], zeros, x.dtype)
+    step = rows_per_piece(w.shape[1], w.device)
+    for start in range(0, w.shape[0], step):  # so that the dense weight never exists
+        rows, dense = (
+            slice(start, start + step),
+            w.rows(start, start + step).stored_columns(x.dtype),
+        )
         pieces.append(F.linear(x, dense, None if bias is None else bias[rows]))
     return torch.cat(pieces, -1)
