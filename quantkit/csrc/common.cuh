@@ -18,6 +18,13 @@ using f32 = float;
 template <class A, class B> constexpr bool kSame = false;
 template <class A> constexpr bool kSame<A, A> = true;
 
+template <bool kFirst, class A, class B> struct Either {
+  using Type = A;
+};
+template <class A, class B> struct Either<false, A, B> {
+  using Type = B;
+};
+
 constexpr u32 kWholeWarp = 0xffffffff;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

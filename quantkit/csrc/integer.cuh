@@ -13,8 +13,8 @@
 namespace quantkit {
 
 // Format::masked isolates pair j of a word, whose codes then count Format::weight_of_field times.
-template <class Format, int kBitsValue> struct Integer {
-  static constexpr int kBits = kBitsValue, kMidpoint = 1 << (kBits - 1);
+template <class Format, int kBits> struct Integer : OnePlane<kBits> {
+  using OnePlane<kBits>::kMidpoint;
 
   __device__ static float nearest(float x, const float& lowest, const float& highest) {
     return fminf(fmaxf(rintf(x), lowest), highest);
@@ -29,7 +29,7 @@ template <class Format, int kBitsValue> struct Integer {
   }
 
   template <class T, class W>
-  __device__ static u32 operands(const Scaling<T, W>& s, int channel, u32 word, int j) {
+  __device__ static u32 operands(const Scaling<T, W>& s, int channel, typename W::Word word, int j) {
     if constexpr (W::kGroup && kSame<T, bf16> && !Scaling<T, W>::kSplitScale && !W::kZeros) {
       const u32 fields = Format::masked(word, j);
       return scaled(s.scale, channel, fields, Format::weight_of_field(j), kMidpoint);
@@ -49,7 +49,8 @@ template <class Format, int kBitsValue> struct Integer {
 
  private:
   // code - zero, exactly.
-  template <class T> __device__ static Pair<T> centered(u32 zeros, int channel, u32 word, int j) {
+  template <class T, class Word>
+  __device__ static Pair<T> centered(u32 zeros, int channel, Word word, int j) {
     const int weight = Format::weight_of_field(j);
     if constexpr (kSame<T, bf16>) {
       const Pair<T> offset = __hmul2(bit_cast<Pair<T>>(zeros), __hneg2(power_of_two(133 - 48)));
@@ -61,11 +62,6 @@ template <class Format, int kBitsValue> struct Integer {
       const Pair<T> offset = bit_cast<Pair<T>>(zeros * weight | exponents);
       return __hsub2(bit_cast<Pair<T>>(Format::masked(word, j, exponents)), both(offset, channel));
     }
-  }
-
-  // 2^exponent, twice. Written as bits, since the compiler does not fold conversions to bf16.
-  __device__ static Pair<bf16> power_of_two(int exponent) {
-    return bit_cast<Pair<bf16>>(u32(127 + exponent) * 0x00800080);
   }
 
   __device__ static int log2(int power) { return 31 - __clz(power); }

@@ -2,7 +2,8 @@
 //
 // They compute the transposed product, so that the weights are the tensor cores' operand A and go
 // from the stored bytes to fragments in registers. A group's scale multiplies each weight, which
-// then equals the dequantized one. A per-channel scale multiplies the fp32 sum instead.
+// then equals the dequantized one. A per-channel or tensor scale multiplies
+// the fp32 sum instead.
 #pragma once
 
 #include "activation.cuh"
@@ -61,16 +62,20 @@ struct Product {
   struct Affine {
     typename W::Scale scale;
     T bias;
+    float tensor_scale;
 
     Affine() = default;
     __device__ Affine(const Args& args, int expert, int n) {
       n = expert * W::kN + min(n, W::kN - 1);
       if constexpr (!W::kGroup) scale = args.weight.scale(n, 0);
+      tensor_scale = args.weight.tensor_scale(n);
       bias = args.bias ? args.bias[n] : T(0.f);
     }
 
     __device__ float operator()(float sum) const {
-      return sum * (W::kGroup ? kSumGain<T> : kSumGain<T> * float(scale)) + float(bias);
+      if constexpr (W::Format::kTensorScale)
+        return sum * (kSumGain<T> * W::Format::factor(tensor_scale)) + float(bias);
+      else return sum * (W::kGroup ? kSumGain<T> : kSumGain<T> * float(scale)) + float(bias);
     }
   };
 

@@ -15,7 +15,8 @@ __global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const typenam
   using W = typename P::W;
   using Tile = ChannelTile<P, kChannels>;
   constexpr int kLineRows = kChannels / W::kLineChannels, kFragments = kTokens / 8;
-  constexpr int kSliceBytes = (kTokens + kLineRows) * 128;
+  constexpr int kSliceBytes = kTokens * 128 + kLineRows * W::kLineBytes;
+  constexpr int kLineUnits = W::kLineBytes / 16;
   constexpr int kSliceLines = 2 * ceil_div(W::kLines, 2 * kSplit);  // even, as groups span two
   extern __shared__ __align__(128) u8 shared[];
   const int slice = threadIdx.x / kChannels, thread = threadIdx.x % kChannels, lane = thread % 32;
@@ -43,11 +44,14 @@ __global__ void __launch_bounds__(kChannels * kSplit) linear_batch(const typenam
         if (row < kTokens) copy_async(stage(step) + swizzled_offset(row, chunk), source, valid);
       }
 #pragma unroll
-      for (int i = 0; i < 8 / W::kLineChannels; ++i) {
-        const int row = (i * kChannels + thread) / 8, line_row = Tile::line_row(first_channel, row);
+      for (int i = 0; i < ceil_div(kLineUnits, W::kLineChannels); ++i) {
+        const int row = (i * kChannels + thread) / kLineUnits;
+        const int unit = kLineUnits == 8 ? chunk : (i * kChannels + thread) % kLineUnits;
+        const int line_row = Tile::line_row(first_channel, row);
         const bool valid = line_row < W::kLineRows && line < W::kLines;
-        const u8* source = valid ? weight.line(line_row, line) + 16 * chunk : weight.bytes;
-        copy_async(stage(step) + swizzled_offset(kTokens + row, chunk), source, valid);
+        const u8* source = valid ? weight.line(line_row, line) + 16 * unit : weight.bytes;
+        if (kLineUnits % W::kLineChannels == 0 || row < kLineRows)
+          copy_async(stage(step) + line_offset<W, kTokens>(row, unit), source, valid);
       }
     }
     commit_copies();

@@ -12,26 +12,35 @@ namespace quantkit {
 
 // One lane's share of a round: the same chunk of two channels.
 template <class T, class W> struct DecodeChunks {
-  Vec<u32, 4> words[2];
-  typename W::Scale scales[2];
+  static constexpr int kGroups = W::kGroup ? ceil_div(W::kChunkInputs, W::kGroup) : 1;
+  PlaneWords<W::kLowWords, 4> low[2];
+  PlaneWords<W::kHighWords, 4> high[2];
+  typename W::Scales scales[2];
   u32 zeros[2];
 
-  // The chunks that lie k inputs past the origins of these two.
-  __device__ void fetch(const W (&channels)[2], int k) {
+  // The chunks that lie k inputs past these two cursors, which are at input `first_k`.
+  __device__ void fetch(const Cursor<W> (&channels)[2], int first_k, int k) {
+    const int group = W::group_of(k), left = W::kGroups - W::group_of(first_k + k);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      words[i] = load_once(channels[i].chunk(0, k));
-      if constexpr (W::kGroup) scales[i] = channels[i].scale(0, W::group_of(k));
-      zeros[i] = channels[i].zero(0, W::group_of(k));
+      const W& weight = channels[i].weight;
+      low[i] = {load_once<W::kLowWords>(channels[i].low(0, k))};
+      if constexpr (W::kHighWords > 0) high[i] = {load_once<W::kHighWords>(channels[i].high(0, k))};
+      if constexpr (W::kGroup) scales[i] = weight.template scales_from<kGroups>(0, group, left);
+      zeros[i] = weight.zero(0, group);
     }
   }
 
   // Operand A from pair j of words `word` and `word + 1`.
   __device__ Vec<u32, 4> fragment(int word, int j) const {
-    const auto scaling = Scaling<T, W>::of(scales[0], scales[1], zeros[0] | zeros[1] << 16);
+    const int group = j * kGroups / W::kChunkPairs;
+    const auto scaling = Scaling<T, W>::of(scales[0], scales[1], zeros[0] | zeros[1] << 16, group);
     Vec<u32, 4> a;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = scaling.operands(i % 2, words[i % 2][word + i / 2], j);
+    for (int i = 0; i < 4; ++i) {
+      const int t = word + i / 2;
+      a[i] = scaling.operands(i % 2, W::Format::word(low[i % 2][t], high[i % 2][t], t), j);
+    }
     return a;
   }
 };
@@ -90,14 +99,16 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
   // Addresses are worked out here, once, so that each load adds only a constant. Past the end of N
   // or K a lane loads something valid, which is dropped or multiplied by zero.
   const int first_k = warp * kRoundInputs + t * W::kChunkInputs, n = kSpread * (first_output + g);
-  const int valid_k = W::kK < kWarps * kRoundInputs ? min(first_k, W::kK - 1) : first_k;
-  const W origin = weight.from(W::kN % 64 ? min(n, W::kN - 1) : n, valid_k);
-  W channels[kTiles][2];
+  constexpr int kLastChunk = (W::kK - 1) / W::kChunkInputs * W::kChunkInputs;
+  const int valid_k = W::kK < kWarps * kRoundInputs ? min(first_k, kLastChunk) : first_k;
+  const auto start = Cursor<W>::of(weight);
+  const auto origin = start.from(W::kN % 64 ? min(n, W::kN - 1) : n, valid_k);
+  Cursor<W> channels[kTiles][2];
 #pragma unroll
   for (int i = 0; i < 2 * kTiles; ++i) {
     const int offset = kSpread * kBlockOutputs / kTiles * (i / 2) + i % 2 * kPartner;
     channels[i / 2][i % 2] =
-        W::kN % 64 ? weight.from(min(n + offset, W::kN - 1), valid_k) : origin.from(offset, 0);
+        W::kN % 64 ? start.from(min(n + offset, W::kN - 1), valid_k) : origin.from(offset, 0);
   }
   // A token past the end repeats the last one, whose load the warp makes anyway.
   const int row_of_x = P::kRouted ? row_of_y / args.routes.copies : min(g / kPieces, tokens - 1);
@@ -118,7 +129,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
     const int k = iteration * kWarps * kRoundInputs;
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      chunks[slot][i].fetch(channels[i], kWholeRounds || first_k + k < W::kK ? k : 0);
+      chunks[slot][i].fetch(channels[i], valid_k, kWholeRounds || first_k + k < W::kK ? k : 0);
 #pragma unroll
     for (int j = 0; j < kLoads; ++j) {
       const int piece = k + 8 * j * kPieces;

@@ -66,8 +66,9 @@ class HopperBlock {
   static constexpr int kBoxRows = P::kGate == Gate::halves ? kHalfRows : 2 * kHalfRows;
   // A panel is a box of x, and after it the lines of weights that have its inputs.
   static constexpr int kPanelLines = P::kFp8 ? 2 : 1, kPanels = kStageLines / kPanelLines;
-  static constexpr int kTokenBytes = kTokens * 128, kLineBytes = kChannels / W::kLineChannels * 128;
-  static constexpr int kPanelBytes = kTokenBytes + kPanelLines * kLineBytes;
+  static constexpr int kTokenBytes = kTokens * 128, kLineBytes = 2 * kHalfRows * W::kLineBytes;
+  static constexpr int kCopiedBytes = kTokenBytes + kPanelLines * kLineBytes;
+  static constexpr int kPanelBytes = 1024 * ceil_div(kCopiedBytes, 1024);  // for x's swizzle
   static constexpr int kSliceBytes = kPanels * kPanelBytes, kStageBytes = kSlices * kSliceBytes;
   // K advances by an even number of lines, since groups span two and fragments alternate registers.
   // The last part may run past the end of K, where x arrives as zeros.
@@ -174,8 +175,12 @@ class HopperBlock {
     constexpr int kLines = kTokens == 16 && kParts > 1 ? 32 / W::kBits : 4;  // by measurement
     const Corner first = first_corner_;
     for (int slice = 0; slice < kSlices && first.tokens.first == 0; ++slice)
-      args_.linear.weight.prefetch_tile(
-          first.channel, kChannels, (first_part_ + slice) * kPartLines, kLines, threadIdx.x % 32);
+      args_.linear.weight.prefetch_tile(first.channel, kChannels, (first_part_ + slice) * kPartLines,
+                                        kLines, threadIdx.x % 32, !W::kByteScales);
+    // Scales that are bytes are too many for every part to ask for all of them.
+    if (W::kByteScales && first.tokens.first == 0 && threadIdx.x % 32 == 0)
+      args_.linear.weight.prefetch_scales(first.channel + blockIdx.x % kSplit * (kChannels / kSplit),
+                                          kChannels / kSplit);
   }
 
   __device__ void prefetch_scales(Corner tile) const {
@@ -202,7 +207,7 @@ class HopperBlock {
   // `done` lines of each part have gone before.
   __device__ void fill(u32 stage, Corner tile, int done) const {
     const int unused_bytes = kSlices * kPanels * (kTokens - tile_tokens_) * 128;
-    arrive_expecting(full(stage), kStageBytes - unused_bytes);
+    arrive_expecting(full(stage), kSlices * kPanels * kCopiedBytes - unused_bytes);
 #pragma unroll
     for (int i = 0; i < kSlices * kStageLines; ++i) {
       const int line = (first_part_ + i / kStageLines) * kPartLines + done + i % kStageLines;
@@ -210,7 +215,7 @@ class HopperBlock {
       const u32 target = panel + kTokenBytes + i % kPanelLines * kLineBytes;
 #pragma unroll
       for (int row = 0; row < 2 * kHalfRows; row += kBoxRows)
-        stream_box(target + 128 * row, args_.weight_map, 128 * line,
+        stream_box(target + W::kLineBytes * row, args_.weight_map, W::kLineBytes * line,
                    tile.expert * W::kLineRows + Tile::line_row(tile.channel, row), full(stage));
       if (i % kPanelLines == 0)
         copy_box(panel, args_.x_map, 64 * line, tile.tokens.first, full(stage));

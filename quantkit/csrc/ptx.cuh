@@ -33,11 +33,17 @@ __device__ inline void prefetch(const void* start, u32 bytes) {
 }
 
 // For bytes that are read once: they should not push the activations out of L1.
-__device__ inline Vec<u32, 4> load_once(const u8* source) {
-  Vec<u32, 4> v;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
-               : "l"(source));
+template <int kWords> __device__ Vec<u32, kWords> load_once(const u8* source) {
+  Vec<u32, kWords> v;
+  if constexpr (kWords == 4)
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+                 : "l"(source));
+  else if constexpr (kWords == 2)
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(v[0]), "=r"(v[1])
+                 : "l"(source));
+  else asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(v[0]) : "l"(source));
   return v;
 }
 
@@ -72,6 +78,28 @@ __device__ inline u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
   return result;
 }
 
+// The bits of `chosen` where the mask has a one, and those of `other` elsewhere.
+__device__ inline u32 select_bits(u32 mask, u32 chosen, u32 other) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, (0xf0 & 0xcc) | (0xaa & ~0xcc);"
+      : "=r"(result)
+      : "r"(chosen), "r"(mask), "r"(other));
+  return result;
+}
+
+// By `bits` modulo 32.
+__device__ inline u32 rotate_left(u32 word, u32 bits) { return __funnelshift_l(word, word, bits); }
+
+// Byte i is the table's byte that nibble i of `places` names. A place from 8 on spreads the top bit of
+// the byte 8 before it, so it gives zero in a table of bytes below 128.
+__device__ inline u32 look_up(u64 table, u32 places) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(result)
+      : "r"(u32(table)), "r"(u32(table >> 32)), "r"(places));
+  return result;
+}
+
 __device__ inline u32 shared_address(const void* pointer) {
   return u32(__cvta_generic_to_shared(pointer));
 }
@@ -87,6 +115,17 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 
 template <int kPending> __device__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+template <int kWords> __device__ Vec<u32, kWords> load_shared(u32 address) {
+  Vec<u32, kWords> v;
+  if constexpr (kWords == 2)
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(v[0]), "=r"(v[1])
+                 : "r"(address)
+                 : "memory");
+  else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v[0]) : "r"(address) : "memory");
+  return v;
 }
 
 // Lanes 8i to 8i + 7 name the 16-byte rows of matrix i. Lane 4g + t gets word t of each row g.

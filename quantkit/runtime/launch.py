@@ -135,14 +135,22 @@ def load_kernels(specs: Iterable[KernelSpec], device: int) -> None:
 
 @functools.lru_cache(4096)
 def tensor_map(
-    device: int, address: int, item_bytes: int, rows: int, columns: int, stride: int, box_rows: int
+    device: int,
+    address: int,
+    item_bytes: int,
+    rows: int,
+    columns: int,
+    stride: int,
+    box_rows: int,
+    box_bytes: int = 128,
 ) -> Any:
-    """Describe a matrix to Hopper's TMA, in swizzled boxes of `box_rows` x 128 bytes.
+    """Describe a matrix to Hopper's TMA, in boxes that are swizzled if they are 128 bytes wide.
 
     The result depends on these numbers alone, so it stays right when the memory is reused.
     """
     cuda = _driver()
     u32, u64 = cuda.cuuint32_t, cuda.cuuint64_t
+    swizzle = "128B" if box_bytes == 128 else "NONE"
     with _in_context(device):
         result = cuda.cuTensorMapEncodeTiled(
             getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * item_bytes}"),
@@ -150,10 +158,10 @@ def tensor_map(
             address,
             [u64(columns), u64(rows)],
             [u64(stride * item_bytes)],
-            [u32(128 // item_bytes), u32(box_rows)],
+            [u32(box_bytes // item_bytes), u32(box_rows)],
             [u32(1), u32(1)],
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

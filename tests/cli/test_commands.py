@@ -51,7 +51,9 @@ def test_a_fault_exits_with_1_and_stops_a_conversion(run, tmp_path):
     [
         ("quantize ./nowhere out", "no file or folder"),
         ("quantize source source --overwrite", "holds the source"),
-        ("quantize source out --bits 3", "bits must be 4 or 8"),
+        ("quantize source out --bits 7", "bits must be 3, 4, 5, 6 or 8"),
+        ("quantize source out --bits 4 --scheme nl4", "--scheme takes the place of --bits"),
+        ("quantize source out --embeddings fp4", "for the embeddings, 'fp4' is not a scheme"),
         ("quantize source out --set int8", "GLOB=SCHEME"),
         ("verify source", "not a quantkit checkpoint"),
         ("convert source out --to gguf", "gguf"),

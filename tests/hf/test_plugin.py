@@ -58,7 +58,7 @@ def test_the_loader_never_reads_a_weight_that_is_packed(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [(dict(bits=3), "4 or 8"), (dict(method="awq"), "must be auto")]
+    ("options", "message"), [(dict(bits=7), "6 or 8"), (dict(method="awq"), "must be auto")]
 )
 def test_bad_options_fail_before_any_download(options, message):
     with pytest.raises(QuantkitError, match=message):

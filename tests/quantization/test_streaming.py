@@ -96,7 +96,7 @@ def test_the_last_matching_pattern_wins(tmp_path):
         (dict(overrides={"nothing*": "int8"}), "matches no tensor"),
         (dict(overrides={"*norm*": "int8"}), "nothing that can be packed"),
         (dict(overrides={"*": "dense"}), "no tensor would be packed"),
-        (dict(embeddings=3), "embeddings, bits must be 4 or 8"),
+        (dict(embeddings=7), "embeddings, bits must be 3, 4, 5, 6 or 8"),
         (dict(dtype="int8"), "dtype must be"),
         (dict(device="cuda:99"), "CUDA devices"),
     ],

@@ -23,7 +23,7 @@ _multiplies_bfloat16 = functools.cache(compat.cpu_multiplies_bfloat16)
 def linear(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor:
     *leading, k = x.shape
     rows = x.reshape(math.prod(leading), k)
-    if not (x.is_cpu and w.scheme.format_version == 1 and len(rows)):
+    if not (x.is_cpu and len(rows)):
         y = _plain_product(rows, w, bias)
     elif len(rows) > _most_rows(x.dtype):
         y = _tiled_product(rows, w, bias)
@@ -44,14 +44,14 @@ def can_bind(x: Tensor, w: QuantizedWeight, bias: Tensor | None, y: Tensor) -> b
     is_few = 0 < x.numel() <= _most_rows(x.dtype) * x.shape[-1] and x.shape[-1] % LINE_INPUTS == 0
     operands = [tensor for tensor in (x, bias, y) if tensor is not None]
     is_plain = all(t.is_contiguous() and t.dtype == x.dtype != torch.float16 for t in operands)
-    return is_few and is_plain and w.scheme.format_version == 1
+    return is_few and is_plain
 
 
 def bind(x: Tensor, w: QuantizedWeight, bias: Tensor | None, y: Tensor) -> Callable[[], None]:
     """A function that leaves in y the product of what x then holds, with the least Python."""
     (w, weight), rows = _operands(w), x.numel() // x.shape[-1]
     tile, items, lines = min(rows, _ROWS_AT_ONCE), *w.qweight.shape[:2]
-    kernel = cpu_kernels.matmul(w.scheme, w.dtype, x.dtype, tile, bias is not None)
+    kernel = cpu_kernels.matmul(w.scheme, w.scales.dtype, x.dtype, tile, bias is not None)
     staged = x.new_empty(rows * lines * cpu_kernels.staged_per_line(w.scheme), dtype=torch.float32)
     addresses = (0 if t is None else t.data_ptr() for t in (x, staged, bias, y))
     call = functools.partial(
@@ -70,7 +70,10 @@ def _tiled_product(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor
     """Where torch only imitates 16-bit arithmetic, float32 is several times faster."""
     x = x if x.dtype == torch.bfloat16 and _multiplies_bfloat16() else x.float()
     (w, weight), (n, k), r = _operands(w), w.shape, w.scheme.channels_per_line
-    kernel, (items, lines, _) = cpu_kernels.dequantize(w.scheme, w.dtype, x.dtype), w.qweight.shape
+    kernel, (items, lines, _) = (
+        cpu_kernels.dequantize(w.scheme, w.scales.dtype, x.dtype),
+        w.qweight.shape,
+    )
     step = math.ceil(items / math.ceil(n * k / _TILE))
     dense, y = x.new_empty(step * r, lines * LINE_INPUTS), x.new_empty(len(x), n)
     for first in range(0, items, step):

@@ -123,14 +123,15 @@ class HopperTile(NamedTuple):
         """How many tokens each tile really takes."""
         return ceil_div(m, ceil_div(m, self.tokens))
 
-    def weight_matrix(self, layer: Layer, experts: int = 1) -> tuple[int, int, int, int]:
-        """The packed bytes as `tensor_map` takes them: rows, columns, stride and a box's rows."""
+    def weight_matrix(self, layer: Layer, experts: int = 1) -> tuple[int, ...]:
+        """The packed bytes as `tensor_map` takes them: rows, columns, stride and a box's size."""
         rows, lines, line_bytes = layer.scheme.packed_shape((layer.n, layer.k))
         box = self.channels // layer.scheme.channels_per_line // (1 + (layer.gate == "halves"))
-        return experts * rows, lines * line_bytes, lines * line_bytes, box
+        return experts * rows, lines * line_bytes, lines * line_bytes, box, line_bytes
 
     def stage_bytes(self, layer: Layer) -> int:
-        return self.slices * self.stage_lines * layer.line_bytes(self.tokens, self.channels)
+        line = 1024 * ceil_div(layer.line_bytes(self.tokens, self.channels), 1024)
+        return self.slices * self.stage_lines * line
 
     def shared_bytes(self, layer: Layer) -> int:
         parts = self.split * self.slices

@@ -33,7 +33,7 @@ def telling_counts(most: int) -> list[int]:
 
 def decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
     """Keep as many loads in flight as registers hold, and all blocks in one wave if possible."""
-    narrow = layer.scheme.bits <= 4
+    narrow = layer.scheme.channels_per_line == 4
     tokens = 4 if m <= 4 else 8
     crowding = ceil_div(ceil_div(layer.n, 16), gpu.multiprocessors)
     long_rows = layer.k >= 8192
@@ -47,7 +47,7 @@ def decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
         tiles, warps, blocks = crowding, 16, 1
     else:
         tiles, warps, blocks = (2, 8, 2) if crowding <= 4 or long_rows else (2, 4, 4)
-    rounds = ceil_div(layer.k, 512 // layer.scheme.bits)
+    rounds = ceil_div(layer.k, 32 * layer.scheme.channels_per_line)
     warps = min(warps, 1 << (rounds - 1).bit_length())
     in_one_wave, in_several = (24, 4) if narrow and m <= 2 else (16, 8)  # lines to prefetch
     lines = in_one_wave if blocks < 4 else in_several

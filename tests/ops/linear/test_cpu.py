@@ -12,7 +12,6 @@ import torch
 import quantkit
 from quantkit import ops
 from quantkit.ops.linear import cpu, cpu_kernels
-from quantkit.schemes import Scheme
 from tests.causal import distance, packed_and_dense
 
 SCHEMES = {
@@ -22,13 +21,17 @@ SCHEMES = {
     "int4-pc-zp": torch.float32,
     "int8-pc": torch.bfloat16,
     "int8-g32-zp": torch.float16,
+    "int3-g32-zp": torch.bfloat16,
+    "int5-g64": torch.float16,
+    "int6-pc": torch.float32,
+    "nl4-g64": torch.bfloat16,
+    "mxfp4": None,
+    "nvfp4": None,
 }
 
 
 def weight(name, n, k, size=1.0):
-    scheme = Scheme.parse(name)
-    options = dict(zero_point=scheme.zero_point, dtype=SCHEMES[name])
-    return quantkit.quantize(size * torch.randn(n, k), scheme.bits, scheme.group_size, **options)
+    return quantkit.quantize(size * torch.randn(n, k), scheme=name, dtype=SCHEMES[name])
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -82,14 +85,16 @@ def test_a_float32_models_decode_steps_stay_in_float32():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs code for older x86 CPUs")
 @pytest.mark.parametrize("name", ["x86-64", "haswell"])
-def test_older_cpus_get_the_same_kernels(name, monkeypatch):
+@pytest.mark.parametrize("scheme", ["int4-g32-zp", "nvfp4"])
+def test_older_cpus_get_the_same_kernels(name, scheme, monkeypatch):
     if name == "haswell" and not llvm.get_host_cpu_features()["avx2"]:
         pytest.skip("needs AVX2")
     monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: name)
     monkeypatch.setattr(llvm, "get_host_cpu_features", llvm.FeatureMap)
     for kernel in ("matmul", "dequantize"):
         monkeypatch.setattr(cpu_kernels, kernel, getattr(cpu_kernels, kernel).__wrapped__)
-    w, x = weight("int4-g32-zp", 37, 290), torch.randn(40, 290)
+    monkeypatch.setattr(cpu_kernels, "_TABLE_LANES", 8)
+    w, x = weight(scheme, 37, 290), torch.randn(40, 290)
     exact = x.double() @ w.dequantize(torch.float32).double().t()
     assert distance(ops.linear(x, w), exact) < 2e-6 > distance(ops.linear(x[:3], w), exact[:3])
 
