@@ -68,7 +68,7 @@ class Results(Mapping[str, Result]):
         record = {"relative_error": math.sqrt(noise / (signal or 1)), "max_error": largest}
         codes, scales, zeros = (part.view(*entry.shape[:-1], -1) for part in rounded)
         points = zeros if scheme.zero_point else None
-        return QuantizedWeight.from_codes(codes, scales, points, scheme), record
+        return QuantizedWeight.from_rounded(codes, scales, points, scheme), record
 
     def dense(self, name: str) -> Tensor:
         """The weight's values, laid out as its source is."""

@@ -68,7 +68,7 @@ struct Product {
     __device__ Affine(const Args& args, int expert, int n) {
       n = expert * W::kN + min(n, W::kN - 1);
       if constexpr (!W::kGroup) scale = args.weight.scale(n, 0);
-      tensor_scale = args.weight.tensor_scale(n);
+      if constexpr (W::Format::kTensorScale) tensor_scale = args.weight.tensor_scale(n);
       bias = args.bias ? args.bias[n] : T(0.f);
     }
 

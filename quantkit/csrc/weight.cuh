@@ -45,9 +45,8 @@ struct Weight {
   // One matrix of a stack.
   __device__ Weight expert(int index) const {
     const i64 groups = i64(index) * kN * kGroups;
-    const u8* own = kZeros ? extra + groups : extra;
-    if constexpr (Format::kTensorScale) own += i64(index) * kN * sizeof(f32);
-    return {line(index * kLineRows, 0), scales + groups, own};
+    const i64 floats = Format::kTensorScale ? i64(index) * kN : 0;
+    return {line(index * kLineRows, 0), scales + groups, extra + (kZeros ? groups : 4 * floats)};
   }
 
   // The chunk that holds input k of channel n, in a plane that starts at `plane`.

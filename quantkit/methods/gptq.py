@@ -38,7 +38,7 @@ class Search(NamedTuple):
 
 
 class Rounded(NamedTuple):
-    """uint8 codes [..., N, K], with scales and uint8 zero points [..., N, G]."""
+    """uint8 codes [..., N, K], with scales' values and uint8 zero points [..., N, G]."""
 
     codes: Tensor
     scales: Tensor
@@ -141,6 +141,7 @@ def round_calibrated(
     `bands` are the diagonal blocks of G, in order, for all of the batch. With none, channels are
     independent.
     """
+    scheme = scheme.for_tensor([weight])
 
     def round_all(rows: Tensor, aims: Tensor) -> Rounded:
         def round_some(some: slice) -> Rounded:
@@ -186,13 +187,14 @@ def _round_channels(
     factors = scheme.scale_factors[:: search.factor_stride]
     scales, zeros = search_scales(target, lasting, factors, scheme, dtype)
     codes = round_in_order(target, scales, zeros, inputs.order, inputs.carry, scheme)
-    rounded = Rounded(codes, scales.to(dtype), zeros.to(torch.uint8))
+    rounded = Rounded(codes, scheme.nearest_scales(scales, dtype), zeros.to(torch.uint8))
     if search.polishes:
         rounded = Rounded(*polish(target, *rounded, inputs.matrix, scheme), rounded.zeros)
     # A channel past the limit has overfitted the calibration text. `verify` checks this limit.
     values = rounded.values(scheme)
     is_near = torch.linalg.vector_norm(values - weight, dim=-1) <= _MAX_DRIFT * weight.norm(dim=-1)
-    if (strays := ~(is_near & values.abs_().amax(-1).to(dtype).isfinite())).any():
+    is_finite = values.abs_().amax(-1).to(rounded.scales.dtype).isfinite()
+    if (strays := ~(is_near & is_finite)).any():
         for part, plain in zip(rounded, round_plainly(weight[strays], scheme, dtype), strict=True):
             part[strays] = plain
     return rounded

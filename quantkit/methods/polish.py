@@ -23,14 +23,15 @@ def polish(
     levels, lowest = scheme.levels(codes, offsets), scheme.lowest_level(offsets)
     error = target - levels * scales.float()[..., groups]
     slope = error @ hessian
-    change = _scale_change(levels, slope, hessian, scheme)
-    refitted = scheme.nearest_scales(scales + change, scales.dtype)
-    new_error = target - levels * refitted.float()[..., groups]
-    new_slope = new_error @ hessian
-    # The scales' dtype may round the gain away.
-    gains = (new_error * new_slope).sum(-1, True) < (error * slope).sum(-1, True)
-    gains &= (refitted.sign() == scales.sign()).all(-1, True)
-    scales, slope = torch.where(gains, refitted, scales), torch.where(gains, new_slope, slope)
+    if not scheme.scale_fields:  # a byte is too coarse to gain by a refit
+        change = _scale_change(levels, slope, hessian, scheme)
+        refitted = scheme.nearest_scales(scales + change, scales.dtype)
+        new_error = target - levels * refitted.float()[..., groups]
+        new_slope = new_error @ hessian
+        # The scales' dtype may round the gain away.
+        gains = (new_error * new_slope).sum(-1, True) < (error * slope).sum(-1, True)
+        gains &= (refitted.sign() == scales.sign()).all(-1, True)
+        scales, slope = torch.where(gains, refitted, scales), torch.where(gains, new_slope, slope)
     _descend(levels, scales.float()[..., groups], slope, hessian, lowest, scheme)
     return scheme.codes(levels, offsets), scales
 

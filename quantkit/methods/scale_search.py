@@ -15,8 +15,8 @@ def search_scales(
 ) -> tuple[Tensor, Tensor]:
     """[B, N, G] scales and zeros, for [B, N, K] weights whose squared errors cost `importance`.
 
-    Both are floats. Each scale is a value of `dtype` near one of `factors` times rtn's, and a
-    symmetric zero is the midpoint.
+    Both are floats. Each scale is one that the format can store, near one of `factors` times rtn's.
+    A symmetric zero is the midpoint.
     """
     cost = scheme.split_groups(importance / importance.amax(-1, True))[:, None]
     pieces = torch.split(weight, rows_per_piece(4 * importance.numel(), weight.device), 1)

@@ -15,7 +15,7 @@ _LEAST = 2.0**-126  # the least that we write, as a processor may take a smaller
 class Mxfp4(E2M1):
     format, default_group_size, group_sizes = "mxfp4", 32, (32,)
     scale_fields = 8, 0
-    scale_factors = 1.0, 0.5, 2.0
+    scale_factors = 1.0, 0.5
     policy = "Mxfp4"
 
     def choose_scales(self, low: Tensor, high: Tensor, absmax: bool, dtype: torch.dtype) -> Tensor:

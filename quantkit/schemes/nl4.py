@@ -18,7 +18,7 @@ _NEAREST = tuple(_LEVELS[code] for code in _CODES)
 
 class Nl4(Uneven):
     format, table, span = "nl4", _LEVELS, 240
-    scale_factors = (1.0, *(0.83 + 0.0175 * step for step in range(24)))
+    scale_factors = (1.0, *(0.8 + 0.0175 * step for step in range(24)))
     policy = "Nl4"
 
     def round(self, x: Tensor) -> Tensor:

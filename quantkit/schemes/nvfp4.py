@@ -30,7 +30,7 @@ class Nvfp4(E2M1):
     format, default_group_size, group_sizes = "nvfp4", 16, (16,)
     scale_fields, has_tensor_scale = (4, 3), True
     # Near 1.5 the largest weight takes the level 4, and the wide gap above that goes unused.
-    scale_factors = 1.0, 0.86, 1.5, 0.93, 1.08, 1.25, 1.4, 1.16, 1.6
+    scale_factors = 1.0, 0.86, 1.08, 0.93, 1.16, 1.25, 1.5, 1.4, 1.6
     policy = "Nvfp4"
 
     def for_tensor(self, pieces: Iterable[Tensor]) -> Self:

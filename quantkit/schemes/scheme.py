@@ -46,7 +46,7 @@ class Scheme(LineLayout, ABC):
     scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float16, torch.bfloat16, torch.float32)
     scale_fields: ClassVar[tuple[int, int] | None] = None  # a byte's bits of exponent and mantissa
     has_tensor_scale: ClassVar[bool] = False
-    scale_factors: ClassVar[Sequence[float]]  # the multiples of rtn's scale that gptq tries
+    scale_factors: ClassVar[Sequence[float]]  # times rtn's scale: gptq tries all, auto every third
     policy: ClassVar[str]  # its C++ struct, from a header that csrc/schemes.cuh includes
     has_fp8_kernel: ClassVar[bool] = False
     # The foreign formats that hold it without loss, and ggml's type without and with zero points.

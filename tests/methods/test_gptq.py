@@ -13,8 +13,10 @@ from quantkit.methods.gptq import (
 )
 from quantkit.methods.scale_search import search_scales
 from quantkit.schemes import Scheme
+from quantkit.weight import QuantizedWeight
 
 SCHEMES = ["int4-g32", "int4-g64-zp", "int4-pc", "int8", "int8-g128-zp"]
+SCHEMES += ["int3-g32", "int6-zp", "nl4-g64", "mxfp4", "nvfp4"]
 
 
 def correlated(rows, width, device="cpu"):
@@ -56,23 +58,29 @@ def test_outputs_move_far_less_than_under_rounding(name, effort, device):
     )
     errors = [(unseen @ (r.values(scheme) - weight).T).square().sum() for r in (ours, plain)]
     assert errors[0] < 0.4 * errors[1]
-    assert ours.codes.max() <= 2**scheme.bits - 1 and ours.scales.dtype == torch.bfloat16
+    assert ours.codes.max() <= 2**scheme.bits - 1
+    zeros = ours.zeros if scheme.zero_point else None
+    stored = QuantizedWeight.from_rounded(ours.codes, ours.scales, zeros, scheme)
+    assert stored.scales.dtype == scheme.scale_dtype(torch.bfloat16)
+    assert torch.equal(stored.dequantize(torch.float32), ours.values(scheme))
 
 
-def test_codes_are_those_of_the_textbook_algorithm_in_float64(device):
-    scheme, weight, x = Scheme.of(4, 32), torch.randn(20, 150), correlated(600, 150)
+@pytest.mark.parametrize("name", ["int4-g32", "int3-g32", "nl4-g32", "mxfp4", "nvfp4"])
+def test_codes_are_those_of_the_textbook_algorithm_in_float64(name, device):
+    scheme, weight, x = Scheme.parse(name), torch.randn(20, 150), correlated(600, 150)
     ours = solve(weight.to(device), x.to(device), scheme, search=QUICK.search)
     factored = factor(x)
     order, hessian = factored.order[0], (x.T @ x).double() / factored.unit[0]
     hessian.diagonal().copy_(factored.diagonal[0])
-    rest, codes = weight.double()[:, order], torch.empty(20, 150)
+    levels = scheme.levels(torch.arange(2**scheme.bits), scheme.midpoint).double()
+    rest, found = weight.double()[:, order], torch.empty(20, 150)
     for step, column in enumerate(order.tolist()):
-        scale = ours.scales[:, column // 32].cpu().double()
-        level = (rest[:, step] / scale).round().clamp(-8, 7)
+        scale = ours.scales[:, column // scheme.group_size].cpu().double()
+        level = levels[((rest[:, step] / scale)[:, None] - levels).abs().argmin(1)]
         inverse = hessian[order[step:, None], order[step:]].inverse()
         rest[:, step:] -= (rest[:, step] - level * scale)[:, None] * inverse[0] / inverse[0, 0]
-        codes[:, column] = level + 8
-    same_channels = (codes == ours.codes.cpu()).all(1)
+        found[:, column] = level
+    same_channels = (found == scheme.levels(ours.codes.cpu(), scheme.midpoint)).all(1)
     assert same_channels.sum() >= 19  # one near tie changes the rest of its channel
 
 
@@ -88,7 +96,7 @@ def test_polishing_lowers_the_loss_and_raises_no_channels(name, device):
     )
     assert (new <= old * 1.0001).all() and new.sum() < 0.5 * old.sum()
     assert after.codes.max() <= 2**scheme.bits - 1
-    assert scheme.bits == 8 or (after.scales != before.scales).any()
+    assert scheme.bits == 8 or scheme.scale_fields or (after.scales != before.scales).any()
 
 
 def test_errors_cancel_across_channels_too(device):

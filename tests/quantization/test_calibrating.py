@@ -61,6 +61,15 @@ def test_the_default_beats_rounding_and_knows_its_loss(kind, tmp_path, device):
     assert summary.notes[-1] in (tmp_path / "out" / "README.md").read_text()
 
 
+def test_a_scheme_with_a_tensor_scale_is_calibrated_and_verified(tmp_path):
+    source = reading_model(tmp_path / "source", "Mixtral")
+    assert methods(quantized(source, group_size=None, scheme="nvfp4")) == {"gptq"}
+    quantized(source, "plain", group_size=None, scheme="nvfp4", method="rtn")
+    assert kl_on_prose(source, "out") < 0.7 * kl_on_prose(source, "plain")
+    assert quantkit.verify(tmp_path / "out", source, device="cpu").ok
+    assert "--scheme nvfp4" in (tmp_path / "out" / "README.md").read_text()
+
+
 def test_the_same_bytes_again_and_in_inference_mode(tmp_path, device):
     source = reading_model(tmp_path / "source")
     quantized(source, "first", device=device)

@@ -101,8 +101,8 @@ def shared_limit(tile: HopperTile, gpu: Gpu) -> int:
 def _useful_stages(tile: HopperTile, m: int, layer: Layer, gpu: Gpu) -> int:
     """48 KiB of weights in flight on each multiprocessor cover the latency. More only queue."""
     resident = ceil_div(tile.grid(m, layer, gpu)[0], gpu.multiprocessors)
-    lines = min(resident, tile.blocks) * tile.slices * tile.stage_lines
-    return min(max(49152 // (lines * layer.line_bytes(0, tile.channels)), 8 // tile.stage_lines), 8)
+    weights = min(resident, tile.blocks) * tile._replace(tokens=0).stage_bytes(layer)
+    return min(max(49152 // weights, 8 // tile.stage_lines), 8)
 
 
 def _nanoseconds(tile: HopperTile, m: int, layer: Layer, gpu: Gpu) -> float:
