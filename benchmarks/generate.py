@@ -1,5 +1,6 @@
 """Whole models of real shapes with random weights: int4 in groups of 128, with a dense head.
 
+GPT-OSS is packed as it is published: experts in mxfp4, and all else dense.
 Beside each figure are the bf16 model through the same fast path, and through plain transformers.
 """
 
@@ -24,6 +25,7 @@ from quantkit.nn.layers import PackedLayer
 
 PROMPT, NEW, CONTEXT, PREFILL = 128, 256, 8192, 4096
 PLAIN_NEW = 24  # plain transformers is too slow for more, and its rate leaves the prompt out
+PUBLISHED = {"gpt_oss": dict(scheme="mxfp4", overrides={"self_attn.*": "dense"})}
 READ_BYTES_PER_SECOND = 3140e9  # an H100's, as benchmarks.matmul measures it
 
 
@@ -77,7 +79,7 @@ def pack(model):
     """A block at a time, since a large model and its packed copy do not fit together."""
     lists = (m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
     for block in max(lists, key=len):
-        quantkit.quantize_model(block)
+        quantkit.quantize_model(block, **PUBLISHED.get(model.config.model_type, {}))
     fast_path.install(model)
     return model
 
@@ -107,10 +109,10 @@ def measure(name, batch, baselines):
         show("bf16, transformers", short, long, short, wide, prefill_ms(model))
         fast_path.install(model)
         show("bf16, same path", *fast(model))
-    show("int4", *fast(pack(model)), limit(model))
+    show("packed", *fast(pack(model)), limit(model))
     for layer in (m for m in model.modules() if isinstance(m, PackedLayer)):
         layer.compute = "fp8"  # as `load` sets it
-    show("int4, fp8 prefill", *[torch.nan] * 4, prefill_ms(model))
+    show("packed, fp8 prefill", *[torch.nan] * 4, prefill_ms(model))
 
 
 def first_calls(name):

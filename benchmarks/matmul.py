@@ -15,7 +15,8 @@ import quantkit
 from benchmarks import peers
 from benchmarks.plot import draw
 from benchmarks.timing import copies_to_rotate, describe_machine, race, relative_error
-from quantkit.schemes import FORMATS, Scheme
+from quantkit.ops.linear.cuda import compile_for
+from quantkit.schemes import Scheme
 
 # (N, K) of the Q/K/V, output, gate/up and down projections of Llama 3.
 MODELS = {
@@ -36,7 +37,18 @@ def measure_ceilings():
 
 def random_weight(n, k, scheme):
     source = torch.randn(n, k, device="cuda", dtype=torch.bfloat16) * 0.02
-    return quantkit.quantize(source, scheme.bits, scheme.group_size, zero_point=scheme.zero_point)
+    return quantkit.quantize(source, scheme=scheme.name)
+
+
+def stored_bytes(n, k, scheme):
+    scales = n * scheme.groups(k) * scheme.scale_dtype(torch.bfloat16).itemsize
+    return n * k * scheme.bits // 8 + scales
+
+
+def compile_ours(models, schemes, batches):
+    shapes = [shape for model in models for shape in MODELS[model]]
+    weights = ((random_weight(*shape, s), torch.bfloat16) for shape in shapes for s in schemes)
+    compile_for(weights, batches, torch.cuda.current_device())
 
 
 def compile_into_disk_cache(contender, shape, scheme, m):
@@ -104,7 +116,7 @@ def time_model(model, scheme, batches, contenders, ceilings, compute):
         for (n, k), layer in layers.items():
             own = {name: time for name, (time, _) in layer[m].items()}
             times.update(own)
-            stored = n * k * scheme.bits // 8 + 2 * n * scheme.groups(k)
+            stored = stored_bytes(n, k, scheme)
             times["ceiling"] += max(stored / ceilings[0], 2 * m * n * k / ceilings[1])
             if rivals := [time for name, time in own.items() if name in peers.PEERS]:
                 times["best peer"] += min(rivals)
@@ -117,17 +129,25 @@ def time_model(model, scheme, batches, contenders, ceilings, compute):
             "scheme": scheme.name,
             "m": m,
             "microseconds": dict(times),
+            "bytes": sum(stored_bytes(n, k, scheme) for n, k in layers),
             "least lead": min(leads, default=None),
             "error": max(layer[m]["quantkit"][1] for layer in layers.values()),
             "layers": {f"{n}x{k}": layer[m] for (n, k), layer in layers.items()},
         }
 
 
-def format_row(row):
+def read_rate(row):
+    return row["bytes"] / row["microseconds"]["quantkit"]
+
+
+def format_row(row, earlier):
     times = row["microseconds"]
     names = [name for name in ("quantkit", "best peer", *peers.PEERS) if name in times]
     ratios = ", ".join(f"{name} {times['cublas'] / times[name]:.2f}x" for name in names)
     lead = f", least lead on a layer {row['least lead']:.2f}x" if row["least lead"] else ""
+    int4 = "int4-g128", row["model"], row["m"]
+    rates = [read_rate(r) for r in earlier if (r["scheme"], r["model"], r["m"]) == int4]
+    lead += f"; {read_rate(row) / rates[0]:.0%} of int4's bytes/s" if rates else ""
     return (
         f"{row['model']} {row['scheme']} M={row['m']}: {times['quantkit']:.1f} us "
         f"(cuBLAS {times['cublas']:.1f}), {times['ceiling'] / times['quantkit']:.0%} of ceiling, "
@@ -140,7 +160,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="M = 1 and 16, beside torch alone")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["8B"])
     parser.add_argument(
-        "--schemes", nargs="+", type=Scheme.parse, default=[*map(Scheme.parse, FORMATS)]
+        "--schemes", nargs="+", type=Scheme.parse, default=[Scheme.of(4), Scheme.of(8)]
     )
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16, 64, 256, 4096])
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
@@ -161,20 +181,21 @@ def main():
     lineups = {}
     for scheme in args.schemes:
         # The peers are set up for the two default schemes.
-        rivals = args.peers if scheme == Scheme.of(scheme.bits) else []
+        rivals = args.peers if scheme in (Scheme.of(4), Scheme.of(8)) else []
         lineups[scheme] = {"cublas": peers.cublas, "quantkit": peers.quantkit}
         lineups[scheme] |= {name: peers.PEERS[name] for name in rivals}
         for name in ("quantkit", *rivals) if args.compute else ():
             lineups[scheme][name] = functools.partial(lineups[scheme][name], compute=args.compute)
     if {"humming", "gemlite"} & set(args.peers):
         compile_all(args.models, lineups, args.batches)
+    compile_ours(args.models, args.schemes, args.batches)
     ceilings = measure_ceilings()
     print(f"{describe_machine()}: {ceilings[0] / 1e3:.0f} GB/s, {ceilings[1] / 1e6:.0f} TFLOP/s")
     rows = []
     for model in args.models:
         for scheme, contenders in lineups.items():
             for row in time_model(model, scheme, args.batches, contenders, ceilings, args.compute):
-                print(format_row(row), flush=True)
+                print(format_row(row, rows), flush=True)
                 rows.append(row)
             if args.json:
                 args.json.write_text(json.dumps(rows))

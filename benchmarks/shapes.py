@@ -22,6 +22,7 @@ SHAPES = {
     "Qwen3-30B-A3B": _shape(
         "qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, num_experts=128, norm_topk_prob=True
     ),
+    "GPT-OSS-20B": _shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_experts=32),
     "Gemma-2-9B": _shape("gemma2", 256000, 3584, 14336, 42, 16, 8, 256),
     "OLMo-2-7B": _shape("olmo2", 100352, 4096, 11008, 32, 32, 32, None),
     "Command-R7B": _shape("cohere2", 256000, 4096, 14336, 32, 32, 8, None),

@@ -145,11 +145,11 @@ def own_code(model):
     model._quantkit.is_on = True
 
 
-def packed_and_dense(kind, device, dtype=torch.float32, **changes):
+def packed_and_dense(kind, device, dtype=torch.float32, scheme="int8", **changes):
     """A packed model, and a plain float32 one on the CPU that holds its dequantized weights."""
     if (dense := shrunk(kind, **changes)) is None:
         pytest.skip("it does not shrink by these rules")
-    packed = quantkit.quantize_model(copy.deepcopy(dense.to(dtype)).to(device), bits=8)
+    packed = quantkit.quantize_model(copy.deepcopy(dense.to(dtype)).to(device), scheme=scheme)
     dense.float()
     for path, layer in packed.named_modules():
         if isinstance(layer, PackedLayer):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import pkgutil
 import re
 from operator import attrgetter
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 
 import quantkit
 from quantkit.cli import app
+from quantkit.schemes import FORMATS
 from tests.support import read_all
 
 DATA = Path(__file__).parent / "data"
@@ -143,6 +145,7 @@ def test_the_kept_checkpoints_hold_every_scheme():
     schemes = {t.scheme for folder in CHECKPOINTS for t in quantkit.inspect(folder).tensors}
     groups = "g32", "g64", "g128", "pc"
     assert schemes >= {f"int{b}-{g}{z}" for b in (4, 8) for g in groups for z in ("", "-zp")}
+    assert {name.partition("-")[0] for name in filter(None, schemes)} >= set(FORMATS)
 
 
 @pytest.mark.filterwarnings("ignore:quantkit")
@@ -158,15 +161,23 @@ def test_checkpoints_of_every_release_open_whole(folder, tmp_path, device):
     torch.testing.assert_close(read_all(tmp_path / "dense"), expected, rtol=0, atol=0)
 
 
-def test_the_format_page_is_enough_to_write_a_reader():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_format_page_is_enough_to_write_a_reader(version):
     page = (DATA.parents[1] / "docs" / "format.md").read_text(encoding="utf-8")
-    exec(re.search(r"```python\n(def code.*?)```", page, re.DOTALL)[1], names := {})
-    stored = read_all(folder := DATA / "format-1" / "schemes")
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
+    stored = read_all(folder := DATA / f"format-{version}" / "schemes")
     for key, values in load_file(folder.with_suffix(".expected.safetensors")).items():
-        if match := re.match(r"int(\d)-g?(\d*)", key):
-            (n, k), bits, data = values.shape, int(match[1]), stored[key].view(torch.uint8).numpy()
-            codes = [[names["code"](data, bits, i, j) for j in range(k)] for i in range(n)]
-            groups, scales = torch.arange(k) // int(match[2] or k), stored[f"{key}_scale"].float()
-            zeros = stored.get(f"{key}_zero", torch.full_like(scales, 2 ** (bits - 1)))
-            read = (torch.tensor(codes) - zeros[:, groups]) * scales[:, groups]
-            assert torch.equal(read.to(values.dtype), values)
+        if not (match := re.match(r"(int|nl|mxfp|nvfp)(\d)(?:-g(\d+))?", key)):
+            continue
+        (n, k), bits, scheme = values.shape, int(match[2]), match[0]
+        size, scales = (
+            int(match[3] or {"mxfp": 32, "nvfp": 16}.get(match[1], k)),
+            stored[f"{key}_scale"],
+        )
+        zeros = stored.get(f"{key}_zero", torch.full_like(scales, 2 ** (bits - 1))).int().tolist()
+        wholes = stored.get(f"{key}_tensor_scale", torch.ones(n)).flatten().tolist()
+        data, scales, read = stored[key].view(torch.uint8).numpy(), scales.tolist(), []
+        for i, j in itertools.product(range(n), range(k)):
+            level = names["level"](scheme, names["code"](data, bits, i, j), zeros[i][j // size])
+            read.append((level, names["scale"](scheme, scales[i][j // size], wholes[i])))
+        assert torch.equal(torch.tensor(read).prod(1).view(n, k).to(values.dtype), values)

@@ -16,7 +16,7 @@ from quantkit.ops.ragged_embed import kernel_spec as ragged_embed_spec
 from quantkit.ops.rotary import kernel_spec as rotary_spec
 from quantkit.runtime import compiler
 from quantkit.runtime.gpu import Gpu
-from quantkit.schemes import Scheme
+from quantkit.schemes import FORMATS, Scheme
 
 pytest.importorskip("cuda.bindings", reason="NVRTC comes with the `test` extra on Linux")
 
@@ -70,6 +70,19 @@ def test_every_kernel_family_compiles_without_a_gpu(gpu):
         assert "Performance Loss" not in report
 
 
+@pytest.mark.parametrize("name", ["int3-zp", "int6", "nl4", "mxfp4", "nvfp4"])
+def test_every_policy_compiles(name):
+    layer, hopper = LAYERS[0]._replace(scheme=Scheme.parse(name)), GPUS[2]
+    narrow = layer._replace(k=203, dtype=torch.float16)
+    for spec, gpu in (
+        (choose_tile(16, layer, hopper).spec(layer), hopper),
+        (choose_tile(1, narrow, GPUS[0]).spec(narrow), GPUS[0]),
+        (dequantize_spec(layer.dtype, weight_type(layer.scheme, layer.dtype, 8, 64)), GPUS[0]),
+    ):
+        _, report = compiler.compile_kernel(spec.source, spec.instance, gpu.arch)
+        assert "warning" not in report and "Performance Loss" not in report
+
+
 @pytest.mark.parametrize("tokens", TOKEN_WIDTHS)
 def test_every_width_of_a_hopper_tile_compiles(tokens):
     spec = HopperTile(tokens, 128, 1, 2, 1, 4, 1).spec(LAYERS[0])
@@ -92,7 +105,7 @@ def test_any_shape_gets_a_tile_that_fits_the_gpu(gpu):
     draw = random.Random(0)
     for _ in range(500):
         m, n, k = (round(2 ** draw.uniform(0, top)) for top in (13, 17, 15))
-        layer = Layer(n, k, Scheme.of(draw.choice([4, 8])), torch.float16, torch.float16)
+        layer = Layer(n, k, Scheme.parse(draw.choice([*FORMATS])), torch.float16, torch.float16)
         if tile := choose_tile(m, layer, gpu):
             spec, (columns, _) = tile.spec(layer), tile.grid(m, layer, gpu)
             assert spec.shared_bytes <= gpu.shared_bytes

@@ -10,6 +10,7 @@ from safetensors import safe_open
 import quantkit
 from quantkit.checkpoint import blocks, wide
 from quantkit.schemes import FORMATS
+from tests.causal import decode, distance, packed_and_dense, replayed
 from tests.support import INDEX, SHARD, logits, plain_source, read_all, saved_model
 
 NEWER = [name for name, kind in FORMATS.items() if kind.format_version == 2]
@@ -73,3 +74,14 @@ def test_blocks_and_slabs_share_the_scale_of_the_whole(tmp_path, monkeypatch, sc
     assert torch.equal(stored.scales, whole.scales)
     assert torch.equal(stored.dequantize(), whole.dequantize())
     assert not quantkit.verify(tmp_path / "out", source, device="cpu").faults
+
+
+@pytest.mark.parametrize(("kind", "scheme"), [("llama", "nvfp4"), ("gpt_oss", "mxfp4")])
+def test_the_fast_path_gives_the_dense_models_logits(kind, scheme, fast):
+    dtype = torch.float32 if fast == "cpu" else torch.float16
+    model, dense = packed_and_dense(kind, fast, dtype, scheme)
+    tokens, expected = decode(dense, 5)
+    assert distance(decode(model, 5, follow=tokens)[1], expected) < (
+        1e-4 if fast == "cpu" else 0.01
+    )
+    assert replayed(model)

@@ -30,6 +30,7 @@ GRANITE = dict(
     layer_types=["mamba", "attention"], num_local_experts=0, shared_intermediate_size=256
 )
 MIXED = {"*.0.mlp.down_proj": "int8", "*.1.*.o_proj": "dense", "*.1.*.[qkv]_proj": "int8-g32-zp"}
+NEWER = {"*.0.*.[qkv]_proj": "int3-g32-zp", "*.0.*.o_proj": "int6-g64", "lm_head": "nl4"}
 # A model's type, its settings, and the options that it is quantized with.
 MODELS = {
     "smol": (None, {}, dict(group_size=64)),
@@ -37,6 +38,8 @@ MODELS = {
     "mixed": ("llama", {}, dict(group_size=32, overrides=MIXED | {"lm_head": "int4-g64"})),
     "mixture": ("qwen3_moe", EXPERTS, dict(group_size=64)),
     "stacked": ("granitemoe", dict(num_local_experts=4), dict(bits=8)),
+    "newer": ("qwen3_moe", EXPERTS, dict(scheme="nvfp4", embeddings="nvfp4", overrides=NEWER)),
+    "oss-mxfp4": ("gpt_oss", dict(num_local_experts=4), dict(scheme="mxfp4", overrides=NEWER)),
     "coarse": ("llama", {}, {}),
     "oss": ("gpt_oss", dict(num_local_experts=4, num_experts_per_tok=2), dict(group_size=64)),
     "latent": ("deepseek_v2", LATENT, dict(group_size=64)),
@@ -95,6 +98,8 @@ def assert_greedy_tokens(log, checkpoint, model=None):
         ("mixture", {}),
         ("mixture", {"tensor_parallel_size": 2}),
         ("mixture", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("newer", {"tensor_parallel_size": 2}),
+        ("oss-mxfp4", {"tensor_parallel_size": 2}),
         ("stacked", {"tensor_parallel_size": 2}),
         ("oss", {"tensor_parallel_size": 2}),
         ("oss", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),

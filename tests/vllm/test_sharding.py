@@ -19,11 +19,12 @@ from quantkit.schemes import Scheme
 from quantkit.vllm import sharding, weights
 from quantkit.vllm.weights import Share
 
-SCHEMES = ["int4-g64", "int4-g32-zp", "int4-pc-zp", "int8"]
+SCHEMES = ["int4-g64", "int4-g32-zp", "int4-pc-zp", "int8", "int5-g64-zp", "mxfp4", "nvfp4"]
 
 
 def entry(name, scheme="int4", shape=(64, 256), role="linear", **more):
-    packing = scheme and Packing(Scheme.parse(scheme), "rtn", torch.bfloat16, **more)
+    scheme = scheme and Scheme.parse(scheme)
+    packing = scheme and Packing(scheme, "rtn", scheme.scale_dtype(torch.bfloat16), **more)
     return Entry(name, TensorSpec(torch.bfloat16, shape), role, packing)
 
 
@@ -32,9 +33,8 @@ def by_name(*entries):
 
 
 def packed(scheme, *shape):
-    scheme = Scheme.parse(scheme)
     dense = torch.randn(shape, dtype=torch.bfloat16) / 8
-    return quantkit.quantize(dense, scheme.bits, scheme.group_size, zero_point=scheme.zero_point)
+    return quantkit.quantize(dense, scheme=scheme)
 
 
 def test_a_joined_layer_is_found_by_its_parts_which_must_be_alike():
