@@ -1,4 +1,4 @@
-// What mxfp4 and nvfp4 share: a code is a 4-bit float, with a sign, then 2 bits of exponent and 1 of
+// What mxfp4 and nvfp4 share: a code is a 4-bit float, with a sign, 2 bits of exponent and 1 of
 // mantissa.
 //
 // Move its sign to a wider float's, and its other bits to either side of the border between that
@@ -20,8 +20,9 @@ struct E2M1 : OnePlane<4> {
   }
 
   __device__ static Pair<f16> levels(u32 word, u32 j, u32 = 0) {
-    const u32 both = select_bits(kSigns, word << (12 - 4 * j), rotate_left(word, 9 - 4 * j));
-    return __hmul2(bit_cast<Pair<f16>>(both & 0x8e008e00), bit_cast<Pair<f16>>(0x74007400));  // 2^14
+    const u32 moved = select_bits(kSigns, word << (12 - 4 * j), rotate_left(word, 9 - 4 * j));
+    const auto gain = bit_cast<Pair<f16>>(0x74007400);  // 2^14
+    return __hmul2(bit_cast<Pair<f16>>(moved & 0x8e008e00), gain);
   }
 
   template <class T, class W>

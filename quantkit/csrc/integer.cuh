@@ -28,8 +28,8 @@ template <class Format, int kBits> struct Integer : OnePlane<kBits> {
     return __hsub2(bit_cast<Pair<f16>>(mask_and_flip(word >> kBits * j, kMask, k1024)), offset);
   }
 
-  template <class T, class W>
-  __device__ static u32 operands(const Scaling<T, W>& s, int channel, typename W::Word word, int j) {
+  template <class T, class W, class Word>
+  __device__ static u32 operands(const Scaling<T, W>& s, int channel, Word word, int j) {
     if constexpr (W::kGroup && kSame<T, bf16> && !Scaling<T, W>::kSplitScale && !W::kZeros) {
       const u32 fields = Format::masked(word, j);
       return scaled(s.scale, channel, fields, Format::weight_of_field(j), kMidpoint);

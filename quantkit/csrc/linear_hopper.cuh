@@ -174,13 +174,14 @@ class HopperBlock {
   __device__ void prefetch_first_tile() const {
     constexpr int kLines = kTokens == 16 && kParts > 1 ? 32 / W::kBits : 4;  // by measurement
     const Corner first = first_corner_;
+    const W& weight = args_.linear.weight;
     for (int slice = 0; slice < kSlices && first.tokens.first == 0; ++slice)
-      args_.linear.weight.prefetch_tile(first.channel, kChannels, (first_part_ + slice) * kPartLines,
-                                        kLines, threadIdx.x % 32, !W::kByteScales);
+      weight.prefetch_tile(first.channel, kChannels, (first_part_ + slice) * kPartLines, kLines,
+                           threadIdx.x % 32, !W::kByteScales);
     // Scales that are bytes are too many for every part to ask for all of them.
+    constexpr int kShare = kChannels / kSplit;
     if (W::kByteScales && first.tokens.first == 0 && threadIdx.x % 32 == 0)
-      args_.linear.weight.prefetch_scales(first.channel + blockIdx.x % kSplit * (kChannels / kSplit),
-                                          kChannels / kSplit);
+      weight.prefetch_scales(first.channel + blockIdx.x % kSplit * kShare, kShare);
   }
 
   __device__ void prefetch_scales(Corner tile) const {

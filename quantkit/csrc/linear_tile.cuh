@@ -150,7 +150,8 @@ template <class P, int kChannels> class ChannelTile {
   }
 
   // The stored words of a plane that hold element i of `Words`. A chunk has kWords of them.
-  template <int kWords> __device__ static Vec<u32, 4> load_plane(u32 plane, u32 tile_offset, int i) {
+  template <int kWords>
+  __device__ static Vec<u32, 4> load_plane(u32 plane, u32 tile_offset, int i) {
     Vec<u32, 4> words = {};
     if constexpr (kWords == 4) {
       const u32 channel = stored_channel(tile_offset, lane() % 8, lane() / 8 % 2);
@@ -176,8 +177,8 @@ template <class P, int kChannels> class ChannelTile {
     return expert_start_ + min(channel_ + i * kPartner, W::kN - 1);
   }
 
-  // The four lanes that share two channels each load a quarter of their next groups, that many groups
-  // before the first is needed. That hides the latency, and works for any count and alignment.
+  // The four lanes that share two channels each load a quarter of the next groups, one turn before
+  // they are needed. That hides the latency, and works for any count of groups.
   __device__ void fetch_groups(const W& weight) {
     constexpr int kLast = (W::kGroups - 1) / kLaneGroups * kLaneGroups;
     const int group = min(group_ + kLaneGroups * int(lane() % 4), kLast);

@@ -1,4 +1,4 @@
-// The policy of quantkit/schemes/mxfp4.py. A scale's byte is the exponent field of a float32 or bf16.
+// The policy of quantkit/schemes/mxfp4.py. A scale is the exponent field of a float32 or bf16.
 #pragma once
 
 #include "e2m1.cuh"

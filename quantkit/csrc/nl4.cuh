@@ -25,14 +25,14 @@ struct Nl4 : OnePlane<4> {
   }
 
  private:
-  // The sizes of the levels, from the lowest byte up: codes 0 to 7 are negative, the others positive.
+  // The sizes of the levels of codes 0 to 7, and of 8 to 15, from the lowest byte up.
   static constexpr u64 kNegative = 0x0a1623314153687f, kPositive = 0x7159453526190d01;
 
   __device__ static constexpr int level(int code) {
     return code < 8 ? -int(kNegative >> 8 * code & 255) : int(kPositive >> 8 * (code - 8) & 255);
   }
 
-  // Pairs 2 * half and 2 * half + 1, as a word of int8. Each table gives zero for the other's codes.
+  // Pairs 2 * half and 2 * half + 1, as a word of int8. A table gives 0 for the other's codes.
   __device__ static u32 as_int8(u32 word, u32 half) {
     const u32 codes = __byte_perm(word, 0, half ? 0x31 : 0x20);
     return 0x80808080 + look_up(kPositive, codes ^ 0x8888) - look_up(kNegative, codes);

@@ -1,5 +1,5 @@
 // The policy of quantkit/schemes/nvfp4.py. A scale's byte becomes a wider float as a code does, and
-// is then 2^-120 times too small in bf16 and 2^-8 in fp16. Its product with a level is exact in both.
+// is then 2^-120 times too small in bf16 and 2^-8 in fp16. Times a level, it is exact in both.
 #pragma once
 
 #include "e2m1.cuh"

@@ -40,8 +40,9 @@ template <class Format, int kBits> struct Planes : Integer<Format, kBits> {
  private:
   // Whole codes at the bits that are set in `places`, from nibble `first` on.
   __device__ static u32 joined(Word word, u32 first, u32 places) {
-    const u32 high = rotate_left(word.high, 32 - 4 * first) & places * ((1 << kBits) - (1 << kLowBits));
-    return mask_and_flip(word.low >> 4 * first, places * ((1 << kLowBits) - 1), high);
+    constexpr u32 kLowMask = (1 << kLowBits) - 1, kHighMask = (1 << kBits) - 1 - kLowMask;
+    const u32 high = rotate_left(word.high, 32 - 4 * first) & places * kHighMask;
+    return mask_and_flip(word.low >> 4 * first, places * kLowMask, high);
   }
 };
 

@@ -90,8 +90,8 @@ __device__ inline u32 select_bits(u32 mask, u32 chosen, u32 other) {
 // By `bits` modulo 32.
 __device__ inline u32 rotate_left(u32 word, u32 bits) { return __funnelshift_l(word, word, bits); }
 
-// Byte i is the table's byte that nibble i of `places` names. A place from 8 on spreads the top bit of
-// the byte 8 before it, so it gives zero in a table of bytes below 128.
+// Byte i is the table's byte that nibble i of `places` names. A place from 8 on spreads the top bit
+// of the byte 8 before it, so it gives zero in a table of bytes below 128.
 __device__ inline u32 look_up(u64 table, u32 places) {
   // Half of the table must be in a register, and ptxas would copy a constant there for every use.
   // It cannot know that threadIdx.z is zero.

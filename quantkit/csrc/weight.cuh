@@ -32,7 +32,8 @@ struct Weight {
   static constexpr int kChunkInputs = 8 * kChunkPairs;
   static constexpr int kChannelChunks = 64 / kChunkInputs;  // in one line
   static constexpr int kLowWords = Format::kLowBits * kLineChannels / 4;  // of a chunk
-  static constexpr int kHighWords = Format::kHighBits, kHighPlane = 32 * kLowWords;  // it starts there
+  static constexpr int kHighWords = Format::kHighBits;
+  static constexpr int kHighPlane = 32 * kLowWords;  // the byte of a line at which it starts
 
   const u8* bytes;
   const Scale* scales;  // [N, kGroups]
@@ -68,7 +69,8 @@ struct Weight {
     if constexpr (kCount == 1) {
       return scale(n, group);
     } else if constexpr (kGroups % kCount == 0) {
-      return *reinterpret_cast<const typename BitsOf<kCount>::Type*>(scales + i64(n) * kGroups + group);
+      using Bits = typename BitsOf<kCount>::Type;
+      return *reinterpret_cast<const Bits*>(scales + i64(n) * kGroups + group);
     } else {
       u32 word = 0;
 #pragma unroll
@@ -125,7 +127,7 @@ template <class W> struct Cursor {
   }
 };
 
-// kWords stored words of a plane hold a chunk's four. These are the ones with kCount from `first` on.
+// Of the kWords that a chunk has in one plane, those that hold its kCount words from `first` on.
 template <int kWords, int kCount> struct PlaneWords {
   static constexpr int kStored = kWords ? ceil_div(kCount * kWords, 4) : 1;
   Vec<u32, kStored> stored;

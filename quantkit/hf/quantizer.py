@@ -163,7 +163,6 @@ def _settle(name: str, layer: PackedLayer) -> None:
         if isinstance(layer, PackedEmbedding) or layer.read_directly:
             raise QuantkitError(f"{name} cannot be offloaded; give it a device in the device_map")
         layer.offloaded = True
-        layer._parameters.pop("like", None)  # accelerate would look for it in the checkpoint
-    if "like" in layer._parameters:
+    elif "like" in layer._parameters:
         layer.like.data = layer.like.to(layer.weight_scale.device)
     layer.packed()  # it checks the loaded tensors now, not in the first forward pass

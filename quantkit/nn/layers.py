@@ -1,7 +1,7 @@
 """Layers whose weight stays packed."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, Self
 
@@ -112,6 +112,11 @@ class PackedLayer(nn.Module):
         self.dense_dtype = fn(self.weight_scale.new_empty(0, dtype=self.dense_dtype)).dtype
         super()._apply(spare_scales, recurse)  # type: ignore[no-untyped-call]
         return self
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """An offloader asks each layer for these, and would look for `like` in the state dict."""
+        like = None if self.is_table else self._parameters.get("like")
+        return (pair for pair in super().named_parameters(*args, **kwargs) if pair[1] is not like)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)

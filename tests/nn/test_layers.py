@@ -159,7 +159,7 @@ def test_tools_that_assign_what_they_read_keep_the_codes():
     assert dict(first.named_parameters())["weight"] is codes
 
 
-@pytest.mark.parametrize("options", [{"bits": 8}, {"zero_point": True}])
+@pytest.mark.parametrize("options", [{"bits": 8}, {"zero_point": True}, {"scheme": "nvfp4"}])
 @pytest.mark.parametrize("kind", ["untied", "t5", "mixtral"])
 def test_sequential_offload(kind, options, device):
     model = quantkit.quantize_model(tiny_model(kind), **options)
