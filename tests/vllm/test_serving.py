@@ -30,7 +30,7 @@ GRANITE = dict(
     layer_types=["mamba", "attention"], num_local_experts=0, shared_intermediate_size=256
 )
 MIXED = {"*.0.mlp.down_proj": "int8", "*.1.*.o_proj": "dense", "*.1.*.[qkv]_proj": "int8-g32-zp"}
-NEWER = {"*.0.*.[qkv]_proj": "int3-g32-zp", "*.0.*.o_proj": "int6-g64", "lm_head": "nl4"}
+NEWER = {"*.0.*.[qkv]_proj": "int3-g32-zp", "*.0.*.o_proj": "int6-g64", "*.1.*.o_proj": "nl4-g64"}
 # A model's type, its settings, and the options that it is quantized with.
 MODELS = {
     "smol": (None, {}, dict(group_size=64)),
