@@ -145,15 +145,15 @@ def own_code(model):
     model._quantkit.is_on = True
 
 
-def packed_and_dense(kind, device, dtype=torch.float32, **changes):
+def packed_and_dense(kind, device, dtype=torch.float32, scheme="int8", **changes):
     """A packed model, and a plain float32 one on the CPU that holds its dequantized weights."""
     if (dense := shrunk(kind, **changes)) is None:
         pytest.skip("it does not shrink by these rules")
-    return packed_twins(dense, device, dtype)
+    return packed_twins(dense, device, dtype, scheme)
 
 
-def packed_twins(dense, device, dtype):
-    packed = quantkit.quantize_model(copy.deepcopy(dense.to(dtype)).to(device), bits=8)
+def packed_twins(dense, device, dtype, scheme="int8"):
+    packed = quantkit.quantize_model(copy.deepcopy(dense.to(dtype)).to(device), scheme=scheme)
     dense.float()
     for path, layer in packed.named_modules():
         if isinstance(layer, PackedLayer):
