@@ -23,6 +23,13 @@ SHAPES = {
         "qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, num_experts=128, norm_topk_prob=True
     ),
     "GPT-OSS-20B": _shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_experts=32),
+    "DeepSeek-V2-Lite": _shape(
+        *("deepseek_v2", 102400, 2048, 10944, 27, 16, 16, None),
+        moe_intermediate_size=1408,
+        num_experts_per_tok=6,
+        first_k_dense_replace=1,
+        q_lora_rank=None,
+    ),
     "Gemma-2-9B": _shape("gemma2", 256000, 3584, 14336, 42, 16, 8, 256),
     "OLMo-2-7B": _shape("olmo2", 100352, 4096, 11008, 32, 32, 32, None),
     "Command-R7B": _shape("cohere2", 256000, 4096, 14336, 32, 32, 8, None),
@@ -42,6 +49,10 @@ SHAPES = {
 
 def random_model(name):
     kind, sizes = SHAPES[name]
+    return built(AutoModelForCausalLM, kind, **sizes)
+
+
+def built(auto, kind, **sizes):
     config = AutoConfig.for_model(kind, **sizes, eos_token_id=None)
     with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return auto.from_config(config, dtype=torch.bfloat16).eval()

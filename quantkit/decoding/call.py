@@ -1,11 +1,11 @@
-"""A model's call for a few new tokens on a cache, and the sizes of step that could serve it."""
+"""A model's call for a few tokens, and the sizes of step that could serve it."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from transformers import Cache, EncoderDecoderCache
+from transformers import Cache, DynamicCache, EncoderDecoderCache
 
 from quantkit import compat
 from quantkit.decoding.cache import is_recurrent, length_of, places_of
@@ -14,6 +14,8 @@ from quantkit.fusion.tape import SCALARS, NotReplayable
 KEEP, ENCODED = "logits_to_keep", "encoder_outputs"
 _MASK = "attention_mask"
 MOST_TOKENS = 16  # the matmul costs about the same for these as for one
+LONG = 512  # tokens in a call. With fewer, Python limits the speed even of fused modules.
+_BY_TOKEN = {0, "input_ids", _MASK, "token_type_ids", "position_ids"}
 
 
 def call_module(model: nn.Module, arguments: dict[Any, Any]) -> Any:
@@ -40,9 +42,10 @@ class Call(NamedTuple):
     given_cache: Any
     cache: Any  # its part that grows, which is all of it but for an encoder-decoder
     ids: Tensor  # or embeddings
+    is_encoding: bool = False  # a whole text, for a model without a cache. It has an empty one.
 
     @classmethod
-    def of(cls, arguments: dict[Any, Any]) -> "Call | None":
+    def of(cls, arguments: dict[Any, Any], is_encoder: bool = False) -> "Call | None":
         given = next((value for value in arguments.values() if isinstance(value, Cache)), None)
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         cache, names = given, [0, "input_ids", "inputs_embeds", "decoder_input_ids"]
@@ -51,9 +54,11 @@ class Call(NamedTuple):
             if [*arguments[ENCODED]] == ["last_hidden_state"]:
                 tensors[ENCODED] = arguments[ENCODED]["last_hidden_state"]
         ids = next((tensors[name] for name in names if name in tensors), None)
-        if cache is None or ids is None or ids.ndim < 2 or not ids.numel():
+        if ids is None or ids.ndim < 2 or not ids.numel():
             return None
-        return cls(arguments, tensors, given, cache, ids)
+        if cache is None and is_encoder and ids.numel() < LONG and not ids.is_floating_point():
+            return cls(arguments, tensors, empty := DynamicCache(), empty, ids, True)
+        return None if cache is None else cls(arguments, tensors, given, cache, ids)
 
     def replaced(self, cache: Any, tensors: dict[Any, Tensor]) -> "Call":
         """The same call with another growing cache, and other tensors."""
@@ -64,7 +69,7 @@ class Call(NamedTuple):
         if ENCODED in tensors:
             arguments[ENCODED] = type(self.arguments[ENCODED])(last_hidden_state=tensors[ENCODED])
         arguments |= {name: given for name, v in arguments.items() if v is self.given_cache}
-        return Call(arguments, self.tensors | tensors, given, cache, self.ids)
+        return Call(arguments, self.tensors | tensors, given, cache, *self[4:])
 
     @property
     def has_encoder(self) -> bool:
@@ -101,9 +106,11 @@ class Call(NamedTuple):
         places = places_of(self.cache) if self.ids.shape[1] > 1 else None
         return not places or places[0].store.cropped_to is not None
 
-    def plans(self, is_fused: bool) -> list[Plan]:
+    def plans(self, is_fused: bool, context_length: Callable[[], int]) -> list[Plan]:
         """In the order of preference. None serves a prompt."""
         (batch, tokens), spans = self.ids.shape[:2], self.spans()
+        if self.is_encoding:
+            return self._encoding_plans(context_length()) if is_fused else []
         rows = (by_token(name, t) for name, t in self.tensors.items() if name not in spans)
         has_states = self.has_encoder or any(map(is_recurrent, getattr(self.cache, "layers", ())))
         pads = is_fused and not has_states
@@ -117,6 +124,15 @@ class Call(NamedTuple):
         if not is_fused:
             return [] if self.has_encoder else [first]
         return [first, Plan(batch, 1, True, source, key)]
+
+    def _encoding_plans(self, context_length: int) -> list[Plan]:
+        """With some padding always, so that a first check shows whether the mask hides it."""
+        batch, tokens = self.ids.shape[:2]
+        width, shapes = max(64, 1 << tokens.bit_length()), {t.shape for t in self.tensors.values()}
+        pads = self.mask is not None and _BY_TOKEN.issuperset(self.tensors) and len(shapes) == 1
+        pads = pads and batch * width <= 2 * LONG and width + 2 <= context_length  # RoBERTa's 2
+        exact = Plan(batch, tokens, False, 0, self._key(False, []))
+        return [Plan(batch, width, False, 0, self._key(True, [])), exact] if pads else [exact]
 
     def _key(self, pads: bool, spans: list[str]) -> Hashable:
         parts: list[Any] = []

@@ -1,10 +1,12 @@
 """A model's decode steps: when one is trusted and replayed, and when one is built or dropped."""
 
 import weakref
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 
 from quantkit import compat
 from quantkit.decoding import cache as caches
@@ -21,6 +23,7 @@ from quantkit.models import compat as hf_compat
 _MOST_STEPS = 6
 _MOST_WITH_STATES = 2  # these keep a cache's worth of memory
 _NOISE_DRAWS = 4  # one draw can happen to move the result very little
+_FEW_SCORES = 16  # as a classifier gives. Each may count by itself.
 _HORIZON = 1 << 14  # masks of this width cost a step a few microseconds
 
 
@@ -34,7 +37,7 @@ def run_own_code(model: nn.Module, arguments: dict[Any, Any]) -> Any:
 
 
 def decline(reason: str) -> None:
-    warn_once(f"decoding without a CUDA graph or other replay, since {reason}")
+    warn_once(f"running without a CUDA graph or other replay, since {reason}")
 
 
 def context_length(model: Any) -> int:
@@ -51,6 +54,7 @@ class Decoder:
         self._guard: Guard | None = None
         self._foreign: str | None = None
         self._calls_since_build, self._futile_builds = 1 << 30, 0
+        self._misses, self._misses_to_build = Counter[Plan](), 2  # of an encoder
 
     def distrust(self, cache: Any = None) -> None:
         """A new reply begins, on this cache or on any. Each step needs a dry run before it."""
@@ -69,7 +73,8 @@ class Decoder:
                     return output, True
             self._notice_changes(model)
             plans = [plan for plan in plans if plan not in self._refused]
-            twin = self._copy_to_build_on(model, call, plans[0]) if plans else None
+            plans = self._worth_building(call, plans) if call.is_encoding else plans
+            twin = self._copy_to_build_on(model, call) if plans else None
         except (NotReplayable, torch.OutOfMemoryError) as reason:
             decline(str(reason))
             twin = None
@@ -77,6 +82,9 @@ class Decoder:
         own = run_own_code(model, call.arguments)
         # A model that has changed is still setting itself up, or keeps state in its modules.
         if twin is None or not (self._guard and self._guard.holds(model)):
+            return own, False
+        if call.is_encoding and any(isinstance(x, Cache) for x in compat.tree_flatten(own)[0]):
+            self._refused.update(plans)  # a decoder's prompt after all
             return own, False
         return self._build(model, call, twin, plans, is_fused, own)
 
@@ -122,14 +130,26 @@ class Decoder:
         _advance(cache, length + tokens)
         return output
 
-    def _copy_to_build_on(self, model: nn.Module, call: Call, plan: Plan) -> Any:
+    def _worth_building(self, call: Call, plans: list[Plan]) -> list[Plan]:
+        """An encoder's sizes may never come again, so each build waits longer than the last."""
+        self._misses.update(plans[:1])
+        if not plans or self._misses[plans[0]] < self._misses_to_build:
+            return []
+        self._misses[plans[0]], self._misses_to_build = 0, min(2 * self._misses_to_build, 1024)
+        # After padding of the user's, a check would not show what ours does to the last token.
+        return plans if call.mask is not None and call.mask[:, -1].any() else plans[-1:]
+
+    def _copy_to_build_on(self, model: nn.Module, call: Call) -> Any:
         """None for a prompt."""
         signature(call)
-        call.check_understood()
+        if call.is_encoding:
+            call.check_understood()
+            return call.cache
         layers, length = call.cache.layers, call.length()
         has_state = any(any(getattr(x, "has_previous_state", {}).values()) for x in layers)
         if not (caches.length_of(call.cache) or has_state) or _overruns(model, call, length):
             return None
+        call.check_understood()
         # A build costs as much as ten plain steps, so one that did not last delays the next.
         wait = 0 if self._futile_builds < 3 else 4 << min(self._futile_builds, 7)
         if self._calls_since_build < wait:
@@ -151,7 +171,7 @@ class Decoder:
             except (NotReplayable, torch.OutOfMemoryError) as fault:
                 reason = str(fault)
                 # Rounding can send one token to another expert, so a difference gets more tries.
-                if isinstance(fault, _Differs) and self._futile_builds < 2:
+                if isinstance(fault, _Differs) and self._futile_builds < 2 and not call.is_encoding:
                     return own, False
                 self._refused.add(plan)
                 continue
@@ -169,7 +189,7 @@ class Decoder:
         self, model: nn.Module, call: Call, plan: Plan, is_fused: bool, own: Any
     ) -> Step:
         length = call.length()
-        horizon = _horizon(length, plan)
+        horizon = plan.tokens if call.is_encoding else _horizon(length, plan)
         if plan.is_whole:
             call.cache.layers[:] = caches.stored_copy(call.cache, horizon).layers
         step = Step(call, plan, horizon, is_fused)
@@ -238,6 +258,7 @@ def _distance(found: Any, own: Any) -> float:
     for pair in zip(ours, theirs, strict=True):
         # Rounding moves all logits of a row together, and much, which changes no probability.
         a, b = (t.double().nan_to_num(0, 0, 0) for t in pair)
-        a, b = (t - t.mean(-1, keepdim=True) for t in (a, b))
+        if a.shape[-1:] > (_FEW_SCORES,):
+            a, b = (t - t.mean(-1, keepdim=True) for t in (a, b))
         distances.append(float((a - b).norm() / b.norm().clamp(min=1e-30)))
     return max(distances)

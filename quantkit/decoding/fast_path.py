@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,8 +17,8 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationMixin, PreTrainedModel
 
 from quantkit import compat
-from quantkit.decoding.call import Call, Plan, call_module
-from quantkit.decoding.decoder import Decoder, decline, run_own_code
+from quantkit.decoding.call import LONG, Call, Plan, call_module
+from quantkit.decoding.decoder import Decoder, context_length, decline, run_own_code
 from quantkit.decoding.loop import Loop, Progress, suits_the_loop
 from quantkit.errors import QuantkitError
 from quantkit.fusion.modules import RowModules
@@ -28,7 +29,6 @@ from quantkit.runtime.gpu import has_kernels
 from quantkit.weak import WeakMethod
 
 _LARGE = 1 << 18  # weights in a matrix whose product on a CPU outlasts the Python around it
-_FEWEST_TO_FUSE = 512  # tokens in a call; below this, Python limits the speed even when fused
 
 
 def install(module: nn.Module) -> None:
@@ -128,15 +128,17 @@ class FastPath:
     def _call(
         self, model: nn.Module, arguments: dict[Any, Any], x: Tensor, may_replay: bool
     ) -> Any:
-        thread, fuses, call = self.thread, is_fast(x), Call.of(arguments)
-        plans, thread.replayed = call.plans(fuses) if call and may_replay else [], False
+        thread, fuses = self.thread, is_fast(x)
+        call = Call.of(arguments, is_encoder=fuses and not isinstance(model, GenerationMixin))
+        plans = call.plans(fuses, partial(context_length, model)) if call and may_replay else []
+        thread.replayed = False
         if plans and not (fuses or (x.is_cpu and self.is_on and gains_by_replay(model))):
             plans = []
         is_special = torch.is_grad_enabled() or model.training or compat.is_any_autocast_enabled()
         if call and (is_special or not plans or not (thread.is_generating or call.continues())):
             self.decoder.distrust(call.cache)
         if is_special or not (plans or fuses):
-            if is_special and plans and plans[0].tokens == 1:
+            if is_special and plans and plans[0].tokens == 1 and call and not call.is_encoding:
                 decline("gradients, training or autocast are on")
             return call_module(model, arguments)
         with self._lock:
@@ -147,7 +149,7 @@ class FastPath:
                     model, call, plans, fuses, thread.is_unchanged
                 )
                 return output
-            is_long = x.ndim > 1 and x.shape[:2].numel() >= _FEWEST_TO_FUSE
+            is_long = x.ndim > 1 and x.shape[:2].numel() >= LONG
             with self.modules.fusing(model.modules()) if is_long else nullcontext():
                 output = run_own_code(model, arguments)
         parts = compat.tree_flatten(output)[0] if thread.is_generating else None

@@ -55,7 +55,7 @@ class Inputs:
             shape[axis] = plan.batch
         if name in call.spans():
             shape[1] = self._horizon if name == call.mask_name else plan.source
-        elif plan.tokens > 1:
+        elif plan.tokens > call.ids.shape[1]:
             shape[axis + 1] = plan.tokens
         return value.new_zeros(shape)
 

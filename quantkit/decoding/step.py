@@ -19,7 +19,9 @@ from quantkit.decoding.call import ENCODED, KEEP, Call, Plan, call_module
 from quantkit.decoding.inputs import Inputs, signature
 from quantkit.fusion.matmuls import put_weights_side_by_side
 from quantkit.fusion.program import Program
+from quantkit.fusion.recurrences import Recurrences
 from quantkit.fusion.replay import Replay
+from quantkit.fusion.scopes import functions_through
 from quantkit.fusion.script import Script
 from quantkit.fusion.tape import SCALARS, NotReplayable, Tape, replace_leaves
 
@@ -61,7 +63,11 @@ class Step:
             self._stream.wait_stream(last or self._stream)
 
     def _own_code(self, model: nn.Module) -> Any:
-        with attention_through(model, self._attention, "sdpa", "eager", needs_masks=True):
+        scans = self.is_fused and self.inputs.is_recurrent
+        with (
+            attention_through(model, self._attention, "sdpa", "eager", needs_masks=True),
+            functions_through(model.modules() if scans else (), Recurrences()),
+        ):
             return call_module(model, self.inputs.call.arguments)
 
     def repeats(self, model: nn.Module) -> bool:
@@ -175,9 +181,9 @@ class Step:
         """What the model would return for this call: copies of the results, without the padding."""
         batch, tokens = call.ids.shape[:2]
         if (batch, tokens) != self.plan[:2]:
-            if any(t.shape[:2] != self.plan[:2] for t in results):
+            if not call.is_encoding and any(t.shape[:2] != self.plan[:2] for t in results):
                 raise NotReplayable("it returns something else than a row for each token")
-            results = [t[:batch, :tokens] for t in results]
+            results = [t[:batch, :tokens] if t.shape[:2] == self.plan[:2] else t for t in results]
         if tokens > 1 and (keep := call.arguments.get(KEEP)):
             results = [results[0][:, -keep:], *results[1:]]
         tensors, handed = (

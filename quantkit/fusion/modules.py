@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ from torch import Tensor, nn
 from quantkit import compat
 from quantkit.fusion.guard import Guard, foreign_code
 from quantkit.fusion.per_token import Layout, PerToken, layouts_of, probe_counts
+from quantkit.fusion.recurrences import Recurrences
+from quantkit.fusion.scopes import functions_through
 from quantkit.fusion.tape import SCALARS, NotReplayable
 from quantkit.nn.layers import PackedLayer
 from quantkit.ops.dispatch import is_plain_inference
@@ -27,11 +28,10 @@ class RowModules:
     def __init__(self) -> None:
         self.fused: weakref.WeakKeyDictionary[Any, _Fused] = weakref.WeakKeyDictionary()
         self._confirmed: list[object] = []  # behaviour that a second count has shown too
-        self._forwards: dict[Any, Any] = {}
 
     @contextmanager
     def fusing(self, modules: Iterable[nn.Module]) -> Iterator[None]:
-        routed, rebound = [], []
+        routed, others = [], []
         for module in modules:
             cls: Any = type(module)
             if _is_one_kernel(cls) or compat.is_routed(module):
@@ -39,30 +39,19 @@ class RowModules:
             if _takes_only_tensors(cls):
                 routed.append(module)
                 compat.set_route(module, self._fused_form(module))
-            elif "forward" not in vars(module) and (forward := self._forward_for(cls.forward)):
-                rebound.append(module)
-                vars(module)["forward"] = MethodType(forward, module)
+            else:
+                others.append(module)
         try:
-            yield
+            with functions_through(others, Recurrences(self._fused_form)):
+                yield
         finally:
             for module in routed:
                 compat.set_route(module, None)
-            for module in rebound:
-                del vars(module)["forward"]
 
     def _fused_form(self, code: Any) -> "_Fused":
         if (fused := self.fused.get(code)) is None:
             fused = self.fused[code] = _Fused(code, self._confirmed)
         return fused
-
-    def _forward_for(self, forward: Any) -> Any:
-        """A copy that finds the fused forms of its file's functions. The file stays as it is."""
-        if forward not in self._forwards:
-            names = getattr(inspect.unwrap(forward), "__globals__", {})
-            is_known = names.get("__name__", "").startswith("transformers.models.")
-            scope = _Scope(names, weakref.proxy(self)) if is_known else None
-            self._forwards[forward] = _in_scope(forward, scope) if scope else None
-        return self._forwards[forward]
 
 
 @cache
@@ -75,39 +64,6 @@ def _takes_only_tensors(cls: Any) -> bool:
     """It spares a trace of attention and of blocks."""
     parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
     return 0 < len(parameters) <= 2 and all(p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters)
-
-
-class _Scope(dict[str, Any]):
-    """Globals that look each name up in a file's own at the time of its use."""
-
-    def __init__(self, names: dict[str, Any], owner: RowModules) -> None:
-        super().__init__(__name__=names["__name__"])
-        self._names, self._owner = names, owner
-
-    def __missing__(self, name: str) -> Any:
-        value = self._names[name]
-        # With the package `kernels` installed, transformers wraps some functions in modules.
-        if isinstance(value, FunctionType | nn.Module) and value.__module__ == self["__name__"]:
-            return self._owner._fused_form(value)
-        return value
-
-
-def _in_scope(function: Any, scope: _Scope) -> Any:
-    """A copy with other globals, inside copies of its decorators."""
-    if not isinstance(function, FunctionType):
-        return None
-    closure = function.__closure__
-    if (inner := getattr(function, "__wrapped__", None)) is not None:
-        new = CellType(_in_scope(inner, scope) or inner)
-        closure = tuple(
-            new if cell != CellType() and cell.cell_contents is inner else cell
-            for cell in closure or ()
-        )
-    names = function.__globals__ if inner else scope
-    twin = FunctionType(function.__code__, names, None, function.__defaults__, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    vars(twin).update(vars(function))
-    return twin
 
 
 class _Fused:

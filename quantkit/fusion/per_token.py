@@ -126,7 +126,7 @@ class PerToken:
         self._inputs, self._constants = [tape.view(x).buffer for x in self._probes], tape.constants
         for buffer in self._inputs:
             buffer.storage = None  # each call brings its own
-        self.program = Program(tape.nodes, views, device)
+        self.program = Program(tape.nodes, views, device, will_grow=True)
         made = {v.buffer: v.numel for s in self.program.steps for v in s.outputs if v}
         if len({view.buffer for view in views if made.get(view.buffer) == view.numel}) < len(views):
             raise NotReplayable("its results share memory")

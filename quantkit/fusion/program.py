@@ -6,36 +6,39 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from quantkit.fusion.kernels import FusedKernel
-from quantkit.fusion.lowering import named_arguments
 from quantkit.fusion.matmuls import MATMULS, fold_gates, join_matmuls, matmul_specs, run_gated
 from quantkit.fusion.schedule import schedule
+from quantkit.fusion.small_ops import spelled_out
 from quantkit.fusion.tape import (
     Buffer,
     Node,
     View,
-    aten,
     leaves,
     lifetimes,
     live_nodes,
     replace_leaves,
 )
-from quantkit.ops.top_k import WIDEST_ROW, top_k
 from quantkit.runtime.launch import load_kernels
-from quantkit.weight import FLOAT_DTYPES
 
 
 class Program:
     """It reads and changes the external buffers where they lie, so they must outlive it."""
 
     def __init__(
-        self, nodes: list[Node], outputs: list[View], device: torch.device, fuses: bool = True
+        self,
+        nodes: list[Node],
+        outputs: list[View],
+        device: torch.device,
+        fuses: bool = True,
+        will_grow: bool = False,
     ) -> None:
+        """If it `will_grow` to more tokens, an op that is small here need not stay so."""
         self.outputs, self.device = outputs, device
         wanted = [view.buffer for view in outputs]
         self.steps = live_nodes(nodes, wanted)
         if fuses:
-            nodes = [*map(_with_our_top_k, fold_gates(join_matmuls(self.steps), wanted))]
-            self.steps = schedule(nodes, wanted, device)
+            nodes = fold_gates(join_matmuls(self.steps), wanted)
+            self.steps = schedule(nodes if will_grow else spelled_out(nodes), wanted, device)
         self.externals, self._freed_after = lifetimes(self.steps, wanted)
 
     def compile(self) -> None:
@@ -65,7 +68,7 @@ class Program:
             args, kwargs = replace_leaves(View | Buffer, fetch, (step.args, step.kwargs))
             results = leaves(Tensor, step.op(*args, **kwargs))
             for view, result in zip(step.outputs, results, strict=True):
-                if noise and (step.op in MATMULS or step.op is run_gated):
+                if noise and _has_matmul(step.op) and result.is_floating_point():
                     # Sums in float32 differ by their order too, and by more than its precision.
                     error = max(torch.finfo(result.dtype).eps / 3, 3e-5)
                     factors = torch.empty_like(result, dtype=torch.float32)
@@ -77,15 +80,8 @@ class Program:
         return [view.on(memory[view.buffer]) for view in self.outputs]
 
 
-def _with_our_top_k(node: Node) -> Node:
-    if node.op is not aten.topk.default:
-        return node
-    x, named = node.args[0], named_arguments(node)
-    is_last_axis = bool(x.shape) and named["dim"] in (-1, len(x.shape) - 1)
-    fits = (
-        is_last_axis and x.dtype in FLOAT_DTYPES and node.output.numel and x.shape[-1] <= WIDEST_ROW
-    )
-    return Node(top_k, node.args[:2], outputs=node.outputs) if fits and named["largest"] else node
+def _has_matmul(op: Any) -> bool:
+    return op in MATMULS or op is run_gated or getattr(op, "has_matmul", False)
 
 
 def _laid_out_as(view: View, result: Tensor) -> Tensor:

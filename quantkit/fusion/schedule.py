@@ -7,16 +7,18 @@ as it was recorded.
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 import torch
 
 from quantkit.fusion.inlining import Inliner, Operands, RunFirst
-from quantkit.fusion.kernels import AttentionKernel, RowKernel
-from quantkit.fusion.lowering import is_understood, reduced_axis
+from quantkit.fusion.kernels import AttentionKernel, RowKernel, TopKKernel
+from quantkit.fusion.lowering import is_understood, named_arguments, reduced_axis
 from quantkit.fusion.row_program import RowProgram, Store, vector_count
+from quantkit.fusion.small_ops import Products
 from quantkit.fusion.tape import Buffer, Node, View, aten, leaves
 from quantkit.ops import decode_attention as attention
+from quantkit.weight import FLOAT_DTYPES
 
 ATTEND = torch.ops.quantkit.decode_attention.default
 COPIES = aten.clone.default, aten._to_copy.default
@@ -50,6 +52,10 @@ class _Scheduler:
     def take(self, node: Node) -> None:
         if node.op is ATTEND:
             self._attend(node)
+        elif _is_top_k_of_short_rows(node):
+            (rows,), operands = self._warp_rows(node, node.args[:1])
+            kernel = TopKKernel(rows, operands, node.output, self._device)
+            self._emit(Node(kernel, ([b for b, _ in operands],), {}, node.outputs), node)
         elif is_understood(node) and not any(map(self._is_used, node.makes[1:])):
             self._pending[node.output.buffer] = node
         else:
@@ -142,6 +148,7 @@ class _Scheduler:
             program.stores.append(Store(number, value, made.output.dtype, wide))
         flat = [View(n.output.buffer, n.output.dtype, (n.output.numel,), (1,)) for n, _ in stored]
         kernel = RowKernel(program, operands, self._device)
+        kernel.has_matmul = any(isinstance(n, Products) for n in inliner.inlined)
         step = Node(kernel, ([buffer for buffer, _ in operands],), outputs=[*flat])
         self._emit(step, *(made for made, _ in stored))
 
@@ -174,13 +181,7 @@ class _Scheduler:
         context, fixed = attention.Context(*rest), [view.buffer for view in leaves(View, rest)]
         for buffer in reversed(fixed):  # so that the kernel for `first` also makes the mask
             self.require(buffer)
-        while True:
-            try:
-                operands: Operands = {}
-                rows = [self._head_rows(node, x, operands) for x in new]
-                break
-            except RunFirst as first:
-                self.require(first.node.output.buffer)
+        rows, operands = self._warp_rows(node, new)
         shape = attention.Shape.of(new[0], new[1], new[2], context)
         if shape.columns not in self._arrivals:
             self._arrivals[shape.columns] = torch.zeros(
@@ -193,13 +194,32 @@ class _Scheduler:
         self._attended = True
         self._emit(Node(kernel, ([b for b, _ in operands], *rest), {}, node.outputs), node)
 
-    def _head_rows(self, user: Node, x: View, operands: Operands) -> tuple[RowProgram, int]:
-        """A program with a row for each head of x, which is [queries, heads, head size]."""
-        queries, heads, width = x.shape
-        program = RowProgram(queries * heads, width, vector_count(width, 32))
+    def _warp_rows(
+        self, user: Node, views: Sequence[View]
+    ) -> tuple[list[tuple[RowProgram, int]], Operands]:
+        """For each view, a program with which a warp of the user's kernel computes a row of it."""
+        while True:
+            try:
+                operands: Operands = {}
+                return [self._rows_of(user, x, operands) for x in views], operands
+            except RunFirst as first:
+                self.require(first.node.output.buffer)
+
+    def _rows_of(self, user: Node, x: View, operands: Operands) -> tuple[RowProgram, int]:
+        *outer, width = x.shape
+        program = RowProgram(math.prod(outer), width, vector_count(width, 32))
         inliner = Inliner(program, self._pending, operands)
-        place = inliner.row // heads, inliner.row % heads, inliner.column
-        value = inliner.read(x, place, x.dtype)
+        place = [inliner.row // math.prod(outer[i + 1 :]) % size for i, size in enumerate(outer)]
+        value = inliner.read(x, [*place, inliner.column], x.dtype)
         if shared := self._shared(inliner, user):
             raise RunFirst(shared[0])
         return program, value
+
+
+def _is_top_k_of_short_rows(node: Node) -> bool:
+    if node.op is not aten.topk.default:
+        return False
+    x, named = node.args[0], named_arguments(node)
+    is_last_axis = bool(x.shape) and named["dim"] in (-1, len(x.shape) - 1)
+    fits = is_last_axis and x.dtype in FLOAT_DTYPES and x.shape[-1] <= TopKKernel.WIDEST_ROW
+    return bool(fits and node.output.numel and named["largest"])

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
 from quantkit import compat
 from quantkit.fusion.tape import NotReplayable, leaves
@@ -30,7 +30,8 @@ Run = Callable[[Any, Any, dict[str, Any]], Any]
 
 def as_one_call(function: Callable[..., Any], *args: Any) -> Any:
     """A script takes `function` for one of torch's: a dry run compares `args`, and skips it."""
-    return handle_torch_function(function, (), *args)
+    is_watched = has_torch_function_unary(None)  # so by a mode
+    return handle_torch_function(function, (), *args) if is_watched else function(*args)
 
 
 class _Differs(BaseException):

@@ -195,3 +195,8 @@ def forget_folder(model: Any) -> None:
     """A model of diffusers would write the folder that it was loaded from into each save."""
     if "_name_or_path" in model.config:
         model.register_to_config(_name_or_path="")
+
+
+def is_kernelized(module: Any) -> bool:
+    """Whether `kernelize` has replaced a function that the module calls."""
+    return any("forward" in vars(f) for f in vars(module).get("_kernel_funcs", {}).values())

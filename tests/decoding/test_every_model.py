@@ -28,7 +28,7 @@ _FLOAT32_ONLY = ("xlnet",)  # as in plain transformers
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", KINDS)
 def test_logits_and_greedy_tokens_are_the_dense_twins(kind, fast, recwarn, monkeypatch):
-    monkeypatch.setattr("quantkit.decoding.fast_path._FEWEST_TO_FUSE", 2)  # prompts too
+    monkeypatch.setattr("quantkit.decoding.fast_path.LONG", 2)  # prompts too
     dtype, tolerance = (torch.float32, 1e-4) if fast == "cpu" else (torch.float16, 0.02)
     if kind in _FLOAT32_ONLY:
         dtype = torch.float32

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import quantkit
 from quantkit.fusion.index import Index
 from quantkit.fusion.kernels import FusedKernel
 from quantkit.fusion.lowering import FORMULAS
@@ -66,7 +67,19 @@ def in_place(x, y):
     return old + h, x + torch.tensor(3.0, device=x.device)
 
 
+def adapter(x, y):
+    return x + F.linear(
+        F.linear(x.float(), y[0].float()), y[1].float().T.contiguous(), y[2, 0].float()
+    ).to(x.dtype)
+
+
+def router(x, y):
+    scores = F.linear(rms(x[0, :1]), y.flatten(0, 1)).float().div(7).softmax(-1).topk(4).values
+    return (y[1, :4] * (scores / scores.sum(-1, keepdim=True)).T).sum(0)
+
+
 CASES = {norms: 1, rotary: 1, masks: 1, functions: 1, torch_norms: 1, recurrence: 2, in_place: 7}
+CASES |= {adapter: 2, router: 3}
 
 
 def traced(function, *inputs):
@@ -99,18 +112,46 @@ def test_rows_of_any_width(width, device):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(7, 100), (7, 2, 1000)])
+def test_top_k_ranks_as_torch_does(shape, dtype, device):
+    x = torch.randn(shape, device=device).to(dtype)
+    x[0, ..., 5], x[1, ..., 5:], x[2] = torch.nan, torch.inf, 0
+    program = traced(lambda x: tuple(x.neg().topk(8)), x)[1]
+    values, indices = program.run()
+    torch.testing.assert_close(values, x.neg().topk(8).values, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(-x.gather(-1, indices), values, rtol=0, atol=0, equal_nan=True)
+    assert indices[2].flatten()[:8].tolist() == list(range(8)) and len(program.steps) == 1
+
+
+def test_the_sum_over_experts_joins_the_next_kernel(device):
+    gate_up, down = (
+        quantkit.quantize(torch.randn(6, n, 64, device=device).half() / 8) for n in (128, 64)
+    )
+    x, shares = torch.randn(1, 64, device=device).half(), torch.rand(1, 4, device=device)
+    ids = torch.tensor([[4, -1, 0, 6]], device=device)
+
+    def block(x):
+        return rms(x + quantkit.ops.moe(x, gate_up, down, ids, shares))
+
+    _tape, program = traced(block, x)
+    x.normal_()
+    torch.testing.assert_close(program.run(), [block(x)], rtol=4e-3, atol=4e-3)
+    assert len(program.steps) == 2 and program.steps[0].output.shape == (1, 4, 64)
+
+
 def test_the_generated_code_compiles_without_a_gpu():
     pytest.importorskip("cuda.bindings")
     x, y = (torch.randn(3, 5, 48).bfloat16() for _ in range(2))
     ops = set()
-    for function in (rotary, masks, functions, torch_norms):
+    for function in (rotary, masks, functions, torch_norms, router):
         tape, program = traced(function, x, y)
         ops |= {node.op for node in tape.nodes}
         for spec in (
             step.op.specs[0] for step in program.steps if isinstance(step.op, FusedKernel)
         ):
             assert "error" not in compile_kernel(spec.source, spec.instance, "sm_80")[1]
-    assert ops <= FORMULAS.keys()
+    assert ops - FORMULAS.keys() == {torch.ops.aten.mm.default, torch.ops.aten.topk.default}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from quantkit.methods import in_order
-from quantkit.ops import decode_attention, elementwise, norm, pick_token, top_k
+from quantkit.ops import decode_attention, elementwise, norm, pick_token, scan
 from quantkit.ops.dequantize import kernel_spec as dequantize_spec
 from quantkit.ops.linear import fp8
 from quantkit.ops.linear.kernels import HopperTile, Layer
@@ -50,7 +50,7 @@ def kernel_specs(gpu):
     yield moe_spec("scatter_rows", 256, 8)
     yield moe_spec("combine_experts", half, index, half, 2048, 8, 8)
     yield pick_token.kernel_spec(half, 50257, 1)
-    yield top_k.kernel_spec(half, 128, 8)
+    yield scan.kernel_spec(half, 48, 40, True, True)
     for queries, is_chain in ((1, False), (16, True)):
         shape = decode_attention.Shape(half, torch.bool, queries, 32, 8, 128, 128, is_chain)
         yield from decode_attention.kernel_specs(shape, gpu.multiprocessors, False)

@@ -88,8 +88,8 @@ def matmul(
         for row, total in zip(rows, sums, strict=True):
             for number in reversed(range(r)):  # a channel past the end must not write last
                 own = range(number * words, (number + 1) * words)
-                lanes = _picked(f, f.load(_LANES, total), _WORDS, "float", own)
-                y = f(f"call reassoc float @llvm.vector.reduce.fadd(float 0.0, {some} {lanes})")
+                addends = _picked(f, f.load(_LANES, total), _WORDS, "float", own)
+                y = f(f"call reassoc float @llvm.vector.reduce.fadd(float 0.0, {some} {addends})")
                 y = f(f"bitcast float {y} to <1 x float>")
                 if has_bias:
                     bias = f.load(f"<1 x {element}>", f.address("bias", element, channels[number]))

@@ -67,11 +67,12 @@ def moe(
     gate_up: QuantizedWeight,
     down: QuantizedWeight,
     ids: Tensor,
-    shares: Tensor,
+    shares: Tensor | None,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     gate: Gate,
 ) -> Tensor:
+    """Without shares, the result of each pair. That of an id out of range is then undefined."""
     # The tiles fetch each half of a gate by whole lines.
     in_epilogue = gate.interleaved or down.shape[2] % gate_up.scheme.channels_per_line == 0
     first, second = _layer(x, gate_up), _layer(x, down)
@@ -82,14 +83,15 @@ def moe(
     h = routing.matmul(0, routing.arrange(x), gate_up, gate_up_bias, gate)
     h = h if in_epilogue else aligned_rows(gate(h))
     results = routing.matmul(1, h, down, down_bias, gate)
+    if shares is None:
+        return routing.by_pair(results) if routing.places else results.view(*ids.shape, -1)
     return combine(results, routing.ids, routing.experts, routing.places, shares.contiguous())
 
 
 def expert_linear(x: Tensor, w: QuantizedWeight, ids: Tensor, bias: Tensor | None) -> Tensor:
     routing = _Routing(ids, w.shape[0], (_layer(x, w),))
     y = routing.matmul(0, routing.arrange(x.flatten(0, -2)), w, bias, Gate("silu"))
-    y = combine(y, routing.ids.view(-1, 1), routing.experts, routing.places, None)
-    return y.view(*ids.shape, -1)
+    return routing.by_pair(y)
 
 
 def telling_counts(x: Tensor, weights: tuple[QuantizedWeight, ...], top_k: int) -> set[int]:
@@ -149,6 +151,10 @@ class _Routing:
         spec = kernel_spec("scatter_rows", vectors, self.pairs // len(x))
         launch_over(len(x) * vectors, spec, x, arguments)
         return ordered
+
+    def by_pair(self, results: Tensor) -> Tensor:
+        y = combine(results, self.ids.view(-1, 1), self.experts, self.places, None)
+        return y.view(*self.ids.shape, -1)
 
     def matmul(
         self, number: int, x: Tensor, w: QuantizedWeight, bias: Tensor | None, gate: Gate

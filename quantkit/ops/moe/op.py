@@ -73,7 +73,7 @@ def moe(
     if not is_traced(x):
         return _run_moe(x, gate_up, down, topk_ids, topk_weights, *biases, gate)
     weights = *packed.operands(gate_up), *packed.operands(down)
-    y: Tensor = _MOE(x, *weights, topk_ids, topk_weights, *biases, *gate)
+    y: Tensor = MOE(x, *weights, topk_ids, topk_weights, *biases, *gate)
     return y
 
 
@@ -164,7 +164,7 @@ def _run_moe(
     gate_up: QuantizedWeight,
     down: QuantizedWeight,
     ids: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     gate: Gate,
@@ -172,10 +172,12 @@ def _run_moe(
     if _uses_kernels(x, gate_up, ids):
         return cuda.moe(x, gate_up, down, ids, weights, gate_up_bias, down_bias, gate)
     h = gate(_run_linear(x, gate_up, ids, gate_up_bias))
-    return combine(_run_linear(h, down, ids, down_bias), ids, weights, down.shape[0])
+    results = _run_linear(h, down, ids, down_bias)
+    return results if weights is None else combine(results, ids, weights, down.shape[0])
 
 
-def _moe_from_operands(x: Tensor, *flat: Any) -> Tensor:
+def moe_from_operands(x: Tensor, *flat: Any) -> Tensor:
+    """With None for the weights, it leaves the sum to its caller, and gives [M, T, K]."""
     gate_up, down = packed.from_operands(*flat[:6]), packed.from_operands(*flat[6:12])
     ids, weights, gate_up_bias, down_bias = flat[12:16]
     return _run_moe(x, gate_up, down, ids, weights, gate_up_bias, down_bias, Gate(*flat[16:]))
@@ -204,11 +206,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(grads)
 
 
-_MOE = register(
+MOE = register(
     f"moe(Tensor x, {packed.SCHEMA}, {packed.SCHEMA.replace(',', '2,')}2, Tensor ids, "
     "Tensor weights, Tensor? bias, Tensor? bias2, str? activation, bool interleaved, float limit, "
     "float alpha, float up_offset) -> Tensor",
-    _moe_from_operands,
+    moe_from_operands,
     fake=lambda x, *flat: x.new_empty(x.shape[0], flat[7].shape[1]),
 )
 _EXPERT_LINEAR = register(

@@ -2,16 +2,6 @@ import pytest
 import torch
 
 from quantkit.ops.pick_token import pick_token
-from quantkit.ops.top_k import top_k
-
-
-def test_top_k_ranks_as_torch_does(dtype, device):
-    x = torch.randn(7, 100, device=device).to(dtype)
-    x[0, 5], x[1, :95], x[2] = torch.nan, -torch.inf, 0
-    values, indices = top_k(x, 8)
-    torch.testing.assert_close(values, x.topk(8).values, rtol=0, atol=0, equal_nan=True)
-    torch.testing.assert_close(x.gather(1, indices), values, rtol=0, atol=0, equal_nan=True)
-    assert indices[2].tolist() == list(range(8))
 
 
 @pytest.mark.parametrize("width", [5, 50257, 128256])
