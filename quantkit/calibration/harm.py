@@ -5,13 +5,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from quantkit.calibration import gradients
 from quantkit.calibration.data import Data
 from quantkit.calibration.options import Calibration
 from quantkit.checkpoint.manifest import Packing
 from quantkit.methods.gptq import round_plainly
-from quantkit.weight import rows_per_piece
+
+_SAMPLED_WEIGHTS = {"cpu": 1 << 16, "cuda": 1 << 20}  # of each tensor
+_FEWEST_ROWS, _RUN = 64, 32
 
 
 def measure_harm(
@@ -36,15 +40,9 @@ def measure_harm(
         for key in ranks.mine(keys):
             pair = model.model.get_parameter(key).detach(), fisher.pop(key)
             weight, cost = ((t.mT if model.roles[key].transposed else t) for t in pair)
-            weight, cost = weight.flatten(0, -2), cost.flatten(0, -2)
             totals = harm.setdefault(names[key], [0.0] * len(packings[names[key]]))
-            used = cost.amax(1).nonzero()[:, 0]  # few rows of an embedding are ever looked up
-            for rows in torch.split(used, rows_per_piece(weight.shape[1], model.device)):
-                piece, costs = weight[rows], cost[rows]
-                for place, packing in enumerate(packings[names[key]] if len(rows) else ()):
-                    rounded = round_plainly(piece, packing.scheme, packing.scale_dtype)
-                    error = rounded.values(packing.scheme).sub_(piece)
-                    totals[place] += error.square_().mul_(costs).sum().item() / 2
+            found = _harm(weight.flatten(0, -2), cost.flatten(0, -2), packings[names[key]])
+            totals[:] = map(sum, zip(totals, found, strict=True))
 
     inner = model.prefixes
     tables = [key for key in model.outer_keys if not key.startswith(tuple(inner))]
@@ -57,3 +55,26 @@ def measure_harm(
             a + b for a, b in zip(totals, found.get(name, [0] * len(totals)), strict=True)
         ]
     return found
+
+
+def _harm(weight: Tensor, fisher: Tensor, packings: Sequence[Packing]) -> list[float]:
+    """Rounding every row in every scheme would take longer than the backward pass.
+
+    So rows are sampled in proportion to what they are likely to lose.
+    """
+    k = weight.shape[1]
+    likely = (fisher.sum(1).double() * weight.abs().amax(1).double().square()).cpu()
+    if not (total := float(likely.sum())):
+        return [0.0] * len(packings)
+    count = max(_SAMPLED_WEIGHTS[weight.device.type] // k, _FEWEST_ROWS)
+    marks = (torch.arange(count, dtype=torch.float64) + 0.5) * (total / count)
+    rows, draws = torch.unique(torch.searchsorted(likely.cumsum(0), marks), return_counts=True)
+    stands_for = (draws * (total / count) / likely[rows]).to(fisher)
+    weight, cost = weight[rows], fisher[rows] * stands_for[:, None]
+    # Which weights of a group happen to lie near a level says little, as calibration moves them.
+    runs = F.pad(cost, (0, -k % _RUN)).view(len(rows), -1, _RUN).sum(-1)
+    cost = runs / (k - torch.arange(0, k, _RUN, device=runs.device)).clamp(max=_RUN)
+    cost = cost.repeat_interleave(_RUN, 1)[:, :k]
+    each = (round_plainly(weight, p.scheme, p.scale_dtype).values(p.scheme) for p in packings)
+    sums = [values.sub_(weight).square_().mul_(cost).sum() / 2 for values in each]
+    return list(torch.stack(sums).tolist())

@@ -28,7 +28,7 @@ from quantkit.quantization.model_card import model_card
 from quantkit.quantization.options import Options
 from quantkit.quantization.plan import DENSE_TABLE
 from quantkit.running.weights import Weights
-from quantkit.schemes import GROUP_SIZES, Scheme
+from quantkit.schemes import FORMATS, Scheme
 from quantkit.sizes import ceil_div
 
 Sizes = Sequence[Sequence[int]]  # of each unit, under each of its options
@@ -58,7 +58,7 @@ class Budget:
         self._weights = Weights.of_source(source, flag, options.trust_remote_code)
         routes = self._weights.skeleton.routes(self._weights.shapes)
         self._transposed = {name: route.transposed for route in routes for name in route.sources}
-        units = self._units(routes, pinned)
+        units, self._schemes = self._units(routes, pinned), _schemes(options)
         self._choices = [self._choices_of(unit, pinned) for unit in units]
         self._sizes = [[sum(e.nbytes for e in choice) for choice in u] for u in self._choices]
         largest = self._plan_with([size.index(max(size)) for size in self._sizes])
@@ -98,7 +98,7 @@ class Budget:
             return sum(harm[e.name][place] * (left if is_calibrated(e) else 1) for e in measured)
 
         losses = [[loss(choice, n) for n, choice in enumerate(unit)] for unit in self._choices]
-        priced = _price_unreached(self._sizes, losses)
+        priced = _price_unreached(self._sizes, losses, len(self._schemes))
         places = allocate_cautiously(self._sizes, priced, self._room, self._slack)
         if predictions:
             kl = sum(row[place] for row, place in zip(losses, places, strict=True)) / predictions
@@ -150,18 +150,14 @@ class Budget:
         def under(entry: Entry, scheme: Scheme) -> Entry:
             if entry.name in pinned:
                 return entry
-            method, dtype = (
-                options.method_for(entry.role, scheme),
-                options.scale_dtype or entry.source.dtype,
-            )
+            # Beside narrower layers, calibrating int8 takes little more time, and saves bytes.
+            method = options.method_for(entry.role, Scheme.of(4))
+            dtype = scheme.scale_dtype(options.scale_dtype or entry.source.dtype)
             packing = Packing(scheme, method, dtype, self._transposed[entry.name])
             return replace(entry, packing=packing, why_dense="")
 
-        schemes = [e.packing.scheme for e in unit if e.packing and e.name in pinned][:1] or [
-            Scheme.of(bits, group_size, options.zero_point)
-            for bits in Scheme.widths()
-            for group_size in GROUP_SIZES
-        ]
+        schemes = [e.packing.scheme for e in unit if e.packing and e.name in pinned][:1]
+        schemes = schemes or self._schemes
         choices = [[under(entry, scheme) for entry in unit] for scheme in schemes]
         dense = [replace(entry, why_dense="the budget has room for it") for entry in unit]
         return choices if unit[0].packing else [*choices, dense]
@@ -194,6 +190,19 @@ class Budget:
         size += 500 + sum(len(json.dumps(file)) + 32 for file in listed)
         more_shards = len(split_into_shards(largest)) - len(shards)
         return size - sum(entry.nbytes for entry in entries) + max(more_shards, 0) * _SHARD_BYTES
+
+
+def _schemes(options: Options) -> list[Scheme]:
+    """Every one, or those of int8 and of the format that `--bits` or `--scheme` names."""
+    named = options.layer_scheme
+    names = FORMATS if options.leaves_format_open else (named.format, "int8")
+    needs_integers = named.zero_point or options.method == "absmax"
+    return [
+        kind(size, named.zero_point)
+        for name, kind in FORMATS.items()
+        if name in names and not (kind.table and needs_integers)
+        for size in kind.group_sizes
+    ]
 
 
 def allocate_cautiously(sizes: Sizes, losses: Losses, budget: int, slack: int) -> list[int]:
@@ -237,9 +246,8 @@ def allocate(
     return chosen
 
 
-def _price_unreached(sizes: Sizes, losses: Losses) -> Losses:
+def _price_unreached(sizes: Sizes, losses: Losses, count: int) -> Losses:
     """Layers that the data never ran, such as a tower's, lose per byte what the others do."""
-    count = len(Scheme.widths()) * len(GROUP_SIZES)
     pairs = list(zip(sizes, losses, strict=True))
     known = [
         [x / size[0] for x in loss] for size, loss in pairs if any(loss) and len(size) == count

@@ -75,7 +75,7 @@ def flags(options: Options, is_public: bool) -> Iterator[str]:
     is_one_size = not tables or tables.group_size == scheme.group_size  # else each has its default
     valued = {
         "--scheme": options.scheme,
-        "--bits": not options.scheme and options.bits,
+        "--bits": not options.scheme and not options.leaves_format_open and options.bits,
         "--group-size": not options.scheme and is_one_size and scheme.group_size,
         "--method": options.method,
         "--embeddings": options.embeddings,

@@ -144,6 +144,11 @@ class Options(Recipe, _Places):
         return self.budget_bytes is not None or self.target_bits is not None
 
     @property
+    def leaves_format_open(self) -> bool:
+        """Whether a budget may choose any format, as neither `bits` nor `scheme` names one."""
+        return self.has_budget and self.scheme is None and self.bits is DEFAULT_BITS
+
+    @property
     def budget_bytes(self) -> int | None:
         return None if self.target_size is None else parse_size(self.target_size)
 

@@ -55,12 +55,18 @@ def test_bits_go_to_the_layer_that_matters(tmp_path, device):
         model.model.layers[0].mlp.down_proj.weight *= 1e-3
 
     source = language_model(tmp_path / "source", change=mute_the_first_block)
-    output, schemes = fit(source, "out", smallest(source) + 55_000, device)
+    size = smallest(source, bits=4) + 55_000
+    output, schemes = fit(source, "out", size, device, bits=4)
     wide = [name for name, scheme in schemes.items() if scheme.startswith("int8")]
     assert sum(".layers.1." in name for name in wide) == 7 and len(wide) <= 8
     in_order = tmp_path / "in-order"
     quantkit.quantize_checkpoint(source, in_order, overrides={"*.0.*_proj": "int8"}, device="cpu")
     assert kl(source, output) < 0.1 * kl(source, in_order)
+    _, free = fit(source, "free", size, device)
+    for layer, formats in ((0, {"int3", "nl4-"}), (1, {"int6", "int8"})):
+        assert {
+            s[:4] for name, s in free.items() if re.search(rf"\.{layer}\..*proj", name)
+        } <= formats
 
 
 def test_joined_layers_get_one_scheme_and_set_is_obeyed(tmp_path):
@@ -132,10 +138,15 @@ def test_the_prediction_is_near_the_loss(kind, spare, tmp_path, device):
 
 def test_a_budget_in_bits(tmp_path):
     source = language_model(tmp_path / "source")
-    output, schemes = fit(source, "out", None, target_bits=8, method="rtn")
-    assert 7.8 < quantkit.inspect(output).bits_per_weight <= 8
-    assert {scheme[:4] for scheme in schemes.values()} == {"int4", "int8", "dens"}
-    for size, bits, message in ((None, 4, "fewest possible are 5.5"), ("1GB", 5, "not both")):
+    losses = []
+    for name, bits, formats in (("any", {}, "int5 int6"), ("two", {"bits": 4}, "int4 int8")):
+        output, schemes = fit(source, name, None, target_bits=8, method="rtn", **bits)
+        assert 7.8 < quantkit.inspect(output).bits_per_weight <= 8
+        assert {scheme[:4] for scheme in schemes.values()} == {*formats.split(), "dens"}
+        assert ("--bits 4" in (output / "README.md").read_text()) == bool(bits)
+        losses.append(kl(source, output))
+    assert losses[0] < 0.6 * losses[1]
+    for size, bits, message in ((None, 4, "fewest possible are 4.2"), ("1GB", 5, "not both")):
         with pytest.raises(QuantkitError, match=message):
             fit(source, "none", size, target_bits=bits)
 
