@@ -114,6 +114,10 @@ def choose_weights(names: Collection[str], where: object) -> str:
             raise QuantkitError(f"{where} holds both {found[0]} and {found[1]}; name one file")
         if found:
             return found[0]
+    if found := [name for name in usable if name.endswith(".gguf")]:
+        raise NoWeightsError(
+            f"{where} holds GGUF files; give `quantkit quantize` one on disk, such as {found[0]}"
+        )
     if ADAPTER_CONFIG in names:
         raise NoWeightsError(
             f"{where} holds only an adapter; quantize its base model with --adapter {where}"

@@ -23,7 +23,7 @@ from quantkit.checkpoint.files import (
 from quantkit.checkpoint.manifest import CODES, ORDER, TENSOR_SCALE, Entry, PackedEntry
 from quantkit.checkpoint.ownership import is_checkpoint
 from quantkit.checkpoint.sources.hub import locate
-from quantkit.checkpoint.sources.quantized import import_advice, quantization_settings
+from quantkit.checkpoint.sources.quantized import advice, quantization_settings
 from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
 from quantkit.errors import QuantkitError
 from quantkit.weight import QuantizedWeight
@@ -47,8 +47,7 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
         if not is_checkpoint(self.folder):
             settings = quantization_settings(self.folder)
             raise QuantkitError(
-                f"{location} is not a quantkit checkpoint; "
-                + (import_advice(settings, location) or "make one with `quantkit quantize`")
+                f"{location} is not a quantkit checkpoint; {advice(settings, location)}"
             )
         with self._noting_faults():
             shards, weight_map = self._read_index()

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantkit.errors import QuantkitError
 from quantkit.formats import foreign
 from quantkit.formats.foreign import ForeignWeight, Modules, Tensors, part
 
@@ -15,27 +14,27 @@ def read(tensors: Tensors, config: Mapping[str, Any], _: Modules) -> Iterator[Fo
     version = str(config.get("version") or config.get("format") or "gemm").lower()
     bits = config.get("bits", config.get("w_bit", 4))
     if version != "gemm" or bits != 4:
-        raise QuantkitError(f"AWQ {version} in {bits!r} bits is not supported, only gemm in 4 bits")
+        foreign.refuse(f"AWQ {version} in {bits!r} bits", "only gemm in 4 bits can")
     group_size = config.get("group_size", config.get("q_group_size", 128))
     for module in foreign.modules_with(tensors, "qweight"):
         yield _read_layer(tensors, module, group_size, not config.get("zero_point", True))
 
 
 def _read_layer(tensors: Tensors, module: str, group_size: Any, symmetric: bool) -> ForeignWeight:
-    foreign.check_scheme(module, 4, group_size)
+    foreign.check_scheme(module, 4, group_size, [4])
     codes = part(tensors, f"{module}.qweight", (None, None), (torch.int32,))
     k, words = codes.spec.shape
     groups = foreign.count_groups(k, group_size)
     scales = part(tensors, f"{module}.scales", (groups, 8 * words))
     zeros = part(tensors, f"{module}.qzeros", (groups, words), (torch.int32,))
     return ForeignWeight(
-        module,
+        f"{module}.weight",
         (8 * words, k),
-        4,
+        "int4",
         group_size,
         symmetric,
-        scales,
-        ("qweight", "qzeros", "scales"),
+        scales.spec.dtype,
+        foreign.keys_of(module, "qweight", "qzeros", "scales"),
         lambda start, stop: _channels(codes.read(start // 8, (stop - start) // 8, k, words)),
         lambda: scales.whole().t(),
         lambda: _channels(zeros.whole()),

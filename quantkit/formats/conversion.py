@@ -11,7 +11,7 @@ from quantkit.checkpoint.reader import load_weights
 from quantkit.checkpoint.sources.hub import locate
 from quantkit.checkpoint.summary import Summary
 from quantkit.errors import QuantkitError
-from quantkit.formats import compressed_tensors, gguf
+from quantkit.formats import compressed_export, compressed_tensors, gguf
 from quantkit.formats.exporting import (
     export_compressed,
     export_dense,
@@ -38,8 +38,8 @@ def convert(
     """Write a checkpoint in another format, with every dequantized value kept.
 
     `to` is "dense" (the original's keys, shapes and dtypes), "compressed-tensors" or "gguf" for one
-    of ours, and "quantkit" for a GPTQ, AWQ or compressed-tensors checkpoint. "gguf" runs
-    llama.cpp's convert_hf_to_gguf.py: the installed one, or `converter`.
+    of ours, and "quantkit" for a GPTQ, AWQ, compressed-tensors, MXFP4 or NVFP4 checkpoint. "gguf"
+    runs llama.cpp's convert_hf_to_gguf.py: the installed one, or `converter`.
     """
     if to not in _FORMATS:
         raise QuantkitError(f"the formats to convert to are {', '.join(_FORMATS)}, not {to!r}")
@@ -68,7 +68,7 @@ def exports_possible(
     possible, refused = ["dense"], []
     try:
         ties_to_undo(entries, skeleton)
-        compressed_tensors.plan_export(entries, lambda _: False)
+        compressed_export.plan_export(entries, lambda _: False)
         possible += [compressed_tensors.METHOD] if config.get("architectures") else []
     except QuantkitError as error:
         refused.append(f" Not {compressed_tensors.METHOD}: {str(error).partition(';')[0]}.")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from quantkit.checkpoint.blocks import write_block
 from quantkit.checkpoint.files import (
@@ -29,7 +29,7 @@ from quantkit.checkpoint.summary import Summary, joined, summarize
 from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorFileWriter, TensorSpec
 from quantkit.checkpoint.writer import Shard, split_into_shards, write_index
 from quantkit.errors import QuantkitError
-from quantkit.formats import compressed_tensors
+from quantkit.formats import compressed_export
 from quantkit.formats.foreign import Tensors, our_blocks
 from quantkit.formats.modules import modules_of
 from quantkit.models.compat import mark_initialized
@@ -92,13 +92,13 @@ def export_compressed(
     ties = ties_to_undo(list(ours.values()), skeleton)
     copies = {head: table for head, table in ties.items() if head not in ours}
     ours |= {head: replace(ours[table], name=head, role="head") for head, table in copies.items()}
-    entries, notes = compressed_tensors.plan_export(list(ours.values()), has_negative_scales)
+    entries, notes = compressed_export.plan_export(list(ours.values()), has_negative_scales)
     if ties:
         config = with_setting(config, "tie_word_embeddings", False)
         notes.append("The head has its own copy of the embedding, as no reader ties packed ones.")
     modules = modules_of(skeleton, ours)
     notes += _for_transformers(entries, config, skeleton)
-    config["quantization_config"] = compressed_tensors.quantization_config(entries, modules)
+    config["quantization_config"] = compressed_export.quantization_config(entries, modules)
     dtypes = {
         e.name: DTYPE_NAMES[e.source.dtype]
         for e in filter(is_packed, entries)
@@ -160,13 +160,15 @@ def write_export(
     """`entries` are as exported: those that are still packed go into compressed-tensors' words."""
     files, copies = [], provenance["copies"] if provenance else {}
     prefix = DIFFUSERS_SINGLE.removesuffix(SINGLE) if DIFFUSERS_CLASS in config else ""
+    divisors = compressed_export.global_scales(checkpoint) if provenance else {}
     with progress_bar("Converting", entries, progress) as bar:
         for shard in split_into_shards(entries):
             shard = replace(shard, file=prefix + shard.file)
             specs = [item for e in shard.entries for item in _specs(e).items()]
             file = TensorFileWriter(folder / shard.file, specs, {})
             for entry in shard.entries:
-                _write(checkpoint, copies.get(entry.name, entry.name), entry, file.tensors)
+                name = copies.get(entry.name, entry.name)
+                _write(checkpoint, name, entry, file.tensors, divisors.get(name))
                 bar.update(entry.source.nbytes)
             file.finish({})
             files.append(Shard(shard.file, [Entry(name, spec, "") for name, spec in specs]))
@@ -176,14 +178,16 @@ def write_export(
 
 
 def _specs(entry: Entry) -> dict[str, TensorSpec]:
-    return compressed_tensors.layer_specs(entry) if is_packed(entry) else {entry.name: entry.source}
+    return compressed_export.layer_specs(entry) if is_packed(entry) else {entry.name: entry.source}
 
 
-def _write(checkpoint: Checkpoint, name: str, exported: Entry, file: Tensors) -> None:
+def _write(
+    checkpoint: Checkpoint, name: str, exported: Entry, file: Tensors, divisor: Tensor | None
+) -> None:
     entry = checkpoint.entries[name]
     checkpoint.refuse(checkpoint.checksum_faults(entry))
     if is_packed(exported):
-        compressed_tensors.write_layer(checkpoint, name, exported, file)
+        compressed_export.write_layer(checkpoint, name, exported, file, divisor)
     elif entry.packing is None:
         checkpoint.copy_dense(entry, file[entry.name])
     else:

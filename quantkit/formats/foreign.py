@@ -1,6 +1,6 @@
-"""What GPTQ, AWQ and compressed-tensors have in common: unsigned codes packed into words."""
+"""What other tools' formats have in common: unsigned codes packed into words."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from quantkit.checkpoint.blocks import Block, blocks
 from quantkit.checkpoint.manifest import is_packed
 from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.sources.quantized import USE_THE_ORIGINAL
 from quantkit.checkpoint.tensor_file import StoredTensor, TensorSpec
 from quantkit.errors import QuantkitError
 from quantkit.schemes import PER_CHANNEL
@@ -33,23 +34,25 @@ Modules = Mapping[str, Module]
 
 @dataclass(frozen=True)
 class ForeignWeight:
-    """A layer of another format, whose values are (code - zero) * scale. Reading is left for later.
+    """A weight in another tool's files, which are read later. `format` is ours for its levels.
 
-    `group_size` is whatever the config says. Scales and zero points are read whole, as [N, G].
+    `group_size` is whatever the config says. Scales and zero points are read whole, as
+    [channels, G]. The channels of a stack of experts are counted through.
     """
 
-    module: str
-    shape: tuple[int, int]
-    bits: int
+    name: str  # of the dense weight
+    shape: tuple[int, ...]
+    format: str
     group_size: int
     symmetric: bool
-    scales: StoredTensor
-    suffixes: tuple[str, ...]  # of the tensors that it is made of
+    scale_dtype: torch.dtype
+    keys: tuple[str, ...]  # of the tensors that it is made of
     read_codes: Callable[[int, int], Tensor]  # of a range of channels
     read_scales: Callable[[], Tensor]
     read_zeros: Callable[[], Tensor] | None
     column_groups: StoredTensor | None = None  # the group of each input, where the format lists it
     zeros_advice: str = "correct the config, if you know which is right"
+    tensor_scale: float | None = None  # as schemes/nvfp4.py has it
 
 
 def our_blocks(checkpoint: Checkpoint, name: str) -> Iterator[tuple[Block, QuantizedWeight]]:
@@ -62,11 +65,17 @@ def our_blocks(checkpoint: Checkpoint, name: str) -> Iterator[tuple[Block, Quant
 def unpack_words(words: Tensor, bits: int) -> Tensor:
     """The uint8 fields of the words along the last axis, lowest bits first."""
     data = words.contiguous().view(torch.uint8)
-    return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
+    if bits in (4, 8):
+        return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
+    # Other fields run on from word to word, and `bits` bytes hold eight of them.
+    runs = torch.unflatten(F.pad(data, (0, -data.shape[-1] % bits)), -1, (-1, bits))
+    numbers = F.pad(runs, (0, 8 - bits)).view(torch.int64)
+    fields = (numbers >> bits * torch.arange(8)).to(torch.uint8) & (1 << bits) - 1
+    return fields.flatten(-2)
 
 
 def pack_words(codes: Tensor, bits: int) -> Tensor:
-    """The inverse, into int32 words whose unused fields are 0."""
+    """The inverse for 4 or 8 bits, into int32 words whose unused fields are 0."""
     data = F.pad(codes, (0, -codes.shape[-1] % (32 // bits)))
     data = data if bits == 8 else data[..., ::2] | data[..., 1::2] << 4
     return data.contiguous().flatten().view(torch.int32).view(*codes.shape[:-1], -1)
@@ -76,13 +85,19 @@ def modules_with(tensors: Tensors, suffix: str) -> list[str]:
     return [key.removesuffix(f".{suffix}") for key in tensors if key.endswith(f".{suffix}")]
 
 
-def refuse(module: str, problem: str) -> NoReturn:
-    raise QuantkitError(f"{module} cannot be imported: {problem}")
+def keys_of(module: str, *suffixes: str) -> tuple[str, ...]:
+    return tuple(f"{module}.{suffix}" for suffix in suffixes)
 
 
-def check_scheme(module: str, bits: Any, group_size: Any) -> None:
-    if type(bits) is not int or bits not in (4, 8):
-        refuse(module, f"it has {bits!r} bits, not 4 or 8; quantize the original instead")
+def refuse(name: str, problem: str) -> NoReturn:
+    """`problem` may end in a remedy of its own, after a semicolon."""
+    remedy = "" if ";" in problem else f"; {USE_THE_ORIGINAL}"
+    raise QuantkitError(f"{name.removesuffix('.weight')} cannot be imported: {problem}{remedy}")
+
+
+def check_scheme(module: str, bits: Any, group_size: Any, widths: Sequence[int]) -> None:
+    if type(bits) is not int or bits not in widths:
+        refuse(module, f"it has {bits!r} bits, and not one of {', '.join(map(str, widths))}")
     if type(group_size) is not int or not (group_size > 0 or group_size == PER_CHANNEL):
         refuse(module, f"its group size is {group_size!r}; repair the config")
 

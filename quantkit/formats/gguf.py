@@ -5,9 +5,8 @@ it wrote is looked up by a hash of its values, and replaced by our row in ggml's
 """
 
 from collections.abc import Iterator
-from importlib import import_module
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -17,27 +16,36 @@ from torch import Tensor
 
 from quantkit.checkpoint.manifest import PackedEntry, is_packed
 from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.sources.quantized import library
 from quantkit.checkpoint.tensor_file import as_bytes
 from quantkit.errors import QuantkitError
 from quantkit.formats.foreign import our_blocks
+from quantkit.schemes import Scheme
 from quantkit.weight import QuantizedWeight, rows_per_piece
 
 FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _BLOCK = 32  # weights
-_BLOCK_BYTES = {"Q4_0": 18, "Q4_1": 20, "Q8_0": 34}
 _AUTHOR = "general.quantized_by", "quantkit"
 _CPU = torch.device("cpu")
 
 Numbers = NDArray[np.int64]
 
 
-def library() -> Any:
-    try:
-        return import_module("gguf")
-    except ImportError:
-        raise QuantkitError(
-            "GGUF needs the gguf package; install quantkit's extra, [gguf]"
-        ) from None
+class _Type(NamedTuple):
+    block_bytes: int
+    bits: int
+    zero_point: int | None = None  # where it is always the same
+    file_type: str = ""  # where its name is not the type's
+
+
+TYPES = {
+    "MXFP4": _Type(17, 4, file_type="MXFP4_MOE"),
+    "IQ4_NL": _Type(18, 4),
+    "Q4_0": _Type(18, 4, 8),
+    "Q4_1": _Type(20, 4),
+    "Q5_0": _Type(22, 5, 16),
+    "Q8_0": _Type(34, 8, 0),  # its codes are signed
+}
 
 
 def is_ours(path: Path) -> bool:
@@ -47,10 +55,14 @@ def is_ours(path: Path) -> bool:
     return start.startswith(b"GGUF") and all(word.encode() in start for word in _AUTHOR)
 
 
+def ggml_type(scheme: Scheme) -> str:
+    return scheme.ggml_types[scheme.zero_point]
+
+
 def obstacle(entry: PackedEntry) -> str:
     scheme = entry.packing.scheme
     if scheme.zero_point not in scheme.ggml_types:
-        return f"ggml has no {scheme.format}{' with zero points' * scheme.zero_point}"
+        return f"no block of ggml holds {scheme.format}{' with zero points' * scheme.zero_point}"
     if entry.shape[-1] % _BLOCK:
         return f"their inputs are no multiple of {_BLOCK}"
     if entry.packing.scale_dtype == torch.float32:
@@ -59,7 +71,9 @@ def obstacle(entry: PackedEntry) -> str:
 
 
 def _scale_obstacle(checkpoint: Checkpoint, entry: PackedEntry) -> str:
-    reach = 15 if entry.packing.scheme.zero_point else 1  # Q4_1's offset is up to so many scales
+    if entry.packing.scheme.scale_fields:  # ggml stores the same bytes
+        return ""
+    reach = 15 if ggml_type(entry.packing.scheme) == "Q4_1" else 1  # its offset, in scales
     for piece in checkpoint.stored[f"{entry.name}_scale"].pieces():
         if (piece.half().float() != piece.float()).any() or (piece.half() * reach).isinf().any():
             return "their scales do not fit float16 (quantize with --dtype float16)"
@@ -67,16 +81,21 @@ def _scale_obstacle(checkpoint: Checkpoint, entry: PackedEntry) -> str:
 
 
 def encode(weight: QuantizedWeight) -> Tensor:
-    """Rows of blocks: a float16 scale, Q4_1's float16 offset, and then 32 codes."""
-    n, k = weight.shape
-    groups = torch.arange(0, k, _BLOCK) // weight.scheme.group_width(k)
-    codes, scales = weight.codes().reshape(n, -1, _BLOCK), weight.scales[:, groups, None].half()
-    head = [scales]
-    if weight.zeros is not None:
-        head.append((scales.float() * -weight.zeros[:, groups, None].float()).half())
-    # A Q8_0 code is signed. A Q4 byte holds the codes j and j + 16, low nibble first.
-    body = codes ^ 128 if weight.scheme.bits == 8 else codes[..., :16] | codes[..., 16:] << 4
-    return torch.cat([torch.cat(head, -1).view(torch.uint8), body], -1).flatten(1)
+    """Rows of blocks: a scale, Q4_1's float16 offset or Q5_0's fifth bits, and then 32 codes."""
+    (n, k), scheme, kind = weight.shape, weight.scheme, ggml_type(weight.scheme)
+    groups = torch.arange(0, k, _BLOCK) // scheme.group_width(k)
+    codes, scales = weight.codes().reshape(n, -1, _BLOCK), weight.scales[:, groups, None]
+    zeros = scheme.midpoint if weight.zeros is None else weight.zeros[:, groups, None]
+    parts = [scales if scheme.scale_fields else scales.half().view(torch.uint8)]
+    if kind == "Q4_1":
+        parts.append(scales.float().mul(zeros).neg_().half().view(torch.uint8))
+    elif (theirs := TYPES[kind].zero_point) is not None:
+        codes = codes - zeros + theirs
+    if kind == "Q5_0":
+        parts.append(torch.from_numpy(np.packbits((codes >> 4).numpy(), -1, "little")))
+    # A byte of nibbles holds the codes j and j + 16, the former in the low one.
+    parts.append(codes if kind == "Q8_0" else codes[..., :16] & 15 | codes[..., 16:] << 4)
+    return torch.cat(parts, -1).flatten(1)
 
 
 def _hashes(rows: Tensor) -> Numbers:
@@ -100,7 +119,7 @@ class Rows:
                 self.unplaced[entry.name] = why
                 continue
             scheme, k = entry.packing.scheme, entry.shape[-1]
-            if (kind := (scheme.ggml_types[scheme.zero_point], k)) not in found:
+            if (kind := (ggml_type(scheme), k)) not in found:
                 zeros = torch.zeros(1, _row_bytes(*kind), dtype=torch.uint8)
                 found[kind] = [self._add(torch.zeros(1, k), zeros)]  # converters pad vocabularies
             pieces = [
@@ -136,12 +155,12 @@ class Rows:
 
 
 def _row_bytes(kind: str, k: int) -> int:
-    return k // _BLOCK * _BLOCK_BYTES[kind]
+    return k // _BLOCK * TYPES[kind].block_bytes
 
 
 def write(dense: Path, rows: Rows, dtype: torch.dtype, output: Path) -> None:
     """Copy the converter's file. Its tensors are not mapped, as mapped pages count as memory."""
-    gguf = library()
+    gguf = library("gguf")
     reader = gguf.GGUFReader(dense)
     writer = gguf.GGUFWriter(output, reader.fields["general.architecture"].contents())
     with dense.open("rb") as source:
@@ -157,7 +176,8 @@ def write(dense: Path, rows: Rows, dtype: torch.dtype, output: Path) -> None:
         if not sizes:
             raise QuantkitError("the converter kept no packed tensor's rows; convert --to dense")
         writer.add_string(*_AUTHOR)
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{max(sizes, key=sizes.__getitem__)}"])
+        most = max(sizes, key=sizes.__getitem__)
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{TYPES[most].file_type or most}"])
         for key, field in reader.fields.items():
             if not key.startswith("GGUF.") and key not in writer.kv_data[0]:
                 writer.add_key_value(key, field.contents(), *field.types)

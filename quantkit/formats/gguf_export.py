@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.checkpoint.files import Location
-from quantkit.checkpoint.manifest import Entry, is_packed
+from quantkit.checkpoint.manifest import Entry, PackedEntry, is_packed
 from quantkit.checkpoint.reader import Checkpoint
+from quantkit.checkpoint.sources.quantized import library
 from quantkit.checkpoint.sources.source import plain_config
 from quantkit.checkpoint.staging import staged, staged_file
 from quantkit.checkpoint.summary import Summary, summarize
@@ -40,7 +41,7 @@ def find_converter(converter: Location | None) -> Path:
             (f"there is no file {scripts[0]}" if converter else "gguf needs llama.cpp's converter")
             + f"; install it with `{_INSTALL}`, or name {_SCRIPT} with --converter"
         )
-    gguf.library()
+    library("gguf")
     return script
 
 
@@ -82,6 +83,7 @@ def export_gguf(
     for why in dict.fromkeys(unplaced.values()):
         names = [name for name, reason in unplaced.items() if reason == why]
         notes.append(f"These stay dense, as {why}: {', '.join(names)}.")
+    notes += _widened([entry for entry in packed if entry.name not in rows.unplaced])
     written = [
         replace(e, packing=None, why_dense=unplaced[e.name]) if e.name in unplaced else e
         for e in entries
@@ -89,6 +91,13 @@ def export_gguf(
     ]
     path = output if _is_file(output) else output / FILE
     return replace(summarize(path, written, notes), stored_bytes=size)
+
+
+def _widened(packed: Sequence[PackedEntry]) -> list[str]:
+    kinds = {(e.packing.scheme, gguf.ggml_type(e.packing.scheme)) for e in packed}
+    wider = {f"{s.name} as {kind}" for s, kind in kinds if gguf.TYPES[kind].bits > s.bits}
+    listed = ", ".join(sorted(wider))
+    return [f"Only wider types hold these exactly: {listed}."] if wider else []
 
 
 def why_no_gguf(

@@ -1,4 +1,4 @@
-"""Turn a GPTQ, AWQ or compressed-tensors checkpoint into ours, with every value kept."""
+"""Turn another tool's quantized checkpoint into ours, with every value kept."""
 
 import math
 import re
@@ -12,25 +12,40 @@ from torch import Tensor
 
 from quantkit.checkpoint.blocks import blocks
 from quantkit.checkpoint.files import INDEX, Location, with_setting
-from quantkit.checkpoint.manifest import IMPORTED, Entry, Packing, natural_order
+from quantkit.checkpoint.manifest import IMPORTED, Entry, Packing, natural_order, transposed_shape
 from quantkit.checkpoint.progress import progress_bar
-from quantkit.checkpoint.sources.quantized import quantization_settings
+from quantkit.checkpoint.sources import fp8, gguf
+from quantkit.checkpoint.sources.quantized import (
+    USE_THE_ORIGINAL,
+    advice,
+    importer_of,
+    quantization_settings,
+)
 from quantkit.checkpoint.sources.source import Source, open_stored, plain_config
 from quantkit.checkpoint.staging import check_output, staged
 from quantkit.checkpoint.summary import Summary, summarize
-from quantkit.checkpoint.tensor_file import DTYPE_NAMES, TensorSpec, parse_spec, read_json
+from quantkit.checkpoint.tensor_file import DTYPES, TensorSpec, read_json
 from quantkit.checkpoint.writer import write_checkpoint
 from quantkit.errors import QuantkitError
-from quantkit.formats import awq, compressed_tensors, exporting, foreign, gptq
+from quantkit.formats import awq, compressed_tensors, exporting, foreign, fp4, gptq
 from quantkit.formats.foreign import ForeignWeight
 from quantkit.formats.modules import modules_of
 from quantkit.models.skeleton import Skeleton, checkpoint_roles
-from quantkit.schemes import PER_CHANNEL, Scheme
-from quantkit.weight import QuantizedWeight
+from quantkit.schemes import FORMATS, PER_CHANNEL, Scheme
+from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
 
-Specs = dict[str, TensorSpec]
-READERS = {"gptq": gptq.read, "awq": awq.read, compressed_tensors.METHOD: compressed_tensors.read}
-_PACKED_SUFFIXES = (".qweight", ".qzeros", ".weight_packed", ".weight_scale", ".weight_zero_point")
+_READERS = {
+    "gptq": gptq.read,
+    "awq": awq.read,
+    compressed_tensors.METHOD: compressed_tensors.read,
+    "mxfp4": fp4.read_gpt_oss,
+    "modelopt": fp4.read_modelopt,
+}
+_PACKED_SUFFIXES = (
+    *(".qweight", ".qzeros", ".weight_packed", ".weight_scale", ".weight_zero_point"),
+    *("weight_scale_2", "weight_global_scale", "_blocks", "_proj_scales"),
+)
+_WEIGHTS_ALONE = "Scales for activations and the cache were dropped, as quantkit rounds neither."
 
 
 @dataclass(frozen=True)
@@ -50,14 +65,13 @@ def import_checkpoint(
     settings, source = _settings(source.path), replace(source, config=plain_config(source.config))
     check_output(output, source.files, overwrite)
     skeleton = Skeleton.of(source.config)
-    weights, others = _find_weights(source, skeleton, settings)
+    weights = _find_weights(source, skeleton, settings)
+    source = _without(source, weights)
     # AWQ stores zero points even if all are the midpoint, and the kernels are quicker without.
     has_zeros = [_has_zero_points(weight) for weight in weights]
-    needed = {w.bits for w, has in zip(weights, has_zeros, strict=True) if has}
+    needed = {w.format for w, has in zip(weights, has_zeros, strict=True) if has}
     layers = {
-        f"{w.module}.weight": _Layer(
-            w, _scheme(w, not w.symmetric and w.bits in needed), _order(w) is not None
-        )
+        w.name: _Layer(w, _scheme(w, not w.symmetric and w.format in needed), _order(w) is not None)
         for w in weights
     }
     provenance = _provenance(source)
@@ -65,7 +79,7 @@ def import_checkpoint(
         layers = {name: layer for name, layer in layers.items() if name not in copies}
         source = replace(source, config=with_setting(source.config, "tie_word_embeddings", True))
         skeleton = Skeleton.of(source.config)
-    entries, notes = _plan(source, skeleton, layers, others, provenance.get("dtypes", {}))
+    entries, notes = _plan(source, skeleton, layers, provenance.get("dtypes", {}))
     if not provenance:
         _check_unused(source, entries)
     summary = summarize(output, entries, source.notes + notes)
@@ -76,10 +90,9 @@ def import_checkpoint(
             return source.tensors[entry.name].pieces()
         if entry.packing:
             return _pieces(layers[entry.name])
-        dense = QuantizedWeight.cat(list(_pieces(layers[entry.name]))).dequantize(
-            entry.source.dtype
-        )
-        return [dense if dense.shape == entry.shape else dense.t()]
+        each = [piece.dequantize(entry.source.dtype) for piece in _pieces(layers[entry.name])]
+        dense = torch.cat(each).view(layers[entry.name].weight.shape)
+        return [dense if dense.shape == entry.shape else dense.mT]
 
     with (
         staged(output, source.files, overwrite, summary.stored_bytes) as folder,
@@ -90,39 +103,51 @@ def import_checkpoint(
 
 
 def _settings(path: Path) -> dict[str, Any]:
+    if gguf.is_gguf(path):
+        raise QuantkitError(f"{path} is a GGUF file, so run `quantkit quantize {path} OUTPUT`")
     settings = quantization_settings(path if path.is_dir() else path.parent)
-    method = settings.get("quant_method")
     if not settings:
         raise QuantkitError(f"{path} has no quantization config; use `quantkit quantize`")
-    if not isinstance(method, str) or method not in READERS:
-        raise QuantkitError(
-            f"{path} is in the format {method!r}; those that import are {', '.join(READERS)}"
-        )
+    if not importer_of(settings):
+        raise QuantkitError(f"{path} does not import; {advice(settings, path)}")
     return settings
 
 
 def _find_weights(
     source: Source, skeleton: Skeleton | None, settings: Mapping[str, Any]
-) -> tuple[list[ForeignWeight], Specs]:
-    """The packed layers, and the tensors that belong to none."""
+) -> list[ForeignWeight]:
     modules = modules_of(skeleton, {f"{k.rpartition('.')[0]}.weight" for k in source.tensors})
+    method = str(importer_of(settings))
     try:
-        weights = list(READERS[settings["quant_method"]](source.tensors, settings, modules))
+        weights = list(_READERS[method](source.tensors, settings, modules))
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise QuantkitError(
             f"the quantization config of {source.path} is malformed ({error!r}); fetch it again"
         ) from None
     if not weights:
-        raise QuantkitError(f"{source.path} has no tensors of {settings['quant_method']}")
-    used = {f"{weight.module}.{suffix}" for weight in weights for suffix in weight.suffixes}
-    others = {key: tensor.spec for key, tensor in source.tensors.items() if key not in used}
-    for key in others:
-        if key.endswith(_PACKED_SUFFIXES):  # copied as it is, it would load as something else
-            raise QuantkitError(f"{key} belongs to no layer that can be imported")
-    for weight in weights:
-        if f"{weight.module}.weight" in source.tensors:
-            foreign.refuse(weight.module, "it has a dense weight beside the packed one")
-    return weights, others
+        raise QuantkitError(
+            f"{source.path} has no tensors of {method} that import; if its weights are dense or "
+            "FP8, take the quantization config away and use `quantkit quantize`"
+        )
+    return weights
+
+
+def _without(source: Source, weights: Sequence[ForeignWeight]) -> Source:
+    """The tensors that belong to no packed layer. Those in FP8 become dense."""
+    used = {key for weight in weights for key in weight.keys}
+    rest = {key: tensor for key, tensor in source.tensors.items() if key not in used}
+    for key in rest:
+        weight = rest.get(key.removesuffix("_scale"))
+        is_of_fp8 = weight and weight.spec.dtype == torch.float8_e4m3fn and weight is not rest[key]
+        if key.endswith(_PACKED_SUFFIXES) and not is_of_fp8:  # it would load as something else
+            foreign.refuse(key, "it belongs to no layer of a known form")
+    for packed in weights:
+        if packed.name in rest:
+            foreign.refuse(packed.name, "it has a dense weight beside the packed one")
+    kept = {key: t for key, t in rest.items() if not key.endswith(fp8.ACTIVATION_SCALES)}
+    tensors, notes = fp8.as_dense(kept, source.config, source.path)
+    notes += [_WEIGHTS_ALONE] * (len(kept) < len(rest))
+    return replace(source, tensors=tensors, notes=source.notes + notes)
 
 
 def _provenance(source: Source) -> Mapping[str, Any]:
@@ -148,18 +173,18 @@ def _check_unused(source: Source, entries: Sequence[Entry]) -> None:
             if any((piece != neutral).any() for piece in source.tensors[entry.name].pieces()):
                 raise QuantkitError(
                     f"{entry.name} changes what its layer computes, and transformers would not "
-                    "apply it; quantize the original instead"
+                    f"apply it; {USE_THE_ORIGINAL}"
                 )
 
 
 def _has_zero_points(weight: ForeignWeight) -> bool:
     if weight.read_zeros is None:
         return False
-    zeros, midpoint = weight.read_zeros(), 1 << (weight.bits - 1)
+    zeros, midpoint = weight.read_zeros(), Scheme.parse(weight.format).midpoint
     others = zeros[zeros != midpoint]
     if weight.symmetric and len(others):
         foreign.refuse(
-            weight.module,
+            weight.name,
             f"the config calls it symmetric, so its zero points should be {midpoint}, "
             f"but one is {int(others[0])}; {weight.zeros_advice}",
         )
@@ -168,16 +193,14 @@ def _has_zero_points(weight: ForeignWeight) -> bool:
 
 def _scheme(weight: ForeignWeight, zero_point: bool) -> Scheme:
     """A group larger than ours becomes several, which repeat its scale."""
-    size = weight.group_size
-    if size in (32, 64, 128):
-        return Scheme.of(weight.bits, size, zero_point)
-    if size == PER_CHANNEL or size >= weight.shape[1]:
-        return Scheme.of(weight.bits, PER_CHANNEL, zero_point)
+    size, kind = weight.group_size, FORMATS[weight.format]
+    if size in kind.group_sizes:
+        return kind(size, zero_point)
+    if size >= weight.shape[-1]:
+        return kind(PER_CHANNEL, zero_point)
     if size % 32:
-        foreign.refuse(
-            weight.module, f"its groups of {size} are no multiple of 32; quantize the original"
-        )
-    return Scheme.of(weight.bits, math.gcd(size, 128), zero_point)
+        foreign.refuse(weight.name, f"its groups of {size} are no multiple of 32")
+    return kind(math.gcd(size, 128), zero_point)
 
 
 def _order(weight: ForeignWeight) -> Tensor | None:
@@ -188,7 +211,7 @@ def _order(weight: ForeignWeight) -> Tensor | None:
     inputs = torch.arange(weight.shape[1])
     width = len(inputs) if weight.group_size == PER_CHANNEL else weight.group_size
     if not torch.equal(groups.long(), inputs // width):
-        foreign.refuse(weight.module, f"its g_idx does not make groups of {width}; fetch it again")
+        foreign.refuse(weight.name, f"its g_idx does not make groups of {width}; fetch it again")
     return None if torch.equal(order, inputs) else order.int()
 
 
@@ -196,15 +219,16 @@ def _plan(
     source: Source,
     skeleton: Skeleton | None,
     layers: Mapping[str, _Layer],
-    specs: Specs,
     dtypes: Mapping[str, str],
 ) -> tuple[list[Entry], list[str]]:
     targets = skeleton.targets(layers) if skeleton else {}
     transposed = {k for k, t in targets.items() if skeleton and skeleton.roles[t].transposed}
+    specs = {key: tensor.spec for key, tensor in source.tensors.items()}
     for name, layer in layers.items():
-        shape = layer.weight.shape[::-1] if name in transposed else layer.weight.shape
-        dtype = dtypes.get(name, DTYPE_NAMES[layer.weight.scales.spec.dtype])
-        specs[name] = parse_spec(dtype, list(shape))
+        # A format whose scales are bytes does not tell the weight's dtype.
+        dtype = DTYPES.get(dtypes.get(name, ""), layer.weight.scale_dtype)
+        dtype = dtype if dtype in FLOAT_DTYPES else fp8.declared_dtype(source.config)
+        specs[name] = TensorSpec(dtype, transposed_shape(layer.weight.shape, name in transposed))
     roles, notes = checkpoint_roles(
         skeleton, source.config, {key: s.shape for key, s in specs.items()}
     )
@@ -215,9 +239,12 @@ def _plan(
             layer = layers[name]
             if layer.is_ordered and entry.role in ("experts", "embedding"):
                 foreign.refuse(name, f"an activation order is not supported for {entry.role}")
-            scale_dtype = layer.weight.scales.spec.dtype
             packing = Packing(
-                layer.scheme, IMPORTED, scale_dtype, name in transposed, layer.is_ordered
+                layer.scheme,
+                IMPORTED,
+                layer.weight.scale_dtype,
+                name in transposed,
+                layer.is_ordered,
             )
             obstacle = roles[name].obstacle
             entry = replace(entry, packing=None if obstacle else packing, why_dense=obstacle)
@@ -227,19 +254,24 @@ def _plan(
 
 def _pieces(layer: _Layer) -> Iterator[QuantizedWeight]:
     weight, scheme = layer.weight, layer.scheme
-    k, order = weight.shape[1], _order(weight)
+    (n, k), order = weight.shape[-2:], _order(weight)
     firsts = torch.arange(0, k, scheme.group_width(k))  # the first input of each of our groups
     groups = firsts // (k if weight.group_size == PER_CHANNEL else weight.group_size)
     scales = weight.read_scales()[:, groups]
-    if not scales.isfinite().all():
-        foreign.refuse(weight.module, "a scale is NaN or infinite; fetch the checkpoint again")
     zeros = weight.read_zeros()[:, groups] if scheme.zero_point and weight.read_zeros else None
-    for _, start, stop in blocks(weight.shape, True, torch.device("cpu")):
+    for expert, first, last in blocks(weight.shape, True, torch.device("cpu")):
+        start, stop = expert * n + first, expert * n + last
         codes = weight.read_codes(start, stop)
-        yield QuantizedWeight.from_codes(
+        piece = QuantizedWeight.from_codes(
             codes if order is None else codes[:, order],
             scales[start:stop],
             None if zeros is None else zeros[start:stop],
             scheme,
             order,
+            torch.full((stop - start, 1), weight.tensor_scale, dtype=torch.float32)
+            if weight.tensor_scale
+            else None,
         )
+        if not piece.scale_values().isfinite().all():
+            foreign.refuse(weight.name, "a scale is NaN or infinite; fetch the checkpoint again")
+        yield piece

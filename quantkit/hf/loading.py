@@ -18,9 +18,8 @@ from quantkit.checkpoint.files import CONFIG, DIFFUSERS_CLASS, Location
 from quantkit.checkpoint.manifest import FORMAT_NAME, Entry
 from quantkit.checkpoint.pipeline import Pipeline
 from quantkit.checkpoint.reader import load_weights
-from quantkit.checkpoint.sources.fp8 import check_config
 from quantkit.checkpoint.sources.hub import locate
-from quantkit.checkpoint.sources.source import open_stored
+from quantkit.checkpoint.sources.source import check_unpacked, open_stored
 from quantkit.decoding import fast_path
 from quantkit.devices import choose_device, choose_dtype
 from quantkit.errors import QuantkitError, warn_once
@@ -131,7 +130,7 @@ def load_dense(
 ) -> PreTrainedModel:
     """An ordinary model on the fast path, to compare a quantized one with."""
     place, compute_dtype = choose_device(device), choose_dtype(dtype)
-    source = open_stored(location, lambda config, origin, _: check_config(config, origin.path))
+    source = open_stored(location, lambda config, origin, _: check_unpacked(config, origin.path))
     if (skeleton := as_model(source).skeleton) is None:
         raise QuantkitError(f"{location} names no model class that transformers knows")
     check_loadable(skeleton, {k: Entry(k, t.spec, "") for k, t in source.tensors.items()})

@@ -1,6 +1,7 @@
 """mxfp4: E2M1 codes, with a power of two for each 32 of them, stored as its exponent plus 127."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ class Mxfp4(E2M1):
     scale_fields = 8, 0
     scale_factors = 1.0, 0.5
     policy = "Mxfp4"
+    held_by = ("compressed-tensors",)
+    ggml_types: ClassVar = {False: "MXFP4"}
 
     def choose_scales(self, low: Tensor, high: Tensor, absmax: bool, dtype: torch.dtype) -> Tensor:
         """The largest weight is from 3.5 to under 7 scales, so none is off by more than one."""

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from itertools import pairwise
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ class Nl4(Uneven):
     format, table, span = "nl4", _LEVELS, 240
     scale_factors = (1.0, *(0.8 + 0.0175 * step for step in range(24)))
     policy = "Nl4"
+    ggml_types: ClassVar = {False: "IQ4_NL"}
 
     def round(self, x: Tensor) -> Tensor:
         return look_up(_NEAREST, _place(x))

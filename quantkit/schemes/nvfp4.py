@@ -32,6 +32,7 @@ class Nvfp4(E2M1):
     # Near 1.5 the largest weight takes the level 4, and the wide gap above that goes unused.
     scale_factors = 1.0, 0.86, 1.08, 0.93, 1.16, 1.25, 1.5, 1.4, 1.6
     policy = "Nvfp4"
+    held_by = ("compressed-tensors",)
 
     def for_tensor(self, pieces: Iterable[Tensor]) -> Self:
         """The largest weight gets a scale from 85 to 171, which leaves gptq room to raise it."""

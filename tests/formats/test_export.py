@@ -79,6 +79,10 @@ def test_only_negative_int4_scales_are_rewritten(options, has_zeros, has_negativ
         ({"overrides": {"*.1.mlp.up_proj": "dense"}}, r"1.mlp.up_proj.weight \(dense\)"),
         ({"name": "T5ForConditionalGeneration", "embeddings": 8}, "cannot tie the packed"),
         ({"name": "GPT2LMHeadModel"}, "c_attn.weight .* nn.Linear"),
+        ({"scheme": "nl4"}, "no type for nl4"),
+        ({"bits": 5}, "no type for int5"),
+        ({"embeddings": "mxfp4"}, "an embedding in mxfp4"),
+        ({"scheme": "nvfp4", "sizes": {"intermediate_size": 200}}, "200 inputs"),
         ({"sizes": {"intermediate_size": 200}}, "down_proj.weight .* 200 inputs"),
     ],
 )

@@ -14,9 +14,11 @@ import transformers
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.formats.gguf import TYPES, encode, ggml_type
 from quantkit.formats.gguf_export import find_converter
+from quantkit.schemes import Scheme
 from tests import zoo
-from tests.support import saved_model
+from tests.support import random_weight, saved_model
 
 gguf = pytest.importorskip("gguf")
 
@@ -91,6 +93,32 @@ def test_our_codes_arrive_unrounded_wherever_the_rows_went(options, kind, conver
     fields = gguf.GGUFReader(tmp_path / "m.gguf").fields
     assert fields["tokenizer.ggml.tokens"].contents() == ["a", "é"]
     assert fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{kind}"]
+
+
+@pytest.mark.parametrize(
+    "name", ["mxfp4", "nl4-g64", "int3", "int3-zp", "int5-g32", "int5-zp", "int6-pc", "int6-zp"]
+)
+def test_ggml_reads_every_code_as_we_do(name):
+    weight = random_weight(9, 192, Scheme.parse(name), dtype=torch.float16)
+    kind = gguf.GGMLQuantizationType[ggml_type(weight.scheme)]
+    assert gguf.GGML_QUANT_SIZES[kind] == (32, TYPES[kind.name].block_bytes)
+    theirs = gguf.dequantize(encode(weight).numpy(), kind)
+    assert np.array_equal(theirs, weight.dequantize(torch.float32))
+
+
+def test_a_file_of_several_types_names_the_wider_and_the_dense(converter, tmp_path):
+    kinds = {"down": ("nl4", "IQ4_NL"), "k": ("int5", "Q5_0"), "v": ("int6", "Q8_0")}
+    overrides = {f"*.{layer}_proj": name for layer, (name, _) in kinds.items()}
+    overrides["*.o_proj"] = "nvfp4"
+    ours = quantized(tmp_path, scheme="mxfp4", overrides=overrides)
+    notes = " ".join(quantkit.convert(ours, tmp_path / "m.gguf", "gguf", converter=converter).notes)
+    assert "holds nvfp4: model.layers.0.self_attn.o_proj" in notes and "int6-g128 as Q8_0." in notes
+    tensors = read(tmp_path / "m.gguf")
+    assert tensors["layers.0.mlp.gate_proj.weight"][0] == "MXFP4"
+    for layer, (_, kind) in kinds.items():
+        name = f"layers.0.{'mlp' if layer == 'down' else 'self_attn'}.{layer}_proj"
+        assert tensors[f"{name}.weight"][0] == kind
+        assert torch.equal(tensors[f"{name}.weight"][1], values(ours, name))
 
 
 def test_what_ggml_cannot_hold_is_named(converter, tmp_path):

@@ -21,6 +21,10 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 def words(values, bits, order=None):
     """Along the last axis."""
+    if 32 % bits:  # fields run on from word to word
+        stream = values[..., None] >> np.arange(bits) & 1
+        packed = np.packbits(stream.reshape(*values.shape[:-1], -1), -1, "little")
+        return np.ascontiguousarray(packed).view(np.int32)
     fields = values.astype(np.uint32).reshape(*values.shape[:-1], -1, 32 // bits)
     fields = fields if order is None else fields[..., order]
     return (fields << np.arange(0, 32, bits, dtype=np.uint32)).sum(-1, np.uint32).view(np.int32)
@@ -30,7 +34,10 @@ def gptq_tensors(codes, scales, zeros, groups, bits, config):
     qzeros = words(zeros.T, bits)
     if config.get("checkpoint_format") != "gptq_v2":
         qzeros = words((zeros.T - 1) % 2**bits, bits)
-    if "meta" in config:  # GPTQModel subtracts from whole words
+    if config.get("meta") == OLD_INT3:
+        offsets = np.array([0o4444444444, 0o22222222222, 0o11111111111], np.uint32).view(np.int32)
+        qzeros = words(zeros.T, 3) - np.resize(offsets, qzeros.shape[1])
+    elif "meta" in config:  # GPTQModel subtracts from whole words
         qzeros = words(zeros.T, bits) - np.int32(0x11111111 if bits == 4 else 0x01010101)
     return {"qweight": words(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": groups}
 
@@ -98,6 +105,7 @@ def change_config(folder, change):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+OLD_INT3 = {"quantizer": ["gptqmodel:2.2.0"]}
 BORROWS = {"quantizer": ["gptqmodel:7.7.0"]}
 CASES = [
     ("gptq", {}),
@@ -115,11 +123,15 @@ CASES = [
             "meta": BORROWS,
         },
     ),
+    ("gptq", {"bits": 3, "shuffled": True}),
+    ("gptq", {"bits": 3, "meta": OLD_INT3}),
+    ("gptq", {"bits": 3, "symmetric": False, "checkpoint_format": "gptq_v2"}),
     ("awq", {"symmetric": False}),
     ("awq", {"group": 64}),
     ("compressed-tensors", {"bits": 8, "group": -1}),
     ("compressed-tensors", {"symmetric": False}),
     ("compressed-tensors", {"shuffled": True}),
+    ("compressed-tensors", {"bits": 5, "symmetric": False}),
 ]
 
 
@@ -174,16 +186,17 @@ def test_the_config_may_lie_in_a_file_of_its_own(tmp_path):
         ),
         ("gptq", {}, {"checkpoint_format": "gptq_v2"}, "should be 8, but one is 7"),
         ("gptq", {"symmetric": False}, {"sym": True}, "layers.0.* calls it symmetric"),
-        ("gptq", {}, {"bits": 3}, "3 bits"),
+        ("gptq", {}, {"bits": 5}, "5 bits"),
         ("gptq", {}, {"bits": 8}, "qweight is I32"),
         ("gptq", {}, {"group_size": 64}, "scales is F16"),
         ("gptq", {"group": 16}, {}, "groups of 16"),
         ("gptq", {}, {"checkpoint_format": "marlin"}, "'marlin'"),
         ("gptq", {}, {"dynamic": {r"+:.*down_proj": {"bits": 2}}}, "down_proj .* 2 bits"),
         ("gptq", {}, {"dynamic": {"(": {}}}, "malformed"),
-        ("gptq", {}, {"quant_method": "hqq"}, "'hqq'"),
+        ("gptq", {}, {"quant_method": "hqq"}, "is hqq, so quantize the original"),
         ("awq", {}, {"version": "gemv"}, "gemv"),
-        ("compressed-tensors", {}, {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("compressed-tensors", {}, {"format": "int-quantized"}, "int-quantized"),
+        ("compressed-tensors", {}, {"format": "nvfp4-pack-quantized"}, "weight_packed is I32"),
         ("compressed-tensors", {}, {"transform_config": {"a": 1}}, "transform_config"),
         ("compressed-tensors", {}, {"config_groups": {"g": []}}, "malformed"),
     ],
@@ -234,8 +247,29 @@ def test_a_tensor_that_only_the_other_runtime_applies_is_refused(key, harmless, 
         quantkit.convert(theirs, tmp_path / "again", "quantkit")
 
 
-@pytest.mark.parametrize("meta", [{}, {"meta": {"quantizer": ["gptqmodel:8.0.0"]}}])
+@pytest.mark.parametrize(
+    "meta",
+    [{}, {"meta": {"quantizer": ["gptqmodel:8.0.0"]}}, {"bits": 3}, {"bits": 3, "meta": OLD_INT3}],
+)
 def test_zero_points_that_can_be_read_in_two_ways_are_refused(tmp_path, meta):
     write_foreign(tmp_path / "theirs", "gptq", symmetric=False, **meta)
     with pytest.raises(quantkit.QuantkitError, match="zero points are ambiguous"):
         quantkit.convert(tmp_path / "theirs", tmp_path / "ours", "quantkit")
+
+
+@pytest.mark.parametrize(
+    ("claimed", "step"),
+    [
+        ({}, "run `quantkit convert"),
+        ({"format": "int-quantized"}, "quantize the original model"),
+        ({"transform_config": {"a": 1}}, "quantize the original model"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "quantize the original model"),
+    ],
+)
+def test_no_advice_leads_to_another_refusal(claimed, step, tmp_path):
+    write_foreign(theirs := tmp_path / "theirs", "compressed-tensors")
+    change_config(theirs, lambda config: config["quantization_config"].update(claimed))
+    with pytest.raises(QuantkitError, match=step):
+        quantkit.load(theirs)
+    with pytest.raises(QuantkitError, match=step):
+        quantkit.quantize_checkpoint(theirs, tmp_path / "out")

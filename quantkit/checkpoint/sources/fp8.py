@@ -9,19 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantkit.checkpoint.sources.quantized import import_advice, settings_in
+from quantkit.checkpoint.sources.quantized import (
+    USE_THE_ORIGINAL,
+    advice,
+    importer_of,
+    quantization_settings,
+    settings_in,
+)
 from quantkit.checkpoint.tensor_file import DerivedTensor, StoredTensor, TensorSpec
 from quantkit.devices import dtype_name
 from quantkit.errors import QuantkitError
 from quantkit.sizes import ceil_div
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_FP8_METHODS = ("fp8", "fbgemm_fp8", "mxfp8")
-_FP8_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized")  # of compressed-tensors
-_FP8_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8")  # of ModelOpt
-_PACKED_NAMES = (".qweight", ".weight_packed", ".W_q", "_proj_blocks", ".absmax", ".SCB")
-_ACTIVATION_SCALES = (
+_PACKED_NAMES = (".qweight", ".weight_packed", ".W_q", "_proj_blocks", ".blocks", ".absmax", ".SCB")
+ACTIVATION_SCALES = (
     *("input_scale", "input_scale_ub", "output_scale", "activation_scale", ".scale_input"),
+    "input_global_scale",
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
 )
 
@@ -55,28 +59,16 @@ class ScaledTensor(DerivedTensor):
         return values.mul_(scales[bands - first]).to(self.spec.dtype)
 
 
-def check_config(config: Mapping[str, Any], path: Path) -> None:
-    """Refuse by the config alone, which needs no download of weights."""
-    settings = settings_in(config)
-    method = settings.get("quant_method")
-    is_fp8 = (
-        method in _FP8_METHODS
-        or settings.get("format") in _FP8_FORMATS
-        or settings.get("quant_algo") in _FP8_ALGORITHMS
-    )
-    if settings and (not is_fp8 or settings.get("transform_config")):
-        if advice := import_advice(settings, path):
-            raise QuantkitError(f"{path} is already quantized; {advice}")
-        raise _already_quantized(path, f"its config names {method or 'a quantization'}")
+def declared_dtype(config: Mapping[str, Any]) -> torch.dtype:
+    declared = config.get("dtype") or config.get("torch_dtype")
+    return {"float16": torch.float16, "float32": torch.float32}.get(str(declared), torch.bfloat16)
 
 
 def as_dense(
     stored: Mapping[str, StoredTensor], config: Mapping[str, Any], path: Path
 ) -> tuple[dict[str, StoredTensor], list[str]]:
     """The tensors with each FP8 weight and its scales made one, and what the user should know."""
-    declared = config.get("dtype") or config.get("torch_dtype")
-    dtype = {"float16": torch.float16, "float32": torch.float32}.get(str(declared), torch.bfloat16)
-    tensors, used = dict(stored), set()
+    tensors, used, dtype = dict(stored), set(), declared_dtype(config)
     for name, tensor in stored.items():
         scale = next((key for key in _scale_names(name) if key in stored), None)
         is_integer = not tensor.spec.dtype.is_floating_point
@@ -99,7 +91,7 @@ def as_dense(
     if not used:
         return tensors, []
     note = f"{len(used)} FP8 weights were read as {dtype_name(dtype)}"
-    used |= {name for name in tensors if name.endswith(_ACTIVATION_SCALES)}
+    used |= {name for name in tensors if name.endswith(ACTIVATION_SCALES)}
     kept = {name: tensor for name, tensor in tensors.items() if name not in used}
     return kept, [f"{note}; scales for activations were dropped."]
 
@@ -109,7 +101,7 @@ def _refuse_companions(tensors: Mapping[str, StoredTensor], scales: set[str]) ->
     weights = [name for name, tensor in tensors.items() if isinstance(tensor, ScaledTensor)]
     owners = {name.removesuffix(".weight"): name for name in weights}
     for name in tensors.keys() - scales - {*weights} if weights else ():
-        if not name.endswith(("bias", *_ACTIVATION_SCALES)):
+        if not name.endswith(("bias", *ACTIVATION_SCALES)):
             for mark in re.finditer("[._]", name):
                 owner = owners.get(stem := name[: mark.start()])
                 if owner and (mark[0] == "." or owner == stem):
@@ -120,9 +112,9 @@ def _refuse_companions(tensors: Mapping[str, StoredTensor], scales: set[str]) ->
 
 
 def _already_quantized(path: Path, evidence: str) -> QuantkitError:
-    return QuantkitError(
-        f"{path} is already quantized ({evidence}); use the original, dense or FP8 checkpoint"
-    )
+    settings = quantization_settings(path) if path.is_dir() else {}
+    step = advice(settings, path) if importer_of(settings) else USE_THE_ORIGINAL
+    return QuantkitError(f"{path} is already quantized ({evidence}); {step}")
 
 
 def _scale_names(name: str) -> list[str]:

@@ -2,7 +2,9 @@
 
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,16 @@ from typing import Any
 from quantkit.checkpoint import files
 from quantkit.checkpoint.files import CONFIG, Location
 from quantkit.checkpoint.side_files import left_behind, without_local_paths
-from quantkit.checkpoint.sources import fp8, hub
+from quantkit.checkpoint.sources import bitsandbytes, fp8, gguf, hub
 from quantkit.checkpoint.sources.pickles import read_pickle
-from quantkit.checkpoint.sources.quantized import CONFIG_KEYS, settings_in
+from quantkit.checkpoint.sources.quantized import (
+    CONFIG_KEYS,
+    advice,
+    is_fp8,
+    quantize_reads,
+    settings_in,
+)
+from quantkit.checkpoint.staging import scratch_folder
 from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
 from quantkit.errors import QuantkitError
 from quantkit.weight import FLOAT_DTYPES
@@ -34,6 +43,7 @@ class Source:
     notes: list[str] = field(default_factory=list)
     repo: str = ""  # its Hugging Face id, if it came from there
     is_merged: bool = False  # with an adapter
+    scratch: object = None  # any files that were made for it last as long as this does
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -53,28 +63,41 @@ def open_source(
     include: Iterable[str] = (),
 ) -> Source:
     """With `headers_only`, weights are not downloaded, so the tensors may not be read."""
-    source = open_stored(location, _check_dense, headers_only, revision, subfolder, include)
-    tensors, notes = fp8.as_dense(source.tensors, source.config, source.path)
+    if not subfolder and gguf.is_gguf(path := files.as_path(location)):
+        return _open_gguf(path)
+    source = open_stored(location, _check_readable, headers_only, revision, subfolder, include)
+    tensors, notes = bitsandbytes.as_dense(source.tensors)
+    tensors, said = fp8.as_dense(tensors, source.config, source.path)
     config = without_local_paths(plain_config(source.config))
-    return replace(source, tensors=tensors, config=config, notes=[*source.notes, *notes])
+    return replace(source, tensors=tensors, config=config, notes=[*source.notes, *notes, *said])
 
 
-def _check_dense(config: Mapping[str, Any], origin: hub.Origin, name: str) -> None:
+def _open_gguf(path: Path) -> Source:
+    stack = ExitStack()
+    folder = stack.enter_context(scratch_folder())
+    weakref.finalize(stack, stack.pop_all().close)
+    notes = gguf.write_dense(path, folder)
+    return replace(open_source(folder), weight_files={path}, notes=notes, scratch=stack)
+
+
+def check_unpacked(config: Mapping[str, Any], path: Path) -> None:
+    """Refuse by the config alone, which needs no download of weights."""
+    if (settings := settings_in(config)) and not is_fp8(settings):
+        raise QuantkitError(f"{path} is already quantized; {advice(settings, path)}")
+
+
+def _check_readable(config: Mapping[str, Any], origin: hub.Origin, name: str) -> None:
     """A trainer that merged into a quantized model may leave its config beside dense weights."""
-    try:
-        fp8.check_config(config, origin.path)
-    except QuantkitError:
-        if settings_in(config).get("transform_config") or (
-            origin.repo and ".safetensors" not in name
-        ):
-            raise
-        stored = (
-            origin.fetch_headers(name) if origin.repo else read_weights(origin.folder / name)[0]
-        )
-        for key, tensor in stored.items():
-            is_codes = tensor.spec.dtype not in FLOAT_DTYPES and key.endswith(("weight", "_proj"))
-            if is_codes or _OF_A_QUANTIZER.search(key):
-                raise
+    settings = settings_in(config)
+    if not settings or quantize_reads(settings):
+        return
+    if settings.get("transform_config") or (origin.repo and ".safetensors" not in name):
+        check_unpacked(config, origin.path)
+    stored = origin.fetch_headers(name) if origin.repo else read_weights(origin.folder / name)[0]
+    for key, tensor in stored.items():
+        is_codes = tensor.spec.dtype not in FLOAT_DTYPES and key.endswith(("weight", "_proj"))
+        if is_codes or _OF_A_QUANTIZER.search(key):
+            check_unpacked(config, origin.path)
 
 
 def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,7 +131,8 @@ def open_stored(
     if generation := side_files.get("generation_config.json"):
         files.check_settings(read_json(generation), generation)
     adapter = [] if is_alone else origin.adapter()
-    if origin.repo and headers_only and ".safetensors" in name:
+    hides_shapes = settings_in(config).get("quant_method") == "bitsandbytes"  # within its tensors
+    if origin.repo and headers_only and ".safetensors" in name and not hides_shapes:
         stored, notes = origin.fetch_headers(name), list[str]()
     else:
         origin.fetch_weights(name)
@@ -125,7 +149,7 @@ def open_stored(
 def read_weights(path: Path) -> tuple[dict[str, StoredTensor], list[str]]:
     """The tensors of a file or an index, and notes for the user."""
     if path.suffix == ".gguf":
-        raise QuantkitError(f"{path} is a GGUF file; use the model's safetensors or .bin weights")
+        raise QuantkitError(f"{path} is a GGUF file, so run `quantkit quantize {path} OUTPUT`")
     if path.suffix in files.PICKLE_SUFFIXES:
         return read_pickle(path)
     if not files.is_index(path.name):

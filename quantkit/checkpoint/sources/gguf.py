@@ -1,0 +1,98 @@
+"""Dequantize a GGUF file into an ordinary model folder, through transformers.
+
+transformers knows each architecture's names and permutations, and rebuilds the config and the
+tokenizer. It reads only a whole model, so that has to fit in memory.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from quantkit.checkpoint.sources.quantized import LOSS_IS_THERE, USE_THE_ORIGINAL, library
+from quantkit.checkpoint.tensor_file import check_fetched
+from quantkit.errors import QuantkitError
+
+_FLOAT_TYPES = {"F32", "F16", "BF16"}
+# A file holds only the divisors of the frequencies that these settings give.
+_USUAL_SCALING = dict(
+    rope_type="llama3",
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=8192,
+)
+
+
+def is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and path.is_file()
+
+
+def write_dense(path: Path, folder: Path) -> list[str]:
+    """Returns what the user should know."""
+    check_fetched(path)
+    gguf = library("gguf")
+    try:
+        reader = gguf.GGUFReader(path)
+        if "split.count" in reader.fields and reader.fields["split.count"].contents() > 1:
+            raise QuantkitError(
+                f"{path} is one of several; join them with llama-gguf-split --merge"
+            )
+        kinds = {tensor.tensor_type.name for tensor in reader.tensors}
+        config = transformers.AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
+        _restore_rotary(reader, config)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
+        dtype = torch.float16 if kinds == {"F32", "F16"} else torch.bfloat16
+        model = _load(path, config, torch.float32 if kinds == {"F32"} else dtype)
+    except (QuantkitError, MemoryError):
+        raise
+    except Exception as error:  # each library fails in its own way
+        raise QuantkitError(
+            f"{path} is a GGUF file that cannot be read ({error!s:.200}); {USE_THE_ORIGINAL}"
+        ) from None
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    notes = [f"The config and the tokenizer are what transformers makes of {path.name}."]
+    if packed := sorted(kinds - _FLOAT_TYPES):
+        notes.append(f"Its {', '.join(packed)} weights were dequantized. {LOSS_IS_THERE}")
+    return notes
+
+
+def _load(path: Path, config: Any, dtype: torch.dtype) -> Any:
+    """A plain model, since one that was loaded from GGUF refuses to be saved."""
+    auto: Any = transformers.AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        auto = transformers.AutoModelForSeq2SeqLM
+    settings = transformers.GgufConfig(dequantize=True)
+    model, report = auto.from_pretrained(
+        path.parent,
+        gguf_file=path.name,
+        dtype=dtype,
+        quantization_config=settings,
+        output_loading_info=True,
+    )
+    if missing := report["missing_keys"]:
+        raise ValueError(f"transformers finds no {min(missing)} in it")
+    return type(model).from_pretrained(
+        None, config=config, state_dict=model.state_dict(), dtype=dtype
+    )
+
+
+def _restore_rotary(reader: Any, config: Any) -> None:
+    """transformers passes over most scaling of positions, which would spoil long contexts."""
+    kept = repr(getattr(config, "rope_parameters", None))
+    for kind in (f.contents() for key, f in reader.fields.items() if key.endswith("scaling.type")):
+        if kind != "none" and repr(kind) not in kept:
+            raise ValueError(f"transformers would drop its {kind} scaling of positions")
+    for tensor in reader.tensors:
+        if tensor.name.startswith("rope_"):
+            divisors, plain = torch.tensor(tensor.data), config.rope_parameters
+            config.rope_parameters = plain | _USUAL_SCALING | {"factor": 1.0}
+            unscaled = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")[0]
+            config.rope_parameters["factor"] = float(divisors.max())
+            scaled = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")[0]
+            if tensor.name != "rope_freqs.weight" or not scaled.allclose(
+                unscaled / divisors, atol=0
+            ):
+                raise ValueError(f"transformers would drop its {tensor.name}")

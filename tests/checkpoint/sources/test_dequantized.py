@@ -1,0 +1,140 @@
+"""bitsandbytes and GGUF sources, written by their own libraries."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import quantkit
+from quantkit import QuantkitError
+from quantkit.checkpoint.sources.source import open_source
+from tests.language import language_model
+from tests.support import edit_json, rewrite
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+def write_bitsandbytes(folder, storage=torch.uint8, **options):
+    functional, expected = pytest.importorskip("bitsandbytes").functional, {}
+
+    def pack(tensors, _):
+        for key in [key for key in tensors if key.endswith("_proj.weight")]:
+            tensors[key], state = functional.quantize_4bit(
+                tensors[key], quant_storage=storage, **options
+            )
+            expected[key] = functional.dequantize_4bit(tensors[key], state)
+            tensors |= {
+                f"{key}.{name}": t.clone() for name, t in state.as_dict(packed=True).items()
+            }
+
+    rewrite(language_model(folder, dtype=torch.bfloat16) / "model.safetensors", pack)
+    settings = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    edit_json(folder / "config.json", lambda c: c.update(quantization_config=settings))
+    return expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(quant_type="nf4", compress_statistics=True),
+        dict(quant_type="fp4", storage=torch.bfloat16),
+    ],
+)
+def test_bitsandbytes_is_quantized_from_its_values(options, tmp_path):
+    expected = write_bitsandbytes(source := tmp_path / "source", **options)
+    with pytest.raises(QuantkitError, match="run `quantkit quantize"):
+        quantkit.convert(source, tmp_path / "out", "quantkit")
+    summary = quantkit.quantize_checkpoint(source, tmp_path / "out", 8)
+    assert "stays lost" in summary.notes[0] and len(expected) == 14
+    ours = quantkit.load_weights(tmp_path / "out")
+    for key, dense in expected.items():
+        assert torch.equal(ours[key].dequantize(), quantkit.quantize(dense, 8).dequantize())
+    assert quantkit.verify(tmp_path / "out", source, device="cpu").ok
+
+
+@pytest.mark.parametrize("part", ["", ".absmax", ".nested_absmax"])
+def test_a_short_part_never_reaches_its_kernels(part, tmp_path):
+    write_bitsandbytes(tmp_path, quant_type="nf4", compress_statistics=True)
+    rewrite(tmp_path / "model.safetensors", lambda t, _: t.update({UP + part: t[UP + part][1:]}))
+    with pytest.raises(QuantkitError, match=f"{UP} is no whole bitsandbytes weight"):
+        open_source(tmp_path)
+
+
+def write_gguf(folder, change=lambda writer, tensors: None):
+    """A Llama in Q4_0. Returns the file and the dense weights that it means."""
+    gguf = pytest.importorskip("gguf")
+    model = language_model(folder / "model", num_hidden_layers=1)
+    writer = gguf.GGUFWriter(path := folder / "model.gguf", "llama")
+    sizes = {"block_count": 1, "embedding_length": 96, "feed_forward_length": 160}
+    sizes |= {"attention.head_count": 2, "attention.head_count_kv": 1, "context_length": 1 << 17}
+    for name, size in (sizes | {"rope.dimension_count": 48}).items():
+        writer.add_uint32(f"llama.{name}", size)
+    writer.add_name("tiny")
+    writer.add_rope_freq_base(5e5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(["<unk>", "<s>", "</s>", *(chr(256 + n) for n in range(98))])
+    writer.add_token_scores([0.0] * 101)
+    writer.add_token_types([2, 3, 3, *[1] * 98])
+    writer.add_unk_token_id(0), writer.add_bos_token_id(1), writer.add_eos_token_id(2)
+    names, tensors, expected = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1), {}, {}
+    for key, weight in load_file(model / "model.safetensors").items():
+        kind = gguf.GGMLQuantizationType["Q4_0" if weight.ndim == 2 else "F32"]
+        data = gguf.quantize(weight.numpy(), kind)
+        expected[key] = torch.tensor(gguf.dequantize(data, kind)).bfloat16()
+        if "q_proj" in key or "k_proj" in key:  # llama.cpp interleaves the halves of each head
+            data = data.reshape(-1, 2, 24, data.shape[1]).swapaxes(1, 2).reshape(data.shape)
+        tensors[names.get_name(key, [".weight"])] = data, kind
+    change(writer, tensors)
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    return path, expected
+
+
+def test_gguf_is_quantized_from_its_values(tmp_path):
+    path, expected = write_gguf(tmp_path)
+    with pytest.raises(QuantkitError, match="run `quantkit quantize"):
+        quantkit.convert(path, tmp_path / "out", "quantkit")
+    source = open_source(path)
+    found, scratch = {key: t.whole() for key, t in source.tensors.items()}, source.path
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    del source
+    gc.collect()
+    assert not scratch.exists()
+    summary = quantkit.quantize_checkpoint(path, tmp_path / "out", 8)
+    assert "Q4_0 weights were dequantized" in summary.notes[1]
+    assert quantkit.verify(tmp_path / "out", path, device="cpu").ok
+    assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "out")) == 101
+    assert quantkit.load(tmp_path / "out", "cpu")(torch.arange(4)[None]).logits.isfinite().all()
+
+
+def test_the_scaling_of_positions_is_kept(tmp_path):
+    plain = 5e5 ** (-np.arange(0, 48, 2) / 48)
+    blend = ((8192 * plain / (2 * np.pi) - 1) / 3).clip(0, 1)
+    divisors = (1 / ((1 - blend) / 32 + blend)).astype(np.float32)
+    path, _ = write_gguf(tmp_path, lambda _, t: t.update({"rope_freqs.weight": (divisors, None)}))
+    quantkit.quantize_checkpoint(path, tmp_path / "out", 8)
+    found = quantkit.load(tmp_path / "out", "cpu").model.rotary_emb.inv_freq
+    np.testing.assert_allclose(found, plain / divisors, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda _, tensors: tensors.pop("blk.0.ffn_up.weight"), f"finds no {UP}"),
+        (lambda writer, _: writer.add_string("llama.rope.scaling.type", "yarn"), "drop its yarn"),
+        (lambda writer, _: writer.add_uint16("split.count", 2), "llama-gguf-split --merge"),
+        (
+            lambda _, t: t.update({"rope_freqs.weight": (np.full(24, 2, np.float32), None)}),
+            "drop its rope_freqs",
+        ),
+    ],
+)
+def test_a_gguf_that_would_load_as_another_model_is_refused(change, message, tmp_path):
+    with pytest.raises(QuantkitError, match=message):
+        open_source(write_gguf(tmp_path, change)[0])
