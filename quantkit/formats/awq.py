@@ -11,10 +11,6 @@ from quantkit.formats.foreign import ForeignWeight, Modules, Tensors, part
 
 
 def read(tensors: Tensors, config: Mapping[str, Any], _: Modules) -> Iterator[ForeignWeight]:
-    version = str(config.get("version") or config.get("format") or "gemm").lower()
-    bits = config.get("bits", config.get("w_bit", 4))
-    if version != "gemm" or bits != 4:
-        foreign.refuse(f"AWQ {version} in {bits!r} bits", "only gemm in 4 bits can")
     group_size = config.get("group_size", config.get("q_group_size", 128))
     for module in foreign.modules_with(tensors, "qweight"):
         yield _read_layer(tensors, module, group_size, not config.get("zero_point", True))

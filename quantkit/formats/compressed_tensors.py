@@ -36,8 +36,6 @@ def read(tensors: Tensors, config: Mapping[str, Any], modules: Modules) -> Itera
         kind = (group.get("format") or config["format"]).removesuffix(f"-{FORMAT}")
         if kind in fp4.SCALE_DTYPES:
             yield fp4.read_layer(tensors, module, kind, CODES, GLOBAL_SCALE, divides=True)
-        elif group.get("input_activations") or group.get("output_activations"):
-            foreign.refuse(module, "its activations are quantized too, which quantkit does not do")
         else:
             yield _read_layer(tensors, module, group["weights"])
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantkit.checkpoint.sources.quantized import GPTQ_WIDTHS, gptq_layout
 from quantkit.checkpoint.tensor_file import StoredTensor
 from quantkit.formats import foreign
 from quantkit.formats.foreign import (
@@ -27,15 +28,9 @@ _OLD_INT3_OFFSETS = 0x24924924, 0x92492492, 0x49249249  # of three words in turn
 
 
 def read(tensors: Tensors, config: Mapping[str, Any], modules: Modules) -> Iterator[ForeignWeight]:
-    layout = config.get("checkpoint_format") or config.get("format") or "gptq"
-    if layout not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
-        name = "marlin" if config.get("is_marlin_format") else layout
-        foreign.refuse(f"the GPTQ format {name!r}", "only gptq and gptq_v2 can")
-    if config.get("rotation") or config.get("adapter"):
-        foreign.refuse("GPTQ with a rotation or an adapter", "it needs its own runtime")
     for module in foreign.modules_with(tensors, "qweight"):
         overrides = _overrides((module, modules[module].name), config)
-        yield _read_layer(tensors, module, {**config, **overrides}, layout)
+        yield _read_layer(tensors, module, {**config, **overrides}, gptq_layout(config))
 
 
 def _overrides(names: tuple[str, str], config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -50,7 +45,7 @@ def _read_layer(
     tensors: Tensors, module: str, config: Mapping[str, Any], layout: str
 ) -> ForeignWeight:
     bits, group_size = config.get("bits", 4), config.get("group_size", 128)
-    foreign.check_scheme(module, bits, group_size, (3, 4, 8))
+    foreign.check_scheme(module, bits, group_size, GPTQ_WIDTHS)
     dtypes = WORD_DTYPES[:1] if bits == 3 else WORD_DTYPES
     codes = part(tensors, f"{module}.qweight", (None, None), dtypes)
     (rows, n), word = codes.spec.shape, 8 * codes.spec.dtype.itemsize

@@ -61,8 +61,9 @@ def import_checkpoint(
     location: Location, output: Path, overwrite: bool, progress: bool, include: Iterable[str]
 ) -> Summary:
     check_output(output, [Path(location)], overwrite)
-    source = open_stored(location, lambda _, origin, __: _settings(origin.path), include=include)
-    settings, source = _settings(source.path), replace(source, config=plain_config(source.config))
+    source = open_stored(location, lambda _, at, __: _settings(at.path, location), include=include)
+    settings = _settings(source.path, location)
+    source = replace(source, config=plain_config(source.config))
     check_output(output, source.files, overwrite)
     skeleton = Skeleton.of(source.config)
     weights = _find_weights(source, skeleton, settings)
@@ -102,14 +103,14 @@ def import_checkpoint(
     return summary
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def _settings(path: Path, name: Location) -> dict[str, Any]:
     if gguf.is_gguf(path):
-        raise QuantkitError(f"{path} is a GGUF file, so run `quantkit quantize {path} OUTPUT`")
+        raise QuantkitError(f"{name} is a GGUF file, so run `quantkit quantize {name} OUTPUT`")
     settings = quantization_settings(path if path.is_dir() else path.parent)
     if not settings:
-        raise QuantkitError(f"{path} has no quantization config; use `quantkit quantize`")
+        raise QuantkitError(f"{name} has no quantization config; use `quantkit quantize`")
     if not importer_of(settings):
-        raise QuantkitError(f"{path} does not import; {advice(settings, path)}")
+        raise QuantkitError(f"{name} does not import; {advice(settings, name)}")
     return settings
 
 

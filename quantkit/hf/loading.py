@@ -130,7 +130,7 @@ def load_dense(
 ) -> PreTrainedModel:
     """An ordinary model on the fast path, to compare a quantized one with."""
     place, compute_dtype = choose_device(device), choose_dtype(dtype)
-    source = open_stored(location, lambda config, origin, _: check_unpacked(config, origin.path))
+    source = open_stored(location, lambda config, origin, _: check_unpacked(config, origin))
     if (skeleton := as_model(source).skeleton) is None:
         raise QuantkitError(f"{location} names no model class that transformers knows")
     check_loadable(skeleton, {k: Entry(k, t.spec, "") for k, t in source.tensors.items()})

@@ -186,18 +186,12 @@ def test_the_config_may_lie_in_a_file_of_its_own(tmp_path):
         ),
         ("gptq", {}, {"checkpoint_format": "gptq_v2"}, "should be 8, but one is 7"),
         ("gptq", {"symmetric": False}, {"sym": True}, "layers.0.* calls it symmetric"),
-        ("gptq", {}, {"bits": 5}, "5 bits"),
         ("gptq", {}, {"bits": 8}, "qweight is I32"),
         ("gptq", {}, {"group_size": 64}, "scales is F16"),
-        ("gptq", {"group": 16}, {}, "groups of 16"),
-        ("gptq", {}, {"checkpoint_format": "marlin"}, "'marlin'"),
         ("gptq", {}, {"dynamic": {r"+:.*down_proj": {"bits": 2}}}, "down_proj .* 2 bits"),
+        ("gptq", {"group": 16}, {"group_size": 32, "dynamic": {".*": {"group_size": 16}}}, "of 16"),
         ("gptq", {}, {"dynamic": {"(": {}}}, "malformed"),
-        ("gptq", {}, {"quant_method": "hqq"}, "is hqq, so quantize the original"),
-        ("awq", {}, {"version": "gemv"}, "gemv"),
-        ("compressed-tensors", {}, {"format": "int-quantized"}, "int-quantized"),
         ("compressed-tensors", {}, {"format": "nvfp4-pack-quantized"}, "weight_packed is I32"),
-        ("compressed-tensors", {}, {"transform_config": {"a": 1}}, "transform_config"),
         ("compressed-tensors", {}, {"config_groups": {"g": []}}, "malformed"),
     ],
 )
@@ -257,19 +251,43 @@ def test_zero_points_that_can_be_read_in_two_ways_are_refused(tmp_path, meta):
         quantkit.convert(tmp_path / "theirs", tmp_path / "ours", "quantkit")
 
 
+W4A8 = {"format": "pack-quantized", "weights": {"num_bits": 4}, "input_activations": {"a": 1}}
+
+
 @pytest.mark.parametrize(
-    ("claimed", "step"),
+    ("kind", "claimed", "cause"),
     [
-        ({}, "run `quantkit convert"),
-        ({"format": "int-quantized"}, "quantize the original model"),
-        ({"transform_config": {"a": 1}}, "quantize the original model"),
-        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "quantize the original model"),
+        ("gptq", {"bits": 2}, "gptq with 2 bits"),
+        ("gptq", {"group_size": 16}, "groups of 16"),
+        ("gptq", {"checkpoint_format": "marlin"}, "'marlin'"),
+        ("gptq", {"rotation": "hadamard"}, "rotation"),
+        ("gptq", {"quant_method": "hqq"}, "is hqq"),
+        ("gptq", {"quant_method": "bitsandbytes", "load_in_8bit": True}, "8 bits"),
+        ("awq", {"version": "gemv"}, "'gemv'"),
+        ("compressed-tensors", {"format": "int-quantized"}, "'int-quantized'"),
+        ("compressed-tensors", {"transform_config": {"a": 1}}, "transform_config"),
+        ("compressed-tensors", {"config_groups": {"g": W4A8}}, "input_activations"),
     ],
 )
-def test_no_advice_leads_to_another_refusal(claimed, step, tmp_path):
-    write_foreign(theirs := tmp_path / "theirs", "compressed-tensors")
+def test_no_command_sends_to_another_what_neither_takes(kind, claimed, cause, tmp_path):
+    write_foreign(theirs := tmp_path / "theirs", kind)
     change_config(theirs, lambda config: config["quantization_config"].update(claimed))
-    with pytest.raises(QuantkitError, match=step):
-        quantkit.load(theirs)
-    with pytest.raises(QuantkitError, match=step):
-        quantkit.quantize_checkpoint(theirs, tmp_path / "out")
+    for command in (
+        lambda: quantkit.load(theirs),
+        lambda: quantkit.quantize_checkpoint(theirs, tmp_path / "out"),
+        lambda: quantkit.convert(theirs, tmp_path / "out", "quantkit"),
+    ):
+        with pytest.raises(QuantkitError, match=f"{cause}, so quantize the original"):
+            command()
+    assert [path.name for path in tmp_path.iterdir()] == ["theirs"]
+
+
+def test_the_advice_leads_from_their_checkpoint_to_a_new_scheme(tmp_path):
+    write_foreign(source := tmp_path / "theirs", "gptq")
+    for target in ("quantkit", "dense"):
+        with pytest.raises(
+            QuantkitError, match=f"`quantkit convert {source} OUTPUT --to {target}`"
+        ):
+            quantkit.quantize_checkpoint(source, tmp_path / "out", 8)
+        quantkit.convert(source, source := tmp_path / target, target)
+    assert quantkit.quantize_checkpoint(source, tmp_path / "out", 8).bits_per_weight > 8

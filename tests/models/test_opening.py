@@ -81,7 +81,7 @@ def test_a_leftover_quantization_config_is_told_from_a_real_one(tmp_path):
     assert quantkit.verify(tmp_path / "out", source, device="cpu").ok
     codes = {"model.layers.0.mlp.up_proj.weight": torch.zeros(7680, 1, dtype=torch.uint8)}
     rewrite(source / "model.safetensors", lambda tensors, _: tensors.update(codes))
-    with pytest.raises(quantkit.QuantkitError, match=r"already quantized .*bitsandbytes"):
+    with pytest.raises(quantkit.QuantkitError, match=r"already quantized; it is bitsandbytes"):
         quantkit.quantize_checkpoint(source, tmp_path / "other", 8)
 
 

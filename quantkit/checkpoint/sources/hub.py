@@ -63,6 +63,11 @@ class Origin:
             where = f" in the subfolder {subfolder!r}" if subfolder else ""
             raise QuantkitError(f"{location} has no model{where}")
         self.path, self.folder = path, path if path.is_dir() else path.parent
+        # For advice. The snapshot may lack the weights, and `convert` takes an id only on its own.
+        self.argument = self.repo or str(path)
+        if self.repo and (subfolder or revision not in (None, "main")):
+            self.argument = f"$(hf download {self.repo} --revision {revision or 'main'} --quiet)"
+            self.argument += f"/{inside}" if subfolder else ""
         if not self.repo:
             finish_publishing(self.folder)
 

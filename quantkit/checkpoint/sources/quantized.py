@@ -1,6 +1,6 @@
 """Recognise a folder that another tool quantized, and say what to do with it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,17 @@ from typing import Any
 from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.tensor_file import read_json
 from quantkit.errors import QuantkitError
+from quantkit.schemes import Scheme
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
 USE_THE_ORIGINAL = "quantize the original model instead"
 LOSS_IS_THERE = (
     "What that format lost stays lost, so the original model would give a better result."
 )
+GPTQ_WIDTHS = 3, 4, 8
 # compressed-tensors' formats that import, and those that `quantize` reads.
-_PACKED_FORMATS = "pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"
+_INTEGERS = "pack-quantized"
+_PACKED_FORMATS = _INTEGERS, "mxfp4-pack-quantized", "nvfp4-pack-quantized"
 _FP8_FORMATS = "float-quantized", "naive-quantized", "mxfp8-quantized"
 _FP8_METHODS = "fp8", "fbgemm_fp8", "mxfp8"
 _NVFP4_ALGORITHMS = "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"  # of ModelOpt
@@ -50,11 +53,12 @@ def quantization_settings(folder: Path) -> dict[str, Any]:
     return found
 
 
-def _formats_in(settings: Mapping[str, Any]) -> list[Any]:
-    """That of each of compressed-tensors' groups."""
+def _groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those of compressed-tensors, each with its format."""
     groups = settings.get("config_groups")
-    each = groups.values() if isinstance(groups, dict) and groups else [{}]
-    return [(isinstance(g, dict) and g.get("format")) or settings.get("format") for g in each]
+    listed = groups.values() if isinstance(groups, dict) and groups else [{}]
+    each = (group if isinstance(group, dict) else {} for group in listed)
+    return [group | {"format": group.get("format") or settings.get("format")} for group in each]
 
 
 def _algorithm(settings: Mapping[str, Any]) -> Any:
@@ -65,7 +69,7 @@ def _algorithm(settings: Mapping[str, Any]) -> Any:
 def is_fp8(settings: Mapping[str, Any]) -> bool:
     return not settings.get("transform_config") and (
         settings.get("quant_method") in _FP8_METHODS
-        or all(kind in _FP8_FORMATS for kind in _formats_in(settings))
+        or all(group["format"] in _FP8_FORMATS for group in _groups(settings))
         or _algorithm(settings) in _FP8_ALGORITHMS
     )
 
@@ -76,36 +80,65 @@ def quantize_reads(settings: Mapping[str, Any]) -> bool:
     return is_fp8(settings) or bool(is_4_bit)
 
 
+def gptq_layout(settings: Mapping[str, Any]) -> Any:
+    named = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    return "marlin" if settings.get("is_marlin_format") else named
+
+
 def importer_of(settings: Mapping[str, Any]) -> str | None:
     """The name of the reader that `convert --to quantkit` has for such weights."""
-    method = settings.get("quant_method")
     if _algorithm(settings) in _NVFP4_ALGORITHMS:
         return "modelopt"
-    if method == "compressed-tensors":
-        packed = [kind for kind in _formats_in(settings) if kind not in _FP8_FORMATS]
-        imports = packed and all(kind in _PACKED_FORMATS for kind in packed)
-        return "compressed-tensors" if imports and not settings.get("transform_config") else None
-    return str(method) if method in ("gptq", "awq", "mxfp4") else None
+    method = settings.get("quant_method")
+    is_known = method in ("gptq", "awq", "compressed-tensors", "mxfp4")
+    return str(method) if is_known and not is_fp8(settings) and not _obstacles(settings) else None
 
 
-def _describe(settings: Mapping[str, Any]) -> str:
-    details = [_algorithm(settings), *_formats_in(settings)]
-    details += ["transform_config"] * bool(settings.get("transform_config"))
-    details += ["8 bits"] * bool(settings.get("load_in_8bit"))
-    listed = ", ".join(dict.fromkeys(str(detail) for detail in details if detail))
-    return f"{settings.get('quant_method') or 'of an unknown kind'}{listed and f' ({listed})'}"
+def _obstacles(settings: Mapping[str, Any]) -> list[str]:
+    """What the config alone says against an import, so that no advice leads to a refusal."""
+    found = [key for key in ("transform_config", "rotation", "adapter") if settings.get(key)]
+    match settings.get("quant_method"):
+        case "gptq":
+            layout = gptq_layout(settings)
+            found += [f"the format {layout!r}"] * (layout not in ("gptq", "gptq_v2"))
+            found += _odd_sizes(settings.get("bits", 4), settings.get("group_size"), GPTQ_WIDTHS)
+        case "awq":
+            layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
+            found += [f"the format {layout!r}"] * (layout != "gemm")
+            bits = settings.get("bits", settings.get("w_bit", 4))
+            found += _odd_sizes(bits, settings.get("group_size", settings.get("q_group_size")), [4])
+        case "compressed-tensors":
+            for group in _groups(settings):
+                if group["format"] not in (*_PACKED_FORMATS, *_FP8_FORMATS):
+                    found.append(f"the format {group['format']!r}")
+                elif group["format"] == _INTEGERS and isinstance(own := group.get("weights"), dict):
+                    found += [key for key in group if key.endswith("activations") and group[key]]
+                    found += _odd_sizes(own.get("num_bits"), own.get("group_size"), Scheme.widths())
+        case "bitsandbytes" if settings.get("load_in_8bit"):
+            found.append("8 bits")
+    return list(dict.fromkeys(found))
+
+
+def _odd_sizes(bits: Any, group_size: Any, widths: Sequence[int]) -> list[str]:
+    is_odd = isinstance(group_size, int) and group_size > 0 and group_size % 32 != 0
+    return [f"{bits!r} bits"] * (bits not in widths) + [f"groups of {group_size}"] * is_odd
 
 
 def advice(settings: Mapping[str, Any], location: object) -> str:
-    """The next step for a folder with these settings. None of the steps leads to another."""
+    """The next step for a folder with these settings."""
     if not settings:
         return "make one with `quantkit quantize`"
-    if settings.get("quant_method") == "quantkit":
-        step = f"use it as it is, or {USE_THE_ORIGINAL}"
-    elif importer_of(settings):
+    kind = settings.get("quant_method") or "of an unknown kind"
+    if kind == "quantkit":  # an import may have no dense original
+        return (
+            f"use it as it is, or {USE_THE_ORIGINAL}; if there is none, quantize what "
+            f"`quantkit convert {location} OUTPUT --to dense` writes"
+        )
+    if importer_of(settings):
         step = f"run `quantkit convert {location} OUTPUT --to quantkit`"
     elif quantize_reads(settings):
         step = f"run `quantkit quantize {location} OUTPUT`"
     else:
         step = USE_THE_ORIGINAL
-    return f"it is {_describe(settings)}, so {step}"
+    details = ", ".join(map(str, filter(None, [_algorithm(settings), *_obstacles(settings)])))
+    return f"it is {kind}{details and f' with {details}'}, so {step}"

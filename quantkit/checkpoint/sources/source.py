@@ -80,10 +80,11 @@ def _open_gguf(path: Path) -> Source:
     return replace(open_source(folder), weight_files={path}, notes=notes, scratch=stack)
 
 
-def check_unpacked(config: Mapping[str, Any], path: Path) -> None:
+def check_unpacked(config: Mapping[str, Any], origin: hub.Origin) -> None:
     """Refuse by the config alone, which needs no download of weights."""
     if (settings := settings_in(config)) and not is_fp8(settings):
-        raise QuantkitError(f"{path} is already quantized; {advice(settings, path)}")
+        step = advice(settings, origin.argument)
+        raise QuantkitError(f"{origin.repo or origin.path} is already quantized; {step}")
 
 
 def _check_readable(config: Mapping[str, Any], origin: hub.Origin, name: str) -> None:
@@ -92,12 +93,12 @@ def _check_readable(config: Mapping[str, Any], origin: hub.Origin, name: str) ->
     if not settings or quantize_reads(settings):
         return
     if settings.get("transform_config") or (origin.repo and ".safetensors" not in name):
-        check_unpacked(config, origin.path)
+        check_unpacked(config, origin)
     stored = origin.fetch_headers(name) if origin.repo else read_weights(origin.folder / name)[0]
     for key, tensor in stored.items():
         is_codes = tensor.spec.dtype not in FLOAT_DTYPES and key.endswith(("weight", "_proj"))
         if is_codes or _OF_A_QUANTIZER.search(key):
-            check_unpacked(config, origin.path)
+            check_unpacked(config, origin)
 
 
 def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from huggingface_hub import ModelCard, constants, errors
 
 import quantkit
 from quantkit import QuantkitError
+from tests.formats.test_import import write_foreign
 from tests.support import contents, edit_json, logits, saved_model, tiny_model
 
 REPO, COMMITS = "some/model", {"main": "a" * 40, "v2": "b" * 40}
@@ -167,3 +168,13 @@ def test_a_failed_download_keeps_its_cause(hub, monkeypatch, error, message):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", Mock(side_effect=error))
     with pytest.raises(QuantkitError, match=message):
         quantkit.quantize_checkpoint(REPO, "out")
+
+
+def test_advice_names_the_repository_and_not_a_snapshot_without_weights(hub):
+    for folder in (hub[0], hub[1] / "gptq"):
+        write_foreign(folder, "gptq")
+    with pytest.raises(QuantkitError, match=f"`quantkit convert {REPO} OUTPUT --to quantkit`"):
+        quantkit.quantize_checkpoint(REPO, "out")
+    with pytest.raises(QuantkitError, match=rf"download {REPO} --revision v2 --quiet\)/gptq OUT"):
+        quantkit.quantize_checkpoint(REPO, "out", revision="v2", subfolder="gptq")
+    assert quantkit.convert(REPO, "out", "quantkit").bits_per_weight < 6
