@@ -207,7 +207,7 @@ def convert(
         str,
         Option(
             help="From one of ours: dense, compressed-tensors for vLLM and SGLang, or gguf. "
-            "From GPTQ, AWQ or compressed-tensors: quantkit."
+            "From GPTQ, AWQ, compressed-tensors, MXFP4 or NVFP4: quantkit."
         ),
     ],
     converter: Annotated[

@@ -22,7 +22,7 @@ def compare(
     context: Context,
     source: Annotated[str, Argument(help="The original: a folder or Hugging Face id.")],
     checkpoints: Annotated[
-        list[str], Argument(help="Ours, or GPTQ, AWQ or compressed-tensors checkpoints of it.")
+        list[str], Argument(help="Checkpoints of it: ours, or any that convert imports.")
     ],
     text: Annotated[
         str | None, Option(metavar="FILE", help="Measure on this text. [default: built-in text]")

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 import quantkit
 from quantkit import QuantkitError, ops
+from quantkit.formats.foreign import unpack_words
 from tests.support import rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
@@ -147,6 +148,14 @@ def test_values_are_equal_bit_for_bit_and_the_model_runs(kind, options, device, 
     with torch.no_grad():
         actual, expected = model(ids.to(device)).logits.cpu(), dense.float()(ids).logits
     assert (actual - expected).norm() < 0.004 * expected.norm()
+
+
+@pytest.mark.parametrize("bits", [3, 5, 6])
+def test_fields_run_from_word_to_word_as_compressed_tensors_packs_them(bits):
+    helpers = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
+    codes = torch.randint(2**bits, (5, 101), dtype=torch.int8)
+    packed = helpers.pack_to_int32(codes - 2 ** (bits - 1), bits)
+    assert unpack_words(packed, bits)[:, :101].tolist() == codes.tolist()
 
 
 def test_an_ordered_weight_works_in_every_op(device, tmp_path):
