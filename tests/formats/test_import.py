@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 import quantkit
 from quantkit import QuantkitError, ops
+from quantkit.formats.foreign import unpack_words
 from tests.support import rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantkit")
@@ -21,6 +22,10 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 def words(values, bits, order=None):
     """Along the last axis."""
+    if 32 % bits:  # fields run on from word to word
+        stream = values[..., None] >> np.arange(bits) & 1
+        packed = np.packbits(stream.reshape(*values.shape[:-1], -1), -1, "little")
+        return np.ascontiguousarray(packed).view(np.int32)
     fields = values.astype(np.uint32).reshape(*values.shape[:-1], -1, 32 // bits)
     fields = fields if order is None else fields[..., order]
     return (fields << np.arange(0, 32, bits, dtype=np.uint32)).sum(-1, np.uint32).view(np.int32)
@@ -30,7 +35,10 @@ def gptq_tensors(codes, scales, zeros, groups, bits, config):
     qzeros = words(zeros.T, bits)
     if config.get("checkpoint_format") != "gptq_v2":
         qzeros = words((zeros.T - 1) % 2**bits, bits)
-    if "meta" in config:  # GPTQModel subtracts from whole words
+    if config.get("meta") == OLD_INT3:
+        offsets = np.array([0o4444444444, 0o22222222222, 0o11111111111], np.uint32).view(np.int32)
+        qzeros = words(zeros.T, 3) - np.resize(offsets, qzeros.shape[1])
+    elif "meta" in config:  # GPTQModel subtracts from whole words
         qzeros = words(zeros.T, bits) - np.int32(0x11111111 if bits == 4 else 0x01010101)
     return {"qweight": words(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": groups}
 
@@ -98,6 +106,7 @@ def change_config(folder, change):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+OLD_INT3 = {"quantizer": ["gptqmodel:2.2.0"]}
 BORROWS = {"quantizer": ["gptqmodel:7.7.0"]}
 CASES = [
     ("gptq", {}),
@@ -115,11 +124,15 @@ CASES = [
             "meta": BORROWS,
         },
     ),
+    ("gptq", {"bits": 3, "shuffled": True}),
+    ("gptq", {"bits": 3, "meta": OLD_INT3}),
+    ("gptq", {"bits": 3, "symmetric": False, "checkpoint_format": "gptq_v2"}),
     ("awq", {"symmetric": False}),
     ("awq", {"group": 64}),
     ("compressed-tensors", {"bits": 8, "group": -1}),
     ("compressed-tensors", {"symmetric": False}),
     ("compressed-tensors", {"shuffled": True}),
+    ("compressed-tensors", {"bits": 5, "symmetric": False}),
 ]
 
 
@@ -135,6 +148,14 @@ def test_values_are_equal_bit_for_bit_and_the_model_runs(kind, options, device, 
     with torch.no_grad():
         actual, expected = model(ids.to(device)).logits.cpu(), dense.float()(ids).logits
     assert (actual - expected).norm() < 0.004 * expected.norm()
+
+
+@pytest.mark.parametrize("bits", [3, 5, 6])
+def test_fields_run_from_word_to_word_as_compressed_tensors_packs_them(bits):
+    helpers = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
+    codes = torch.randint(2**bits, (5, 101), dtype=torch.int8)
+    packed = helpers.pack_to_int32(codes - 2 ** (bits - 1), bits)
+    assert unpack_words(packed, bits)[:, :101].tolist() == codes.tolist()
 
 
 def test_an_ordered_weight_works_in_every_op(device, tmp_path):
@@ -174,17 +195,12 @@ def test_the_config_may_lie_in_a_file_of_its_own(tmp_path):
         ),
         ("gptq", {}, {"checkpoint_format": "gptq_v2"}, "should be 8, but one is 7"),
         ("gptq", {"symmetric": False}, {"sym": True}, "layers.0.* calls it symmetric"),
-        ("gptq", {}, {"bits": 3}, "3 bits"),
         ("gptq", {}, {"bits": 8}, "qweight is I32"),
         ("gptq", {}, {"group_size": 64}, "scales is F16"),
-        ("gptq", {"group": 16}, {}, "groups of 16"),
-        ("gptq", {}, {"checkpoint_format": "marlin"}, "'marlin'"),
         ("gptq", {}, {"dynamic": {r"+:.*down_proj": {"bits": 2}}}, "down_proj .* 2 bits"),
+        ("gptq", {"group": 16}, {"group_size": 32, "dynamic": {".*": {"group_size": 16}}}, "of 16"),
         ("gptq", {}, {"dynamic": {"(": {}}}, "malformed"),
-        ("gptq", {}, {"quant_method": "hqq"}, "'hqq'"),
-        ("awq", {}, {"version": "gemv"}, "gemv"),
-        ("compressed-tensors", {}, {"format": "nvfp4-pack-quantized"}, "nvfp4"),
-        ("compressed-tensors", {}, {"transform_config": {"a": 1}}, "transform_config"),
+        ("compressed-tensors", {}, {"format": "nvfp4-pack-quantized"}, "weight_packed is I32"),
         ("compressed-tensors", {}, {"config_groups": {"g": []}}, "malformed"),
     ],
 )
@@ -234,8 +250,53 @@ def test_a_tensor_that_only_the_other_runtime_applies_is_refused(key, harmless, 
         quantkit.convert(theirs, tmp_path / "again", "quantkit")
 
 
-@pytest.mark.parametrize("meta", [{}, {"meta": {"quantizer": ["gptqmodel:8.0.0"]}}])
+@pytest.mark.parametrize(
+    "meta",
+    [{}, {"meta": {"quantizer": ["gptqmodel:8.0.0"]}}, {"bits": 3}, {"bits": 3, "meta": OLD_INT3}],
+)
 def test_zero_points_that_can_be_read_in_two_ways_are_refused(tmp_path, meta):
     write_foreign(tmp_path / "theirs", "gptq", symmetric=False, **meta)
     with pytest.raises(quantkit.QuantkitError, match="zero points are ambiguous"):
         quantkit.convert(tmp_path / "theirs", tmp_path / "ours", "quantkit")
+
+
+W4A8 = {"format": "pack-quantized", "weights": {"num_bits": 4}, "input_activations": {"a": 1}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "claimed", "cause"),
+    [
+        ("gptq", {"bits": 2}, "gptq with 2 bits"),
+        ("gptq", {"group_size": 16}, "groups of 16"),
+        ("gptq", {"checkpoint_format": "marlin"}, "'marlin'"),
+        ("gptq", {"rotation": "hadamard"}, "rotation"),
+        ("gptq", {"quant_method": "hqq"}, "is hqq"),
+        ("gptq", {"quant_method": "bitsandbytes", "load_in_8bit": True}, "8 bits"),
+        ("awq", {"version": "gemv"}, "'gemv'"),
+        ("compressed-tensors", {"format": "int-quantized"}, "'int-quantized'"),
+        ("compressed-tensors", {"transform_config": {"a": 1}}, "transform_config"),
+        ("compressed-tensors", {"config_groups": {"g": W4A8}}, "input_activations"),
+    ],
+)
+def test_no_command_sends_to_another_what_neither_takes(kind, claimed, cause, tmp_path):
+    write_foreign(theirs := tmp_path / "theirs", kind)
+    change_config(theirs, lambda config: config["quantization_config"].update(claimed))
+    for command in (
+        lambda: quantkit.load(theirs),
+        lambda: quantkit.quantize_checkpoint(theirs, tmp_path / "out"),
+        lambda: quantkit.convert(theirs, tmp_path / "out", "quantkit"),
+    ):
+        with pytest.raises(QuantkitError, match=f"{cause}, so quantize the original"):
+            command()
+    assert [path.name for path in tmp_path.iterdir()] == ["theirs"]
+
+
+def test_the_advice_leads_from_their_checkpoint_to_a_new_scheme(tmp_path):
+    write_foreign(source := tmp_path / "theirs", "gptq")
+    for target in ("quantkit", "dense"):
+        with pytest.raises(
+            QuantkitError, match=f"`quantkit convert {source} OUTPUT --to {target}`"
+        ):
+            quantkit.quantize_checkpoint(source, tmp_path / "out", 8)
+        quantkit.convert(source, source := tmp_path / target, target)
+    assert quantkit.quantize_checkpoint(source, tmp_path / "out", 8).bits_per_weight > 8
