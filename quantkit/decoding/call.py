@@ -1,7 +1,7 @@
 """A model's call for a few tokens, and the sizes of step that could serve it."""
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -29,9 +29,10 @@ class Plan(NamedTuple):
 
     batch: int
     tokens: int
-    is_whole: bool  # the model's own attention reads the cache, which so has a fixed size
-    source: int  # an encoder's tokens, with padding. 0 if they cannot be padded.
     arguments: Hashable
+    unused: tuple[Any, ...] = ()  # tensors that the code never looks at, so they may have any size
+    source: int = 0  # an encoder's tokens, with padding. 0 if they cannot be padded.
+    is_whole: bool = False  # the model's own attention reads the cache, which so has a fixed size
 
 
 class Call(NamedTuple):
@@ -108,22 +109,33 @@ class Call(NamedTuple):
 
     def plans(self, is_fused: bool, context_length: Callable[[], int]) -> list[Plan]:
         """In the order of preference. None serves a prompt."""
-        (batch, tokens), spans = self.ids.shape[:2], self.spans()
         if self.is_encoding:
             return self._encoding_plans(context_length()) if is_fused else []
-        rows = (by_token(name, t) for name, t in self.tensors.items() if name not in spans)
+        (batch, tokens), spans = self.ids.shape[:2], self.spans()
+        rows = (batch, tokens), (1, tokens)
+        others = [
+            name
+            for name, t in self.tensors.items()
+            if name not in spans and by_token(name, t).shape[:2] not in rows
+        ]
         has_states = self.has_encoder or any(map(is_recurrent, getattr(self.cache, "layers", ())))
         pads = is_fused and not has_states
-        pads = pads and all(t.shape[:2] in ((batch, tokens), (1, tokens)) for t in rows)
+        # `generate` hands on what described the prompt, such as its pictures' sizes.
+        unused = tuple(name for name in others if name != ENCODED and self.tensors[name].ndim > 1)
+        plans = self._plans(is_fused, pads and len(unused) == len(others), unused)
+        return plans + self._plans(is_fused, False, ()) if unused else plans
+
+    def _plans(self, is_fused: bool, pads: bool, unused: tuple[Any, ...]) -> list[Plan]:
+        (batch, tokens), spans = self.ids.shape[:2], self.spans()
         if tokens > 1:
             serves = pads and batch == 1 and tokens <= MOST_TOKENS
-            return [Plan(1, MOST_TOKENS, False, 0, self._key(True, spans))] if serves else []
+            return [Plan(1, MOST_TOKENS, self._key(True, spans, unused), unused)] if serves else []
         source = _padded_source(self.tensors[ENCODED].shape[1]) if ENCODED in spans else 0
         rounded = batch if batch == 1 or not pads else batch + -batch % (8 if batch <= 8 else 16)
-        first = Plan(rounded, 1, False, source, key := self._key(pads, spans))
+        first = Plan(rounded, 1, self._key(pads, spans, unused), unused, source)
         if not is_fused:
             return [] if self.has_encoder else [first]
-        return [first, Plan(batch, 1, True, source, key)]
+        return [first, first._replace(batch=batch, is_whole=True)]
 
     def _encoding_plans(self, context_length: int) -> list[Plan]:
         """With some padding always, so that a first check shows whether the mask hides it."""
@@ -131,13 +143,13 @@ class Call(NamedTuple):
         width, shapes = max(64, 1 << tokens.bit_length()), {t.shape for t in self.tensors.values()}
         pads = self.mask is not None and _BY_TOKEN.issuperset(self.tensors) and len(shapes) == 1
         pads = pads and batch * width <= 2 * LONG and width + 2 <= context_length  # RoBERTa's 2
-        exact = Plan(batch, tokens, False, 0, self._key(False, []))
-        return [Plan(batch, width, False, 0, self._key(True, [])), exact] if pads else [exact]
+        exact = Plan(batch, tokens, self._key(False))
+        return [Plan(batch, width, self._key(True)), exact] if pads else [exact]
 
-    def _key(self, pads: bool, spans: list[str]) -> Hashable:
+    def _key(self, pads: bool, spans: Container[Any] = (), unused: Container[Any] = ()) -> Hashable:
         parts: list[Any] = []
         for name, value in (self.arguments | self.tensors).items():
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and name not in unused:
                 sizes = by_token(name, value).shape
                 shape = (sizes[0] == 1, *sizes[2:]) if pads or name in spans else sizes
                 value = shape, value.dtype, value.device

@@ -50,6 +50,8 @@ class Inputs:
 
     def _blank(self, call: Call, name: Any) -> Tensor:
         plan, value = self._plan, call.tensors[name]
+        if name in plan.unused:
+            return value.clone()
         shape, axis = list(value.shape), int(by_token(name, value) is not value)
         if shape[axis : axis + 1] == [len(call.ids)]:
             shape[axis] = plan.batch
@@ -119,6 +121,8 @@ class Inputs:
         spans = call.spans()
         for name, value in call.tensors.items():
             target = self.call.tensors[name]
+            if name in self._plan.unused:
+                continue
             if name in spans:
                 if value.shape[1] < self._ends.get(name, 0):
                     target.zero_()

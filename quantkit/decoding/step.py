@@ -15,7 +15,7 @@ from quantkit import compat
 from quantkit.decoding import cache as caches
 from quantkit.decoding.attention import CachedAttention
 from quantkit.decoding.attention_hook import attention_through
-from quantkit.decoding.call import ENCODED, KEEP, Call, Plan, call_module
+from quantkit.decoding.call import KEEP, Call, Plan, call_module
 from quantkit.decoding.inputs import Inputs, signature
 from quantkit.fusion.matmuls import put_weights_side_by_side
 from quantkit.fusion.program import Program
@@ -24,8 +24,6 @@ from quantkit.fusion.replay import Replay
 from quantkit.fusion.scopes import functions_through
 from quantkit.fusion.script import Script
 from quantkit.fusion.tape import SCALARS, NotReplayable, Tape, replace_leaves
-
-_CACHE, _ENCODED = object(), object()  # in the place of these parts of an output
 
 
 class Step:
@@ -86,15 +84,12 @@ class Step:
             ones = self.inputs.table.new_ones(self.plan.batch, self.horizon)
             call.arguments[call.mask_name] = ones
             tape, output = self._record(model)
+        if used := [name for name in self.plan.unused if self._script.uses(call.tensors[name])]:
+            raise NotReplayable(f"it reads its argument {used[0]}")
         if self.is_fused:
             put_weights_side_by_side(tape, model.parameters())
         parts, self._structure = compat.tree_flatten(output)
-        # An encoder's output is handed back as it came, and so is the cache.
-        handed = {id(call.given_cache): _CACHE, id(call.tensors.get(ENCODED, call)): _ENCODED}
-        self._parts = [handed.get(id(p), Tensor if isinstance(p, Tensor) else p) for p in parts]
-        for part in self._parts:
-            if not (part in (_CACHE, _ENCODED, Tensor) or isinstance(part, SCALARS)):
-                raise NotReplayable(f"it returns a {type(part).__name__}")
+        self._parts = [self._stand_in(*numbered) for numbered in enumerate(parts)]
         parts = [part for part, kind in zip(parts, self._parts, strict=True) if kind is Tensor]
         results, views = [part.clone() for part in parts], [*map(tape.view, parts)]
         del output, parts
@@ -103,6 +98,15 @@ class Step:
         self.program, self._constants = executor(tape.nodes, views, self._device), tape.constants
         self._keep_conditions(tape)
         return results
+
+    def _stand_in(self, number: int, part: Any) -> Any:
+        """For a part of the output: `Tensor` if the step computes it."""
+        call = self.inputs.call
+        if part is call.given_cache or any(part is blank for blank in call.tensors.values()):
+            return part
+        if not isinstance(part, (Tensor, *SCALARS)):
+            raise NotReplayable(f"it returns a {type(part).__name__}")
+        return Tensor if isinstance(part, Tensor) and number not in self._script.handed_on else part
 
     def _record(self, model: nn.Module) -> tuple[Tape, Any]:
         tensors = [t for layer in self.inputs.layers for t in (layer.keys, layer.values)]
@@ -186,9 +190,9 @@ class Step:
             results = [t[:batch, :tokens] if t.shape[:2] == self.plan[:2] else t for t in results]
         if tokens > 1 and (keep := call.arguments.get(KEEP)):
             results = [results[0][:, -keep:], *results[1:]]
-        tensors, handed = (
-            iter(results),
-            {_CACHE: call.given_cache, _ENCODED: call.tensors.get(ENCODED)},
-        )
-        parts = [next(tensors).clone() if p is Tensor else handed.get(p, p) for p in self._parts]
-        return compat.tree_unflatten(parts, self._structure)
+        # An argument that is handed back is this call's, and so is the cache.
+        own = {id(blank): call.tensors[name] for name, blank in self.inputs.call.tensors.items()}
+        own[id(self.inputs.call.given_cache)], tensors = call.given_cache, iter(results)
+        parts = (self._script.handed_on.get(n, part) for n, part in enumerate(self._parts))
+        found = [next(tensors).clone() if p is Tensor else own.get(id(p), p) for p in parts]
+        return compat.tree_unflatten(found, self._structure)

@@ -8,7 +8,6 @@ import inspect
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -83,9 +82,10 @@ class Recurrences:
         self._otherwise, self._verdicts = otherwise, dict[object, bool]()
 
     def __call__(self, function: Any) -> Any:
-        return partial(self._call, function)
+        # A model may bind the result as a method, which only a true function allows.
+        return lambda *args, **options: self._call(function, *args, **options)
 
-    def _call(self, function: Any, *args: Any, **options: Any) -> Any:
+    def _call(self, function: Any, /, *args: Any, **options: Any) -> Any:
         if (form := _form_that_takes(args, options)) and not foreign_code([function]):
             key = function, as_one_call(_description, args, options)
             if key not in self._verdicts:

@@ -8,7 +8,7 @@ that the code computes are empty placeholders there, so no kernel runs and no me
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from numbers import Number
 from operator import is_
 from typing import Any
@@ -41,10 +41,11 @@ class _Differs(BaseException):
 class Script:
     """`record`, then `settle`, then any number of `repeats`."""
 
-    def __init__(self, device: torch.device, given: Iterable[Tensor] = ()) -> None:
-        """`given` are tensors that a call may return, although they were there before."""
+    def __init__(self, device: torch.device) -> None:
         self.calls: list[tuple[Any, Any, Any, Any]] = []
-        self._device, self._given = device, {id(tensor): tensor for tensor in given}
+        self._device, self._given = device, dict[int, Tensor]()
+        # The tensors that the code returned without a look at them, by their place in its output.
+        self.handed_on: dict[int, Tensor] = {}
         self._made: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
         self._placeholders: list[Tensor] = []
         self._blanks = _blanks()
@@ -54,14 +55,17 @@ class Script:
         with _Recorder(self, run or (lambda func, args, kwargs: func(*args, **kwargs))):
             output = code()
         parts, structure = compat.tree_flatten(output)
+        for number, part in enumerate(parts):
+            if isinstance(part, Tensor) and not (self._is_made(part) or self.uses(part)):
+                self.handed_on[number], parts[number] = part, None
         self._output = [self.frozen(p) if isinstance(p, Tensor) else p for p in parts], structure
         return output
 
     def frozen(self, value: Any, is_answer: bool = False) -> Any:
         """A copy that later edits do not reach, with placeholders for the computed tensors."""
         if isinstance(value, Tensor):
-            if (made := self._made.get(id(value))) and made[0]() is value:
-                return made[1]
+            if self._is_made(value):
+                return self._made[id(value)][1]
             if id(value) in self._given or not is_answer:
                 return self._given.setdefault(id(value), value)
             self._placeholders.append(placeholder := next(self._blanks))
@@ -79,9 +83,16 @@ class Script:
             return value
         raise NotReplayable(f"it computes with a {type(value).__name__}")
 
+    def _is_made(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._made and self._made[id(tensor)][0]() is tensor
+
     def answers(self) -> list[Any]:
         """All that the code has learned from torch, such as sizes."""
         return [call[3] for call in self.calls if not [*leaves(Tensor, call[3])]]
+
+    def uses(self, tensor: Tensor) -> bool:
+        """Whether a tensor from outside went to torch."""
+        return id(tensor) in self._given
 
     def settle(self) -> None:
         """Call it once the weights lie where they will stay, and the recorded output is gone."""
@@ -112,8 +123,12 @@ class Script:
         except (_Differs, Exception):  # the code itself runs next, and raises any real error
             return False
         parts, structure = compat.tree_flatten(output)
-        is_same = structure == self._output[1] and _is_same(parts, self._output[0])
-        return is_same and next(calls, None) is None
+        if structure != self._output[1] or next(calls, None):
+            return False
+        # A placeholder among these would be held from now on, which `repeats` notices.
+        self.handed_on = {number: parts[number] for number in self.handed_on}
+        rest = [None if number in self.handed_on else part for number, part in enumerate(parts)]
+        return _is_same(rest, self._output[0])
 
 
 class _Recorder(TorchFunctionMode):

@@ -130,3 +130,26 @@ def test_speech(fast, traces):
     (step,) = model._quantkit.decoder.steps.values()
     names = [type(node.op).__name__ for node in step.program.steps]
     assert len(traces) == 1 and names.count("AttentionKernel") == 2
+
+
+@torch.no_grad()
+def test_a_further_argument_counts_if_the_code_reads_it(fast, monkeypatch):
+    model, dense = twins("llama", transformers.AutoModelForCausalLM, fast)
+    forward = type(model.model).forward
+
+    def steered(self, *args, steering, **options):
+        output = forward(self, *args, **options)
+        output.last_hidden_state += steering.sum(0)
+        return output
+
+    monkeypatch.setattr(type(model.model), "forward", steered)
+    monkeypatch.setattr("quantkit.decoding.decoder.foreign_code", lambda _: None)
+    caches = [transformers.DynamicCache(config=model.config) for _ in range(2)]
+    for token in range(5):
+        ids, steering = torch.tensor([[token]]), torch.randn(3, 128)
+        on_device = dict(input_ids=ids.to(fast), steering=steering.to(fast, model.dtype))
+        found = model(**on_device, past_key_values=caches[0]).logits
+        assert (
+            distance(found, dense(ids, steering=steering, past_key_values=caches[1]).logits) < 0.01
+        )
+    assert replayed(model)
