@@ -15,7 +15,7 @@ import quantkit
 from benchmarks import peers
 from benchmarks.plot import draw
 from benchmarks.timing import copies_to_rotate, describe_machine, race, relative_error
-from quantkit.ops.linear.cuda import compile_for
+from quantkit.ops.linear import cuda
 from quantkit.schemes import Scheme
 
 # (N, K) of the Q/K/V, output, gate/up and down projections of Llama 3.
@@ -48,7 +48,7 @@ def stored_bytes(n, k, scheme):
 def compile_ours(models, schemes, batches):
     shapes = [shape for model in models for shape in MODELS[model]]
     weights = ((random_weight(*shape, s), torch.bfloat16) for shape in shapes for s in schemes)
-    compile_for(weights, batches, torch.cuda.current_device())
+    cuda.compile_for(weights, batches, torch.cuda.current_device())
 
 
 def compile_into_disk_cache(contender, shape, scheme, m):
@@ -165,9 +165,13 @@ def main():
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16, 64, 256, 4096])
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
     parser.add_argument("--compute", choices=["fp8"], help="int4, beside Humming with fp8 too")
+    parser.add_argument("--as-sm-89", action="store_true", help="with Ada's tiles, as a stand-in")
     parser.add_argument("--json", type=Path, help="write every layer's figures here")
     parser.add_argument("--plot", type=Path, help="draw the first model's ratios here")
     args = parser.parse_args()
+    if args.as_sm_89:
+        ada = cuda.describe(0)._replace(capability=89, shared_bytes=99 << 10)
+        cuda.describe = lambda index: ada
     if args.quick:
         args.batches, args.peers = [1, 16], ["tinygemm"]
     if args.compute:

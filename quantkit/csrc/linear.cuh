@@ -2,8 +2,7 @@
 //
 // They compute the transposed product, so that the weights are the tensor cores' operand A and go
 // from the stored bytes to fragments in registers. A group's scale multiplies each weight, which
-// then equals the dequantized one. A per-channel or tensor scale multiplies
-// the fp32 sum instead.
+// then equals the dequantized one. A per-channel or tensor scale multiplies the fp32 sum instead.
 #pragma once
 
 #include "activation.cuh"

@@ -2,8 +2,8 @@
 //
 // There, weights and activations are both rows of 128 bytes (a line, or 64 inputs of a token) under
 // TMA's swizzle. Fragment rows g and g + 8 stand for channels 2g and 2g + 1: ldmatrix
-// then meets no bank conflict, and a lane's outputs are neighbours in y. Lines of two
-// planes have another length, which no swizzle fits, so they lie one after the other.
+// then meets no bank conflict, and a lane's outputs are neighbours in y. Lines of two planes have
+// another length, which no swizzle fits, so they lie one after the other.
 #pragma once
 
 #include "linear.cuh"
