@@ -85,7 +85,7 @@ template <class T, class Mask, int kKeySize, int kValueSize> struct WarpAttentio
   __device__ static Vec<u32, 4> chunk(const T* cache, int token, int end, int channel) {
     const bool inside = token < end && (kSize % 64 == 0 || channel < kSize);
     const T* source = cache + i64(token) * kSize + channel;
-    return inside ? load_once(reinterpret_cast<const u8*>(source)) : Vec<u32, 4>{};
+    return inside ? load_once<4>(reinterpret_cast<const u8*>(source)) : Vec<u32, 4>{};
   }
 
   __device__ void fetch_keys(const T* cache, const Mask* mask, int start, int end) {
