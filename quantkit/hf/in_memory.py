@@ -72,7 +72,7 @@ def quantize_model(
     for entry in filter(is_packed, entries):
         dense, tie = state[entry.name], roles[entry.name].tie
         if entry.name in calibrated:
-            by_tie[tie] = as_parameters(calibrated.pop(entry.name).to(dense.device))
+            by_tie.setdefault(tie, as_parameters(calibrated.pop(entry.name).to(dense.device)))
         elif tie not in by_tie:
             weight = round_weight(entry, dense.mT if entry.packing.transposed else dense)
             by_tie[tie] = as_parameters(weight)

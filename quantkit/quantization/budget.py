@@ -24,6 +24,7 @@ from quantkit.methods.rounding import AUTO, CALIBRATED
 from quantkit.models.joined import joined_name
 from quantkit.models.key_mapping import Route
 from quantkit.models.opening import SourceModel
+from quantkit.quantization.head import head_names
 from quantkit.quantization.model_card import model_card
 from quantkit.quantization.options import Options
 from quantkit.quantization.plan import DENSE_TABLE
@@ -39,6 +40,7 @@ Losses = Sequence[Sequence[float]]
 _CAUTION = 3.0
 _NEARLY = 1.002  # a uniform scheme this much over the budget is still the one to beat
 _LEFT_BY = {AUTO: 0.3, CALIBRATED: 0.25}  # the share of plain rounding's KL, as measured
+_LEFT_OF_A_HEAD = 0.5
 _TOKENS = 4096
 _LONGEST_SENTENCE = 160  # on the loss, in the card
 _SHARD_BYTES = 500  # what one more shard adds to the headers and the index
@@ -91,11 +93,17 @@ class Budget:
         """The plan with the schemes that lose least. `folder` keeps the measurements."""
         store = Store(folder, calibration.ranks)
         harm, predictions = store.remember("harm", lambda: self._measure(calibration, folder))
-        left = _LEFT_BY[self._options.method] if self._options.calibrates else 1
+        heads = head_names(self._weights).values() if self._options.calibrates else ()
+
+        def left(entry: Entry) -> float:
+            if is_calibrated(entry):
+                return _LEFT_BY[self._options.method]
+            return _LEFT_OF_A_HEAD if entry.name in heads else 1
 
         def loss(choice: Sequence[Entry], place: int) -> float:
-            measured = (entry for entry in choice if entry.packing and entry.name in harm)
-            return sum(harm[e.name][place] * (left if is_calibrated(e) else 1) for e in measured)
+            return sum(
+                harm[e.name][place] * left(e) for e in choice if e.packing and e.name in harm
+            )
 
         losses = [[loss(choice, n) for n, choice in enumerate(unit)] for unit in self._choices]
         priced = _price_unreached(self._sizes, losses, len(self._schemes))
@@ -150,8 +158,7 @@ class Budget:
         def under(entry: Entry, scheme: Scheme) -> Entry:
             if entry.name in pinned:
                 return entry
-            # Beside narrower layers, calibrating int8 takes little more time, and saves bytes.
-            method = options.method_for(entry.role, Scheme.of(4))
+            method = options.method_for(entry.role, scheme)
             dtype = scheme.scale_dtype(options.scale_dtype or entry.source.dtype)
             packing = Packing(scheme, method, dtype, self._transposed[entry.name])
             return replace(entry, packing=packing, why_dense="")

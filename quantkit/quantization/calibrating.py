@@ -1,6 +1,6 @@
 """Calibrate the weights of a plan that can be, and say why the others are rounded plainly."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,8 +19,9 @@ from quantkit.checkpoint.staging import scratch_folder
 from quantkit.devices import free_bytes
 from quantkit.display import size, some_of
 from quantkit.errors import QuantkitError, warn
-from quantkit.methods.rounding import AUTO
+from quantkit.methods.rounding import AUTO, CALIBRATED
 from quantkit.quality import Quality
+from quantkit.quantization.head import with_head
 from quantkit.quantization.options import TABLES, Recipe
 from quantkit.quantization.writing import Calibrated, round_weight
 from quantkit.running.weights import Weights
@@ -46,6 +47,7 @@ class CalibrationJob:
     ) -> None:
         """`open_weights` takes a purpose, for its errors. `folder` keeps finished work."""
         self.entries, self._options, self._folder = list(entries), options, folder
+        self._recipe = recipe
         self.results: Calibrated = {}
         self.exceptions: list[str] = []  # which weights are rounded plainly, and why
         layers = [e for e in entries if is_packed(e) and e.role not in TABLES]
@@ -84,10 +86,12 @@ class CalibrationJob:
             self._round_plainly(wanted, self._excuse(error))
             return
         try:
-            self.results = self._calibrator.run()
+            results = self._calibrator.run()
+            self.results = with_head(results, self._calibrator, self.entries, self._recipe)
         except Exception as error:
             error.add_note("quantkit was calibrating; --method rtn needs no calibration")
             raise
+        self._use(CALIBRATED, self.results)
         self._round_plainly(
             sorted({*wanted} - {*self.results}, key=wanted.index),
             "calibration did not reach them: they get no input, are shared, or are read directly",
@@ -141,15 +145,19 @@ class CalibrationJob:
     def _round_plainly(self, names: Collection[str], why: str) -> None:
         if not names:
             return
-        chosen, count = {*names}, sum(map(is_packed, self.entries))
+        self._use("rtn", names)
+        is_all = len(names) == sum(map(is_packed, self.entries))
+        which = "all weights" if is_all else some_of([*names], 3)
+        self.exceptions.append(f"Rounded {which} plainly, by rtn: {why}.")
+
+    def _use(self, method: str, names: Iterable[str]) -> None:
+        chosen = {*names}
         self.entries = [
-            replace(e, packing=replace(e.packing, method="rtn"))
+            replace(e, packing=replace(e.packing, method=method))
             if e.packing and e.name in chosen
             else e
             for e in self.entries
         ]
-        which = "all weights" if len(chosen) == count else some_of([*names], 3)
-        self.exceptions.append(f"Rounded {which} plainly, by rtn: {why}.")
 
 
 def calibrate_in_memory(

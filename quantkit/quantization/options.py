@@ -49,11 +49,18 @@ class Recipe:
         return self.method in (AUTO, CALIBRATED)
 
     def method_for(self, role: str, scheme: Scheme) -> str:
-        """Tables are looked up, and eight bits lose too little to be worth the time unasked."""
+        """Tables are looked up, and eight bits lose too little to be worth the time unasked.
+
+        A budget asks for the least loss. head.py may calibrate a head later.
+        """
         if not self.calibrates:
             return self.method
-        is_plain = role in TABLES or (self.method == AUTO and scheme.bits >= 8)
-        return "rtn" if is_plain else CALIBRATED
+        is_quick = self.method == AUTO and not self.has_budget
+        return "rtn" if role in TABLES or (is_quick and scheme.bits >= 8) else CALIBRATED
+
+    @property
+    def has_budget(self) -> bool:
+        return False
 
     def calibration_on(self, device: torch.device) -> Calibration:
         is_thorough = self.method == CALIBRATED
