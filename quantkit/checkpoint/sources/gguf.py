@@ -53,7 +53,7 @@ def write_dense(path: Path, folder: Path) -> list[str]:
         ) from None
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    notes = [f"The config and the tokenizer are what transformers makes of {path.name}."]
+    notes = [f"transformers rebuilt {path.name}'s tokenizer, which may split some text otherwise."]
     if packed := sorted(kinds - _FLOAT_TYPES):
         notes.append(f"Its {', '.join(packed)} weights were dequantized. {LOSS_IS_THERE}")
     return notes
