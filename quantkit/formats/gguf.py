@@ -16,7 +16,7 @@ from torch import Tensor
 
 from quantkit.checkpoint.manifest import PackedEntry, is_packed
 from quantkit.checkpoint.reader import Checkpoint
-from quantkit.checkpoint.sources.quantized import library
+from quantkit.checkpoint.sources.gguf import gguf_package
 from quantkit.checkpoint.tensor_file import as_bytes
 from quantkit.errors import QuantkitError
 from quantkit.formats.foreign import our_blocks
@@ -160,7 +160,7 @@ def _row_bytes(kind: str, k: int) -> int:
 
 def write(dense: Path, rows: Rows, dtype: torch.dtype, output: Path) -> None:
     """Copy the converter's file. Its tensors are not mapped, as mapped pages count as memory."""
-    gguf = library("gguf")
+    gguf = gguf_package()
     reader = gguf.GGUFReader(dense)
     writer = gguf.GGUFWriter(output, reader.fields["general.architecture"].contents())
     with dense.open("rb") as source:

@@ -15,7 +15,7 @@ from typing import Any
 from quantkit.checkpoint.files import Location
 from quantkit.checkpoint.manifest import Entry, PackedEntry, is_packed
 from quantkit.checkpoint.reader import Checkpoint
-from quantkit.checkpoint.sources.quantized import library
+from quantkit.checkpoint.sources.gguf import gguf_package
 from quantkit.checkpoint.sources.source import plain_config
 from quantkit.checkpoint.staging import staged, staged_file
 from quantkit.checkpoint.summary import Summary, summarize
@@ -41,7 +41,7 @@ def find_converter(converter: Location | None) -> Path:
             (f"there is no file {scripts[0]}" if converter else "gguf needs llama.cpp's converter")
             + f"; install it with `{_INSTALL}`, or name {_SCRIPT} with --converter"
         )
-    library("gguf")
+    gguf_package()
     return script
 
 

@@ -1,50 +1,68 @@
-"""Read the 4-bit weights of bitsandbytes as the dense values that its library gives."""
+"""Read the 4-bit weights of bitsandbytes as dense values, a block at a time.
+
+The flattened weight has two codes in a byte, the first in the high nibble. Each picks one of 16
+levels, which its block's `absmax` multiplies. Nested, `absmax` is such codes too, of 8 bits, plus
+an offset. The library takes only whole tensors, and may ask the Hub for a kernel on its import.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import lru_cache
-from threading import Lock
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from quantkit.checkpoint.sources.quantized import LOSS_IS_THERE, library
-from quantkit.checkpoint.tensor_file import DerivedTensor, StoredTensor, TensorSpec
+from quantkit.checkpoint.sources.quantized import LOSS_IS_THERE
+from quantkit.checkpoint.tensor_file import (
+    DerivedTensor,
+    StoredTensor,
+    TensorSpec,
+    as_bytes,
+    parse_json,
+)
+from quantkit.devices import dtype_name
 from quantkit.errors import QuantkitError
 from quantkit.sizes import ceil_div
+from quantkit.weight import FLOAT_DTYPES
 
 _STATE = ".quant_state.bitsandbytes__"  # then nf4 or fp4
-_PARTS = "absmax", "quant_map", "nested_absmax", "nested_quant_map"
-_ONE_AT_A_TIME = Lock()  # threads read blocks of the same weight
+_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """What turns codes into values: the `levels`, and a scale for each `size` codes."""
+
+    levels: StoredTensor
+    scales: StoredTensor
+    size: int
+
+    def reach(self, start: int, count: int) -> tuple[int, int]:
+        """The first scale of these codes, and how many they have."""
+        return start // self.size, ceil_div(start + count, self.size) - start // self.size
+
+    def values(self, codes: Tensor, start: int, scales: Tensor) -> Tensor:
+        places = torch.arange(len(codes), device="cpu").add_(start % self.size) // self.size
+        return self.levels.whole().index_select(0, codes.int()).mul_(scales[places])
 
 
 @dataclass(frozen=True)
 class _Weight(DerivedTensor):
-    codes: StoredTensor
-    state: tuple[tuple[str, StoredTensor], ...]
+    codes: StoredTensor  # as bytes
+    blocks: _Blocks
+    nested: _Blocks | None
+    offset: float
 
     def window(self, rows: range, columns: range) -> Tensor:
-        with _ONE_AT_A_TIME:
-            whole = _dequantized(self, self.path.stat().st_mtime_ns)
-        return whole[rows.start : rows.stop, columns.start : columns.stop].clone()
-
-
-@lru_cache(2)
-def _dequantized(weight: _Weight, modified: int) -> Tensor:
-    """The library takes only whole tensors. `modified` keeps a rewritten file out of the cache."""
-    codes = weight.codes.whole().view(-1).view(torch.uint8)[:, None]
-    values: Tensor = _functional().dequantize_4bit(codes, _read_state(weight.state))
-    return values.reshape(-1, weight.spec.shape[-1])
-
-
-def _functional() -> Any:
-    return library("bitsandbytes").functional
-
-
-def _read_state(state: tuple[tuple[str, StoredTensor], ...]) -> Any:
-    parts = {name: tensor.whole() for name, tensor in state}
-    return _functional().QuantState.from_dict(parts, torch.device("cpu"))
+        start, count = rows.start * self.spec.shape[-1], len(rows) * self.spec.shape[-1]
+        data = self.codes.read(start // 2, ceil_div(start % 2 + count, 2))[0]
+        codes = torch.stack([data >> 4, data & 15], 1).flatten()[start % 2 :][:count]
+        first, many = self.blocks.reach(start, count)
+        scales = self.blocks.scales.read(first, many)[0]
+        if nested := self.nested:
+            outer = nested.scales.read(*nested.reach(first, many))[0]
+            scales = nested.values(scales, first, outer).add_(self.offset)
+        values = self.blocks.values(codes, start, scales).view(len(rows), -1)
+        return values[:, columns.start : columns.stop].to(self.spec.dtype).contiguous()
 
 
 def as_dense(stored: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredTensor], list[str]]:
@@ -52,13 +70,9 @@ def as_dense(stored: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredTensor
     tensors, states = dict(stored), [key for key in stored if _STATE in key]
     for key in states:
         name = key.partition(_STATE)[0]
-        keys = [key, *(f"{name}.{part}" for part in _PARTS)]
-        state = tuple((k.removeprefix(f"{name}."), tensors.pop(k)) for k in keys if k in tensors)
         try:
-            tensors[name] = _checked(stored[name], state)
-        except QuantkitError:
-            raise
-        except Exception as error:  # the library asserts, or stumbles on what is missing
+            tensors[name] = _take_weight(tensors, name, tensors.pop(key))
+        except (KeyError, TypeError, ValueError) as error:
             raise QuantkitError(
                 f"{name} is no whole bitsandbytes weight ({error!r:.200}); fetch it again"
             ) from None
@@ -66,16 +80,32 @@ def as_dense(stored: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredTensor
     return tensors, [note] if states else []
 
 
-def _checked(codes: StoredTensor, state: tuple[tuple[str, StoredTensor], ...]) -> _Weight:
-    """The library's kernels trust the state's shape, and would read past shorter tensors."""
-    found = _read_state(state)
-    spec = TensorSpec(found.dtype, tuple(found.shape))
-    blocks = ceil_div(spec.numel, found.blocksize)
-    sizes = [(codes.spec.nbytes, ceil_div(spec.numel, 2)), (found.absmax.numel(), blocks)]
-    if inner := found.state2:
-        sizes += [(inner.absmax.numel(), ceil_div(blocks, inner.blocksize)), (len(inner.code), 256)]
-    if any(size != wanted for size, wanted in sizes) or found.absmax.is_floating_point() == bool(
-        inner
-    ):
-        raise ValueError(f"its parts do not make {spec}")
-    return _Weight(spec, codes.path, 0, codes, state)
+def _take_weight(tensors: dict[str, StoredTensor], name: str, settings: StoredTensor) -> _Weight:
+    """Its parts leave `tensors`."""
+    state = parse_json(bytes(as_bytes(settings.whole())), "its state")
+    spec, is_nested = (
+        TensorSpec(_DTYPES[state["dtype"]], (*state["shape"],)),
+        "nested_offset" in state,
+    )
+    sizes = *spec.shape, state["blocksize"], state.get("nested_blocksize", 1)
+    if not spec.shape or any(type(size) is not int or size < 1 for size in sizes):
+        raise ValueError(f"its shape and block sizes are {sizes}")
+
+    def take(part: str, dtype: torch.dtype, count: int) -> StoredTensor:
+        if (found := tensors.pop(f"{name}.{part}")).spec != TensorSpec(dtype, (count,)):
+            raise ValueError(f"its {part} is {found.spec}")
+        return found
+
+    def take_blocks(prefix: str, levels: int, codes: int, dtype: torch.dtype) -> _Blocks:
+        size = state[f"{prefix}blocksize"]
+        table = take(f"{prefix}quant_map", torch.float32, levels)
+        return _Blocks(table, take(f"{prefix}absmax", dtype, ceil_div(codes, size)), size)
+
+    codes = tensors[name]  # FSDP stores its bytes as floats
+    if codes.spec.nbytes != ceil_div(spec.numel, 2):
+        raise ValueError(f"{codes.spec} does not hold {spec}")
+    codes = replace(codes, spec=TensorSpec(torch.uint8, (codes.spec.nbytes,)))
+    blocks = take_blocks("", 16, spec.numel, torch.uint8 if is_nested else torch.float32)
+    count = blocks.scales.spec.numel
+    nested = take_blocks("nested_", 256, count, torch.float32) if is_nested else None
+    return _Weight(spec, codes.path, 0, codes, blocks, nested, float(state.get("nested_offset", 0)))

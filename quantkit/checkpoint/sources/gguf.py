@@ -4,6 +4,7 @@ transformers knows each architecture's names and permutations, and rebuilds the 
 tokenizer. It reads only a whole model, so that has to fit in memory.
 """
 
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from quantkit.checkpoint.sources.quantized import LOSS_IS_THERE, USE_THE_ORIGINAL, library
+from quantkit.checkpoint.sources.quantized import LOSS_IS_THERE, USE_THE_ORIGINAL
 from quantkit.checkpoint.tensor_file import check_fetched
 from quantkit.errors import QuantkitError
 
@@ -25,6 +26,15 @@ _USUAL_SCALING = dict(
 )
 
 
+def gguf_package() -> Any:
+    try:
+        return import_module("gguf")
+    except ImportError:
+        raise QuantkitError(
+            "GGUF needs the gguf package; install quantkit's extra, [gguf]"
+        ) from None
+
+
 def is_gguf(path: Path) -> bool:
     return path.suffix.lower() == ".gguf" and path.is_file()
 
@@ -32,7 +42,7 @@ def is_gguf(path: Path) -> bool:
 def write_dense(path: Path, folder: Path) -> list[str]:
     """Returns what the user should know."""
     check_fetched(path)
-    gguf = library("gguf")
+    gguf = gguf_package()
     try:
         reader = gguf.GGUFReader(path)
         if "split.count" in reader.fields and reader.fields["split.count"].contents() > 1:

@@ -1,13 +1,11 @@
 """Recognise a folder that another tool quantized, and say what to do with it."""
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.tensor_file import read_json
-from quantkit.errors import QuantkitError
 from quantkit.schemes import Scheme
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
@@ -23,16 +21,6 @@ _FP8_FORMATS = "float-quantized", "naive-quantized", "mxfp8-quantized"
 _FP8_METHODS = "fp8", "fbgemm_fp8", "mxfp8"
 _NVFP4_ALGORITHMS = "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"  # of ModelOpt
 _FP8_ALGORITHMS = "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8"
-
-
-def library(name: str) -> Any:
-    """Another format's own package, which is one of our extras too."""
-    try:
-        return import_module(name)
-    except ImportError:
-        raise QuantkitError(
-            f"this format needs the {name} package; install quantkit's extra, [{name}]"
-        ) from None
 
 
 def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
-"""bitsandbytes and GGUF sources, written by their own libraries."""
+"""bitsandbytes and GGUF sources. The library of the former comes with the `peers` extra."""
 
 import gc
+import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,18 +20,34 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 UP = "model.layers.0.mlp.up_proj.weight"
 
 
-def write_bitsandbytes(folder, storage=torch.uint8, **options):
-    functional, expected = pytest.importorskip("bitsandbytes").functional, {}
+def by_its_library(weight, storage=torch.uint8, **options):
+    functional = pytest.importorskip("bitsandbytes").functional
+    codes, state = functional.quantize_4bit(weight, quant_storage=storage, **options)
+    parts = {name: tensor.clone() for name, tensor in state.as_dict(packed=True).items()}
+    return codes, parts, functional.dequantize_4bit(codes, state)
+
+
+def by_its_description(weight):
+    """Any codes, with nested scales. Blocks of both kinds end within rows."""
+    codes, bytes_ = torch.randint(16, [count := weight.numel()]), torch.randint(256, [count // 64])
+    parts = dict(quant_map=torch.randn(16), nested_quant_map=torch.randn(256), absmax=bytes_.byte())
+    parts["nested_absmax"] = torch.rand(-(-len(bytes_) // 50)) / 16
+    state = dict(dtype="bfloat16", shape=weight.shape, blocksize=64)
+    state |= dict(nested_blocksize=50, nested_offset=0.0625)
+    parts["quant_state.bitsandbytes__nf4"] = torch.tensor([*json.dumps(state).encode()]).byte()
+    outer = parts["nested_absmax"].repeat_interleave(50)[: len(bytes_)]
+    scales = parts["nested_quant_map"][bytes_] * outer + 0.0625
+    values = parts["quant_map"][codes].view(-1, 64) * scales[:, None]
+    return (16 * codes[::2] + codes[1::2]).byte()[:, None], parts, values.view_as(weight).bfloat16()
+
+
+def write_bitsandbytes(folder, writer=by_its_description):
+    expected = {}
 
     def pack(tensors, _):
         for key in [key for key in tensors if key.endswith("_proj.weight")]:
-            tensors[key], state = functional.quantize_4bit(
-                tensors[key], quant_storage=storage, **options
-            )
-            expected[key] = functional.dequantize_4bit(tensors[key], state)
-            tensors |= {
-                f"{key}.{name}": t.clone() for name, t in state.as_dict(packed=True).items()
-            }
+            tensors[key], parts, expected[key] = writer(tensors[key])
+            tensors |= {f"{key}.{name}": part for name, part in parts.items()}
 
     rewrite(language_model(folder, dtype=torch.bfloat16) / "model.safetensors", pack)
     settings = {"quant_method": "bitsandbytes", "load_in_4bit": True}
@@ -38,27 +56,30 @@ def write_bitsandbytes(folder, storage=torch.uint8, **options):
 
 
 @pytest.mark.parametrize(
-    "options",
+    "writer",
     [
-        dict(quant_type="nf4", compress_statistics=True),
-        dict(quant_type="fp4", storage=torch.bfloat16),
+        by_its_description,
+        partial(by_its_library, quant_type="nf4", compress_statistics=True),
+        partial(by_its_library, quant_type="nf4", blocksize=128),
+        partial(by_its_library, quant_type="fp4", storage=torch.bfloat16),
     ],
 )
-def test_bitsandbytes_is_quantized_from_its_values(options, tmp_path):
-    expected = write_bitsandbytes(source := tmp_path / "source", **options)
+def test_bitsandbytes_is_quantized_from_its_values(writer, tmp_path):
+    expected = write_bitsandbytes(source := tmp_path / "source", writer)
+    tensors = open_source(source).tensors
+    assert len(expected) == 14 and all(tensors[k].whole().equal(w) for k, w in expected.items())
+    assert tensors[UP].read(77 * 96 + 5, 30, 41, 96).equal(expected[UP][77:118, 5:35])
     with pytest.raises(QuantkitError, match="run `quantkit quantize"):
         quantkit.convert(source, tmp_path / "out", "quantkit")
-    summary = quantkit.quantize_checkpoint(source, tmp_path / "out", 8)
-    assert "stays lost" in summary.notes[0] and len(expected) == 14
-    ours = quantkit.load_weights(tmp_path / "out")
-    for key, dense in expected.items():
-        assert torch.equal(ours[key].dequantize(), quantkit.quantize(dense, 8).dequantize())
+    assert "stays lost" in quantkit.quantize_checkpoint(source, tmp_path / "out", 8).notes[0]
     assert quantkit.verify(tmp_path / "out", source, device="cpu").ok
 
 
-@pytest.mark.parametrize("part", ["", ".absmax", ".nested_absmax"])
-def test_a_short_part_never_reaches_its_kernels(part, tmp_path):
-    write_bitsandbytes(tmp_path, quant_type="nf4", compress_statistics=True)
+@pytest.mark.parametrize(
+    "part", ["", ".absmax", ".nested_absmax", ".quant_state.bitsandbytes__nf4"]
+)
+def test_a_short_part_is_refused(part, tmp_path):
+    write_bitsandbytes(tmp_path)
     rewrite(tmp_path / "model.safetensors", lambda t, _: t.update({UP + part: t[UP + part][1:]}))
     with pytest.raises(QuantkitError, match=f"{UP} is no whole bitsandbytes weight"):
         open_source(tmp_path)
