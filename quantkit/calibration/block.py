@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantkit.calibration.dataflow import Dataflow, ExpertInputs, matrix_of, owner_of
+from quantkit.calibration.dataflow import Dataflow, matrix_of, owner_of
+from quantkit.calibration.experts import Routed, problems
 from quantkit.calibration.gradients import (
     FIRST_POSITIONS,
     Sensitivity,
     add_gram,
     add_product,
-    gram,
     mirrored,
 )
 from quantkit.calibration.options import Calibration
@@ -30,14 +30,9 @@ from quantkit.methods.gptq import FactoredHessian, Rounded, round_calibrated
 from quantkit.running import patching
 from quantkit.running.patching import Form, StopForward, entered, first_tensor, replaced
 from quantkit.running.runner import Batch, BlockRunner, autocast, fast_dtype, reaching
-from quantkit.weight import rows_per_piece
 
 _MAX_TOKEN_NORM = 3.0  # times the median. Attention sinks are hundreds of times larger.
 _EMPHASIS = 4.0, 100.0  # the least and the most that a position counts for, if more than once
-_POOL_STRIDE = 4  # each token reaches several experts, so a part of their inputs holds most tokens
-_BORROWED_PER_INPUT = 1.0  # tokens' weight that an expert's Hessian takes from the pool of all
-_BORROWED_WORTH = 3  # those are a mean of many, so they call for less damping than its own do
-_PIECES_PER_BATCH = 2  # of experts. A dozen arrays of that size are alive at once.
 _LIKENESS_WEIGHT = 0.25  # the dampings were tuned on text, whose tokens are not independent either
 
 
@@ -66,7 +61,7 @@ class BlockCalibration:
         self.inputs: dict[str, dict[int, Tensor]] = defaultdict(dict)
         self.streams: dict[str, dict[int, Tensor]] = defaultdict(dict)
         self.outputs: dict[nn.Module, Tensor] = {}  # each branch's, in the current forward pass
-        self.routed: dict[str, list[list[Tensor]]] = {}  # the inputs of each expert of a stack
+        self.routed: dict[str, Routed] = {}
         self.forms: dict[nn.Module, tuple[bool, Form]] = {}
 
     def quantize(
@@ -75,10 +70,12 @@ class BlockCalibration:
         """Each weight's channels."""
         hooks = (b.register_forward_hook(self._note_branch) for b in self.dataflow.branches)
         with entered(hooks) as stack:
+            before = list(self.original)
             self._run_original()
+            for key in list(self.routed):  # first, while the layers that lead to a router are exact
+                yield key, self._round_experts(key, packings[key], outputs.get(key), before)
             for stage in self.dataflow.stages:
                 if matrix_of(self.model, stage[0]).ndim == 3:
-                    yield stage[0], self._round_experts(stage[0], packings[stage[0]], outputs)
                     continue
                 yield from self._round_stage(stage, packings, outputs)
                 if stage[0] in self.dataflow.writers and self.numbers:
@@ -122,16 +119,11 @@ class BlockCalibration:
             if key in self.dataflow.writers:
                 self.streams[key][self.number] = self._stream()
 
-        def keep_routed(key: str, expert: int, x: Tensor) -> None:
-            self.routed[key][expert].append(x.flatten(0, -2).to(self.dtype, copy=True))
-
         def watch(key: str) -> AbstractContextManager[Any]:
-            if (stack := matrix_of(self.model, key)).ndim == 2:
+            if (weight := matrix_of(self.model, key)).ndim == 2:
                 return owner_of(self.model, key).register_forward_pre_hook(partial(keep, key))
-            self.routed[key] = [
-                [stack.new_zeros(0, stack.shape[-1], dtype=self.dtype)] for _ in stack
-            ]
-            return ExpertInputs(stack, partial(keep_routed, key))
+            self.routed[key] = Routed(weight, self.dtype)
+            return self.routed[key]
 
         with entered(watch(stage[0]) for stage in self.dataflow.stages):
             self._advance(self.original)
@@ -250,34 +242,26 @@ class BlockCalibration:
         return [FactoredHessian(band, [output.tokens], gptq.OUTPUT_DAMPING) for band in bands]
 
     def _round_experts(
-        self, key: str, packing: Packing, outputs: Mapping[str, Sensitivity]
+        self, key: str, packing: Packing, output: Sensitivity | None, before: list[Tensor]
     ) -> Rounded:
-        """The two streams may choose different experts, so there is nothing to refit to.
+        """The two streams may choose different experts, so this follows the original's alone.
 
-        Each expert sees few tokens. So where all read the same hidden states, the tokens of all
-        fill in for those that one lacks.
+        A later stack is refitted to what the rounded ones make of `before`, the block's inputs.
         """
-        stack, seen = matrix_of(self.model, key), [torch.cat(x) for x in self.routed.pop(key)]
-        width, pooled, borrowed = stack.shape[-1], stack.new_zeros(()), 0
-        if key in self.dataflow.dispatched:
-            sample = torch.cat([x[::_POOL_STRIDE] for x in seen])
-            count = sum(self.ranks.gather(len(sample)))
-            borrowed = min(round(_BORROWED_PER_INPUT * width), count)
-            pooled = self.ranks.add_up(gram(sample)) * (borrowed / max(count, 1))
-        own = map(sum, zip(*self.ranks.gather([len(x) for x in seen]), strict=True))
-        tokens = [count + _BORROWED_WORTH * borrowed for count in own]
-        step = max(
-            _PIECES_PER_BATCH * rows_per_piece(width, stack.device) // max(stack.shape[1:]), 1
-        )
-        bands, parts = self._bands(outputs.get(key)), []
-        for start in range(0, len(stack), step):
-            some = slice(start, start + step)
-            hessians = self.ranks.add_up(torch.stack([gram(x) for x in seen[some]])).add_(pooled)
-            self.model.check_finite([key], hessians.diagonal(0, 1, 2))
-            factored = FactoredHessian(hessians, tokens[some], gptq.INPUT_DAMPING)
-            del hessians
-            parts.append(self._round(key, packing, stack[some], stack[some], factored, bands))
-            stack[some] = parts[-1].values(packing.scheme).view_as(stack[some])
+        stack, seen = matrix_of(self.model, key), self.routed.pop(key).inputs()
+        original, is_dispatched = None, key in self.dataflow.dispatched
+        if not is_dispatched:
+            with Routed(stack, self.dtype) as again:
+                self._advance(list(before))
+            changed = again.inputs()
+            # A router that reads the output of rounded experts sends other tokens.
+            if all(self.ranks.gather([*map(len, changed)] == [*map(len, seen)])):
+                original, seen = seen, changed
+        bands, parts = self._bands(output), []
+        for weight, target, hessian in problems(stack, seen, original, is_dispatched, self.ranks):
+            self.model.check_finite([key], hessian.diagonal)
+            parts.append(self._round(key, packing, weight, target, hessian, bands))
+            weight.copy_(parts[-1].values(packing.scheme).view(weight.shape))
         return Rounded.cat(parts)
 
     def _round(

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from quantkit.calibration import gradients, scratch
 from quantkit.calibration.block import BlockCalibration
 from quantkit.calibration.data import Data, prepare
+from quantkit.calibration.dataflow import owner_of
 from quantkit.calibration.gradients import Sensitivity
 from quantkit.calibration.options import Calibration
 from quantkit.calibration.results import Results, from_stored, to_stored
@@ -79,9 +80,11 @@ def _measure_gradients(
 
     @contextmanager
     def watch(index: int) -> Iterator[None]:
-        layers = [key for key in keys[index] if model.model.get_parameter(key).ndim == 2]
+        # Of the stacks of one module, the last makes its output.
+        layers = {owner_of(model, key): key for key in keys[index]}.values()
         # An activation gates each of an MLP's channels apart, so their errors hardly cancel.
-        with gradients.sensitivities(model, layers, data.dataflows[index].widening(model)) as found:
+        gated = data.dataflows[index].widening(model) | data.dataflows[index].dispatched
+        with gradients.sensitivities(model, list(layers), gated) as found:
             yield
         mine = {
             key: Sensitivity([band.cpu() for band in bands], tokens, energy.cpu())

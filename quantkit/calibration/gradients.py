@@ -16,10 +16,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 from quantkit.calibration import scratch
-from quantkit.calibration.dataflow import owner_of
+from quantkit.calibration.dataflow import matrix_of, owner_of
 from quantkit.calibration.options import Calibration
 from quantkit.running.forward import Inputs
-from quantkit.running.patching import entered
+from quantkit.running.patching import entered, first_tensor
 from quantkit.running.runner import BlockRunner, Watch, autocast, fast_dtype
 from quantkit.sizes import ceil_div
 
@@ -135,7 +135,8 @@ def sensitivities(
         found[key] = found[key].plus(new) if key in found else new
 
     def attach(key: str, module: nn.Module, args: Any, output: Any) -> None:
-        if output.requires_grad:
+        output = first_tensor(output)
+        if output.requires_grad and output.shape[-1] == matrix_of(model, key).shape[-2]:
             output.register_hook(partial(add, key))
 
     with entered(owner_of(model, key).register_forward_hook(partial(attach, key)) for key in keys):

@@ -22,10 +22,19 @@ from quantkit.methods.rounding import round_to_codes
 from quantkit.methods.scale_search import search_scales
 from quantkit.schemes import Scheme
 
-# Each damping is a floor, and a multiple of the Hessian's width per token seen.
-INPUT_DAMPING = 0.01, 2.0
-REFIT_DAMPING = 0.01, 5.0  # a refit has far more freedom than rounding to fit the text alone
-OUTPUT_DAMPING = 0.1, 4.0
+
+class Damping(NamedTuple):
+    """What is added to a Hessian's diagonal, as a share of it. Fewer samples get more."""
+
+    floor: float
+    per_input: float  # times the Hessian's width per sample
+    is_even: bool = False  # a share of the median axis, which hardly holds a huge one back
+
+
+INPUT_DAMPING = Damping(0.01, 2.0)
+REFIT_DAMPING = Damping(0.01, 5.0)  # a refit has far more freedom than rounding to fit the text
+EXPERT_REFIT_DAMPING = Damping(0.01, 12.0, is_even=True)
+OUTPUT_DAMPING = Damping(0.1, 4.0)
 _MAX_DRIFT = 0.75  # of a channel's norm. Zeros are 1 away, and another channel about 1.4.
 
 
@@ -66,18 +75,22 @@ Share = Callable[[Callable[[slice], Rounded], int], Rounded]
 class FactoredHessian:
     """[B, K, K] damped Hessians as R R', with R upper triangular and the largest axes first."""
 
-    def __init__(
-        self, hessian: Tensor, samples: Sequence[int], damping: tuple[float, float]
-    ) -> None:
+    def __init__(self, hessian: Tensor, samples: Sequence[int], damping: Damping) -> None:
         unit = _diagonal(hessian).mean(-1)[:, None, None]
         self.unit = unit.masked_fill_(unit == 0, 1)  # an expert may have seen no token
         self.order = _diagonal(hessian).argsort(descending=True, stable=True)
-        # Fewer samples get more damping. Half of the damping is the same for every axis, which
-        # keeps dead channels and singular Hessians solvable.
-        shares = [[damping[0] + damping[1] * hessian.shape[-1] / max(n, 1)] for n in samples]
         backwards = self.order.flip(-1)
         damped = _take_columns(take_rows(hessian, backwards), backwards).div_(self.unit)
-        extra = (_diagonal(damped) + 1) * (hessian.new_tensor(shares) / 2)
+        if damping.is_even:
+            middle = (_diagonal(damped) > 0).sum(-1, True) // 2  # among those that are not dead
+            sizes = _diagonal(damped).flip(-1).gather(-1, middle)
+            sizes.masked_fill_(sizes == 0, 1)
+        else:  # half is the same for every axis, which keeps dead channels solvable
+            sizes = (_diagonal(damped) + 1) / 2
+        floor, per_input, width = damping.floor, damping.per_input, hessian.shape[-1]
+        extra = sizes * hessian.new_tensor(
+            [[floor + per_input * width / max(n, 1)] for n in samples]
+        )
         while True:
             _diagonal(damped).add_(extra)
             lower, failed = torch.linalg.cholesky_ex(damped)

@@ -54,18 +54,36 @@ def test_the_refit_makes_up_for_earlier_layers(tmp_path, text, monkeypatch):
     write_text(text, 128 * LENGTH)
     options["calibration_tokens"] = 128 * LENGTH
     refitted = kl(source, gptq(source, "refitted", text, **options))
-    monkeypatch.setattr(method, "REFIT_DAMPING", (1e9, 0))
+    monkeypatch.setattr(method, "REFIT_DAMPING", method.Damping(1e9, 0))
     assert refitted < 0.8 * kl(source, gptq(source, "unfitted", text, **options))
 
 
-def test_gradients_steer_errors_away_from_what_the_head_reads(tmp_path, text, monkeypatch):
+def test_an_experts_second_layer_makes_up_for_its_first(tmp_path, text, monkeypatch, device):
+    source = language_model(tmp_path / "source", "Mixtral", num_hidden_layers=1)
+    overrides = {"*.w1": "int4-pc", "*.w3": "int4-pc", "*.self_attn.*": "dense"}
+    options = dict(bits=8, group_size=-1, overrides=overrides, calibration_tokens=128 * LENGTH)
+    write_text(text, 128 * LENGTH)
+    refitted = kl(source, gptq(source, "refitted", text, device, **options))
+    monkeypatch.setattr(method, "EXPERT_REFIT_DAMPING", method.Damping(1e9, 0))
+    assert refitted < 0.8 * kl(source, gptq(source, "unfitted", text, device, **options))
+
+
+@pytest.mark.parametrize(
+    ("kind", "blocks", "overrides"),
+    [("GPTNeoX", 2, {}), ("Mixtral", 1, {"*.self_attn.*": "dense", "*.w[13]": "int8"})],
+)
+def test_gradients_steer_errors_away_from_what_the_head_reads(
+    kind, blocks, overrides, tmp_path, text, monkeypatch
+):
     def read_four_directions(model):
         model.lm_head.weight.copy_(torch.randn(len(WORDS), 4) @ torch.randn(4, 96) / 10)
 
-    source = language_model(tmp_path / "source", "GPTNeoX", change=read_four_directions)
-    steered = kl(source, gptq(source, "steered", text))
-    monkeypatch.setattr(method, "OUTPUT_DAMPING", (1e9, 0))
-    assert steered < 0.6 * kl(source, gptq(source, "blind", text))
+    source = language_model(
+        tmp_path / "source", kind, change=read_four_directions, num_hidden_layers=blocks
+    )
+    steered = kl(source, gptq(source, "steered", text, overrides=overrides))
+    monkeypatch.setattr(method, "OUTPUT_DAMPING", method.Damping(1e9, 0))
+    assert steered < 0.6 * kl(source, gptq(source, "blind", text, overrides=overrides))
 
 
 def test_mixed_schemes_zero_points_and_embeddings(tmp_path, text, device):
