@@ -27,7 +27,7 @@ def test_the_error_stays_within_its_bound(bits, group_size, rule, dtype, scale_d
     source = source.to(dtype)
     w = quantize(source, bits, group_size, *rule, dtype=scale_dtype)
     error = (w.dequantize(torch.float32).double() - source.double()).abs()
-    bound = element_bound(source.float().clone(), Packing(w.scheme, rule[0], scale_dtype))
+    bound = element_bound(source.float().clone(), Packing(w.scheme, rule[0], scale_dtype), 0)
     assert (error <= bound).all()
     # Where scales are normal numbers, the bound itself is about one step at most.
     largest = source.float().abs().amax(1, keepdim=True)
