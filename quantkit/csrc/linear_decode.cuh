@@ -77,9 +77,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
   // With 4 tokens and not 8, the spare columns of operand B hold more of the chunk's 8-input
   // pieces: column g has piece g % kPieces of token g / kPieces. Each piece then has sums of its
   // own. That takes one load where there were kPieces.
-  // With 16 tokens, each operand A meets two sets of 8.
-  constexpr int kSets = ceil_div(kTokens, 8);
-  constexpr int kPieces = 8 * kSets / kTokens, kLoads = W::kChunkPairs / kPieces;
+  constexpr int kPieces = 8 / kTokens, kLoads = W::kChunkPairs / kPieces;
   constexpr int kRoundInputs = 4 * W::kChunkInputs, kRounds = ceil_div(W::kK, kRoundInputs);
   constexpr int kIterations = ceil_div(kRounds, kWarps);
   static_assert(kIterations == 1 || kWarps * kRoundInputs % 128 == 0);  // whole groups
@@ -113,14 +111,9 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
         W::kN % 64 ? start.from(min(n + offset, W::kN - 1), valid_k) : origin.from(offset, 0);
   }
   // A token past the end repeats the last one, whose load the warp makes anyway.
+  const int row_of_x = P::kRouted ? row_of_y / args.routes.copies : min(g / kPieces, tokens - 1);
   const int first_piece = first_k + 8 * (g % kPieces);
-  const T* x[kSets];
-#pragma unroll
-  for (int set = 0; set < kSets; ++set) {
-    const int row =
-        P::kRouted ? row_of_y / args.routes.copies : min(8 * set + g / kPieces, tokens - 1);
-    x[set] = args.x + row * args.x_stride + first_piece;
-  }
+  const T* const x = args.x + row_of_x * args.x_stride + first_piece;
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (is_absent) return;
@@ -129,7 +122,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
     return iteration < kRounds / kWarps || (iteration < kIterations && warp < kRounds % kWarps);
   };
   DecodeChunks<T, W> chunks[kDepth][kTiles];
-  Vec<u32, 4> inputs[kDepth][kSets][kLoads];
+  Vec<u32, 4> inputs[kDepth][kLoads];
   const auto fetch = [&](int slot, int iteration) {
     if (!has_iteration(iteration)) return;
     constexpr bool kWholeRounds = W::kK % kRoundInputs == 0;
@@ -141,10 +134,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
     for (int j = 0; j < kLoads; ++j) {
       const int piece = k + 8 * j * kPieces;
       const bool inside = kWholeRounds || first_piece + piece < W::kK;
-#pragma unroll
-      for (int set = 0; set < kSets; ++set)
-        inputs[slot][set][j] =
-            inside ? load<4>(reinterpret_cast<const u32*>(x[set] + piece)) : Vec<u32, 4>{};
+      inputs[slot][j] = inside ? load<4>(reinterpret_cast<const u32*>(x + piece)) : Vec<u32, 4>{};
     }
   };
 #pragma unroll
@@ -153,7 +143,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
   const typename P::Affine affine(args, expert, kSpread * (first_output + output));
   const typename P::Affine up_affine(args, expert, kSpread * (first_output + output) + kPartner);
 
-  float sums[kTiles][kSets][kPieces][4] = {};
+  float sums[kTiles][kPieces][4] = {};
 #pragma unroll(kIterations <= 8 ? 8 : 1)
   for (int first_iteration = 0; first_iteration < kIterations; first_iteration += kDepth) {
 #pragma unroll
@@ -165,12 +155,8 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
 #pragma unroll
         for (int step = 0; step < 2 * W::kChunkPairs; ++step) {
           const int j = step / 2, word = step % 2 * 2;
-          const auto a = chunks[slot][i].fragment(word, j);
-#pragma unroll
-          for (int set = 0; set < kSets; ++set) {
-            const Vec<u32, 4>& b = inputs[slot][set][j / kPieces];
-            mma<T>(sums[i][set][j % kPieces], a, b[word], b[word + 1]);
-          }
+          const Vec<u32, 4>& b = inputs[slot][j / kPieces];
+          mma<T>(sums[i][j % kPieces], chunks[slot][i].fragment(word, j), b[word], b[word + 1]);
         }
       fetch(slot, iteration + kDepth);
     }
@@ -178,8 +164,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) linear_decode(const type
 
   __shared__ float partial[kWarps][kTokens][kChannels + 4];  // the padding spreads the banks
 #pragma unroll
-  for (int i = 0; i < kTiles * kSets; ++i)
-    store_partial(sums[i / kSets][i % kSets], partial[warp] + i % kSets * 8, i / kSets * 16 + g);
+  for (int i = 0; i < kTiles; ++i) store_partial(sums[i], partial[warp], 16 * i + g);
   __syncthreads();
 
   static_assert(32 * kWarps % kBlockOutputs == 0);

@@ -170,7 +170,7 @@ def test_sequential_offload(kind, options, device):
         for _ in range(2):
             found = model(ids, **inputs).logits.cpu()
             torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
-    assert all(p.is_meta for p in model.parameters())
+    assert sum(p.numel() for p in model.parameters() if not p.is_meta) == 0
     accelerate.hooks.remove_hook_from_submodules(model)
     torch.testing.assert_close(logits(model), expected)
 

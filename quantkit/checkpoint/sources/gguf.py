@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from quantkit.checkpoint.sources.quantized import LOSS_IS_THERE, USE_THE_ORIGINAL
 from quantkit.checkpoint.tensor_file import check_fetched
@@ -99,9 +98,9 @@ def _restore_rotary(reader: Any, config: Any) -> None:
         if tensor.name.startswith("rope_"):
             divisors, plain = torch.tensor(tensor.data), config.rope_parameters
             config.rope_parameters = plain | _USUAL_SCALING | {"factor": 1.0}
-            unscaled = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")[0]
+            unscaled = transformers.ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")[0]
             config.rope_parameters["factor"] = float(divisors.max())
-            scaled = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")[0]
+            scaled = transformers.ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")[0]
             if tensor.name != "rope_freqs.weight" or not scaled.allclose(
                 unscaled / divisors, atol=0
             ):
