@@ -87,7 +87,7 @@ def test_a_pictures_patches_count_for_less_the_more_alike_they_are(tmp_path, mon
     folder, counts, factor = images(tmp_path, source)[0], [], block.FactoredHessian
 
     def note(hessian, samples, damping):
-        counts.append(samples)
+        counts.extend(samples)
         return factor(hessian, samples, damping)
 
     def first_layers_samples(side):
