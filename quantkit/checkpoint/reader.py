@@ -23,7 +23,7 @@ from quantkit.checkpoint.files import (
 from quantkit.checkpoint.manifest import CODES, ORDER, TENSOR_SCALE, Entry, PackedEntry
 from quantkit.checkpoint.ownership import is_checkpoint
 from quantkit.checkpoint.sources.hub import locate
-from quantkit.checkpoint.sources.quantized import advice, quantization_settings
+from quantkit.checkpoint.sources.quantized import advice, quantization_settings, refuse_gguf
 from quantkit.checkpoint.tensor_file import StoredTensor, read_header, read_json
 from quantkit.errors import QuantkitError
 from quantkit.weight import QuantizedWeight
@@ -43,6 +43,7 @@ class Checkpoint(Mapping[str, QuantizedWeight | Tensor]):
         self.faults: list[str] = []
         self.file_checksums: dict[str, str] = {}
         if not self.folder.is_dir():
+            refuse_gguf(self.folder)
             raise QuantkitError(f"{self.folder} is a file; name the checkpoint's folder")
         if not is_checkpoint(self.folder):
             settings = quantization_settings(self.folder)

@@ -7,6 +7,7 @@ an offset. The library takes only whole tensors, and may ask the Hub for a kerne
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,9 @@ from quantkit.weight import FLOAT_DTYPES
 
 _STATE = ".quant_state.bitsandbytes__"  # then nf4 or fp4
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
+# These models have Conv1D layers, whose [K, N] weights transformers hands to the library as [N, K].
+_CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"
+_CONV1D_WEIGHTS = ".c_attn.weight", ".q_attn.weight", ".c_proj.weight", ".c_fc.weight"
 
 
 @dataclass(frozen=True)
@@ -65,17 +69,32 @@ class _Weight(DerivedTensor):
         return values[:, columns.start : columns.stop].to(self.spec.dtype).contiguous()
 
 
-def as_dense(stored: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredTensor], list[str]]:
+@dataclass(frozen=True)
+class _Transposed(DerivedTensor):
+    weight: _Weight
+
+    def window(self, rows: range, columns: range) -> Tensor:
+        return self.weight.window(columns, rows).t().contiguous()
+
+
+def as_dense(
+    stored: Mapping[str, StoredTensor], config: Mapping[str, Any]
+) -> tuple[dict[str, StoredTensor], list[str]]:
     """The tensors with each 4-bit weight and its state made one, and what the user should know."""
     tensors, states = dict(stored), [key for key in stored if _STATE in key]
+    parts = [part for part in (config, *config.values()) if isinstance(part, Mapping)]
+    has_conv1d = any(part.get("model_type") in _CONV1D_MODELS for part in parts)
     for key in states:
         name = key.partition(_STATE)[0]
         try:
-            tensors[name] = _take_weight(tensors, name, tensors.pop(key))
+            tensors[name] = weight = _take_weight(tensors, name, tensors.pop(key))
         except (KeyError, TypeError, ValueError) as error:
             raise QuantkitError(
                 f"{name} is no whole bitsandbytes weight ({error!r:.200}); fetch it again"
             ) from None
+        if has_conv1d and name.endswith(_CONV1D_WEIGHTS):
+            spec = replace(weight.spec, shape=weight.spec.shape[::-1])
+            tensors[name] = _Transposed(spec, weight.path, 0, weight)
     note = f"{len(states)} 4-bit weights of bitsandbytes were dequantized. {LOSS_IS_THERE}"
     return tensors, [note] if states else []
 

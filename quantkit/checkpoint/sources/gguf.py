@@ -54,6 +54,7 @@ def write_dense(path: Path, folder: Path) -> list[str]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
         dtype = torch.float16 if kinds == {"F32", "F16"} else torch.bfloat16
         model = _load(path, config, torch.float32 if kinds == {"F32"} else dtype)
+        _check_optional(reader, model)
     except (QuantkitError, MemoryError):
         raise
     except Exception as error:  # each library fails in its own way
@@ -88,12 +89,24 @@ def _load(path: Path, config: Any, dtype: torch.dtype) -> Any:
     )
 
 
+def _check_optional(reader: Any, model: Any) -> None:
+    """llama.cpp applies a layer's bias or scale wherever a file has one. transformers skips it."""
+    for kind in ("bias", "scale"):
+        stored = sum(t.n_elements for t in reader.tensors if t.name.endswith(f".{kind}"))
+        if stored > sum(t.numel() for key, t in model.state_dict().items() if key.endswith(kind)):
+            raise ValueError(f"transformers would drop some of its tensors *.{kind}")
+
+
 def _restore_rotary(reader: Any, config: Any) -> None:
     """transformers passes over most scaling of positions, which would spoil long contexts."""
     kept = repr(getattr(config, "rope_parameters", None))
-    for kind in (f.contents() for key, f in reader.fields.items() if key.endswith("scaling.type")):
-        if kind != "none" and repr(kind) not in kept:
-            raise ValueError(f"transformers would drop its {kind} scaling of positions")
+    rope = {
+        k.partition(".rope.")[2]: f.contents() for k, f in reader.fields.items() if ".rope." in k
+    }
+    factor = rope.get("scaling.factor") or rope.get("scale_linear") or 1
+    kind = rope.get("scaling.type", "none" if factor == 1 else "linear")  # as llama.cpp takes it
+    if kind != "none" and repr(kind) not in kept:
+        raise ValueError(f"transformers would drop its {kind} scaling of positions")
     for tensor in reader.tensors:
         if tensor.name.startswith("rope_"):
             divisors, plain = torch.tensor(tensor.data), config.rope_parameters

@@ -6,6 +6,7 @@ from typing import Any
 
 from quantkit.checkpoint.files import CONFIG
 from quantkit.checkpoint.tensor_file import read_json
+from quantkit.errors import QuantkitError
 from quantkit.schemes import Scheme
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
@@ -110,6 +111,11 @@ def _obstacles(settings: Mapping[str, Any]) -> list[str]:
 def _odd_sizes(bits: Any, group_size: Any, widths: Sequence[int]) -> list[str]:
     is_odd = isinstance(group_size, int) and group_size > 0 and group_size % 32 != 0
     return [f"{bits!r} bits"] * (bits not in widths) + [f"groups of {group_size}"] * is_odd
+
+
+def refuse_gguf(path: Path) -> None:
+    if path.suffix.lower() == ".gguf" and not path.is_dir():
+        raise QuantkitError(f"{path} is a GGUF file, so run `quantkit quantize {path} OUTPUT`")
 
 
 def advice(settings: Mapping[str, Any], location: object) -> str:

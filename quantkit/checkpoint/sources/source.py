@@ -19,6 +19,7 @@ from quantkit.checkpoint.sources.quantized import (
     advice,
     is_fp8,
     quantize_reads,
+    refuse_gguf,
     settings_in,
 )
 from quantkit.checkpoint.staging import scratch_folder
@@ -66,7 +67,7 @@ def open_source(
     if not subfolder and gguf.is_gguf(path := files.as_path(location)):
         return _open_gguf(path)
     source = open_stored(location, _check_readable, headers_only, revision, subfolder, include)
-    tensors, notes = bitsandbytes.as_dense(source.tensors)
+    tensors, notes = bitsandbytes.as_dense(source.tensors, source.config)
     tensors, said = fp8.as_dense(tensors, source.config, source.path)
     config = without_local_paths(plain_config(source.config))
     return replace(source, tensors=tensors, config=config, notes=[*source.notes, *notes, *said])
@@ -149,8 +150,7 @@ def open_stored(
 
 def read_weights(path: Path) -> tuple[dict[str, StoredTensor], list[str]]:
     """The tensors of a file or an index, and notes for the user."""
-    if path.suffix == ".gguf":
-        raise QuantkitError(f"{path} is a GGUF file, so run `quantkit quantize {path} OUTPUT`")
+    refuse_gguf(path)
     if path.suffix in files.PICKLE_SUFFIXES:
         return read_pickle(path)
     if not files.is_index(path.name):

@@ -75,6 +75,22 @@ def test_bitsandbytes_is_quantized_from_its_values(writer, tmp_path):
     assert quantkit.verify(tmp_path / "out", source, device="cpu").ok
 
 
+def test_bitsandbytes_stores_a_conv1d_as_a_linear_layer(tmp_path):
+    source, expected = language_model(tmp_path / "source", "GPT2", torch.bfloat16), {}
+
+    def pack(tensors, _):
+        for key in [key for key in tensors if ".c_" in key and key.endswith("weight")]:
+            tensors[key], parts, values = by_its_description(tensors[key].t())
+            tensors |= {f"{key}.{name}": part for name, part in parts.items()}
+            expected[key] = values.t()
+
+    rewrite(source / "model.safetensors", pack)
+    tensors = open_source(source).tensors
+    assert len(expected) == 8 and all(tensors[k].whole().equal(w) for k, w in expected.items())
+    quantkit.quantize_checkpoint(source, tmp_path / "out", 8, method="rtn")
+    assert quantkit.verify(tmp_path / "out", source, device="cpu").ok
+
+
 @pytest.mark.parametrize(
     "part", ["", ".absmax", ".nested_absmax", ".quant_state.bitsandbytes__nf4"]
 )
@@ -121,6 +137,8 @@ def test_gguf_is_quantized_from_its_values(tmp_path):
     path, expected = write_gguf(tmp_path)
     with pytest.raises(QuantkitError, match="run `quantkit quantize"):
         quantkit.convert(path, tmp_path / "out", "quantkit")
+    with pytest.raises(QuantkitError, match="run `quantkit quantize"):
+        quantkit.load(path)
     source = open_source(path)
     found, scratch = {key: t.whole() for key, t in source.tensors.items()}, source.path
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
@@ -149,6 +167,16 @@ def test_the_scaling_of_positions_is_kept(tmp_path):
     [
         (lambda _, tensors: tensors.pop("blk.0.ffn_up.weight"), f"finds no {UP}"),
         (lambda writer, _: writer.add_string("llama.rope.scaling.type", "yarn"), "drop its yarn"),
+        (lambda writer, _: writer.add_float32("llama.rope.scale_linear", 4), "drop its linear"),
+        (lambda writer, _: writer.add_rope_scaling_factor(4), "drop its linear"),
+        (
+            lambda _, t: t.update({"blk.0.attn_v.bias": (np.ones(48, np.float32), None)}),
+            r"drop .* \*\.bias",
+        ),
+        (
+            lambda _, t: t.update({"blk.0.attn_v.scale": (np.ones(1, np.float32), None)}),
+            r"drop .* \*\.scale",
+        ),
         (lambda writer, _: writer.add_uint16("split.count", 2), "llama-gguf-split --merge"),
         (
             lambda _, t: t.update({"rope_freqs.weight": (np.full(24, 2, np.float32), None)}),
