@@ -14,12 +14,13 @@ from quantkit.checkpoint.blocks import blocks
 from quantkit.checkpoint.files import INDEX, Location, with_setting
 from quantkit.checkpoint.manifest import IMPORTED, Entry, Packing, natural_order, transposed_shape
 from quantkit.checkpoint.progress import progress_bar
-from quantkit.checkpoint.sources import fp8, gguf
+from quantkit.checkpoint.sources import fp8
 from quantkit.checkpoint.sources.quantized import (
     USE_THE_ORIGINAL,
     advice,
     importer_of,
     quantization_settings,
+    refuse_gguf,
 )
 from quantkit.checkpoint.sources.source import Source, open_stored, plain_config
 from quantkit.checkpoint.staging import check_output, staged
@@ -30,6 +31,7 @@ from quantkit.errors import QuantkitError
 from quantkit.formats import awq, compressed_tensors, exporting, foreign, fp4, gptq
 from quantkit.formats.foreign import ForeignWeight
 from quantkit.formats.modules import modules_of
+from quantkit.models.loadable import packed_sources
 from quantkit.models.skeleton import Skeleton, checkpoint_roles
 from quantkit.schemes import FORMATS, PER_CHANNEL, Scheme
 from quantkit.weight import FLOAT_DTYPES, QuantizedWeight
@@ -45,6 +47,7 @@ _PACKED_SUFFIXES = (
     *(".qweight", ".qzeros", ".weight_packed", ".weight_scale", ".weight_zero_point"),
     *("weight_scale_2", "weight_global_scale", "_blocks", "_proj_scales"),
 )
+_REARRANGED = "loading joins it to a tensor of another scheme, or rearranges it"
 _WEIGHTS_ALONE = "Scales for activations and the cache were dropped, as quantkit rounds neither."
 
 
@@ -67,7 +70,7 @@ def import_checkpoint(
     check_output(output, source.files, overwrite)
     skeleton = Skeleton.of(source.config)
     weights = _find_weights(source, skeleton, settings)
-    source = _without(source, weights)
+    source = _without(source, weights, settings)
     # AWQ stores zero points even if all are the midpoint, and the kernels are quicker without.
     has_zeros = [_has_zero_points(weight) for weight in weights]
     needed = {w.format for w, has in zip(weights, has_zeros, strict=True) if has}
@@ -80,7 +83,8 @@ def import_checkpoint(
         layers = {name: layer for name, layer in layers.items() if name not in copies}
         source = replace(source, config=with_setting(source.config, "tie_word_embeddings", True))
         skeleton = Skeleton.of(source.config)
-    entries, notes = _plan(source, skeleton, layers, provenance.get("dtypes", {}))
+    transposed = _transposed(skeleton, layers)
+    entries, notes = _plan(source, skeleton, layers, transposed, provenance.get("dtypes", {}))
     if not provenance:
         _check_unused(source, entries)
     summary = summarize(output, entries, source.notes + notes)
@@ -93,7 +97,7 @@ def import_checkpoint(
             return _pieces(layers[entry.name])
         each = [piece.dequantize(entry.source.dtype) for piece in _pieces(layers[entry.name])]
         dense = torch.cat(each).view(layers[entry.name].weight.shape)
-        return [dense if dense.shape == entry.shape else dense.mT]
+        return [dense.mT if entry.name in transposed else dense]
 
     with (
         staged(output, source.files, overwrite, summary.stored_bytes) as folder,
@@ -104,8 +108,7 @@ def import_checkpoint(
 
 
 def _settings(path: Path, name: Location) -> dict[str, Any]:
-    if gguf.is_gguf(path):
-        raise QuantkitError(f"{name} is a GGUF file, so run `quantkit quantize {name} OUTPUT`")
+    refuse_gguf(path)
     settings = quantization_settings(path if path.is_dir() else path.parent)
     if not settings:
         raise QuantkitError(f"{name} has no quantization config; use `quantkit quantize`")
@@ -133,7 +136,9 @@ def _find_weights(
     return weights
 
 
-def _without(source: Source, weights: Sequence[ForeignWeight]) -> Source:
+def _without(
+    source: Source, weights: Sequence[ForeignWeight], settings: Mapping[str, Any]
+) -> Source:
     """The tensors that belong to no packed layer. Those in FP8 become dense."""
     used = {key for weight in weights for key in weight.keys}
     rest = {key: tensor for key, tensor in source.tensors.items() if key not in used}
@@ -146,7 +151,8 @@ def _without(source: Source, weights: Sequence[ForeignWeight]) -> Source:
         if packed.name in rest:
             foreign.refuse(packed.name, "it has a dense weight beside the packed one")
     kept = {key: t for key, t in rest.items() if not key.endswith(fp8.ACTIVATION_SCALES)}
-    tensors, notes = fp8.as_dense(kept, source.config, source.path)
+    config = source.config | {"quantization_config": settings}  # which has the size of FP8's blocks
+    tensors, notes = fp8.as_dense(kept, config, source.path)
     notes += [_WEIGHTS_ALONE] * (len(kept) < len(rest))
     return replace(source, tensors=tensors, notes=source.notes + notes)
 
@@ -216,14 +222,20 @@ def _order(weight: ForeignWeight) -> Tensor | None:
     return None if torch.equal(order, inputs) else order.int()
 
 
+def _transposed(skeleton: Skeleton | None, layers: Mapping[str, _Layer]) -> set[str]:
+    """The layers whose dense weights have their inputs first. Only GPT-OSS's format has stacks."""
+    if not skeleton:
+        return {name for name, layer in layers.items() if len(layer.weight.shape) == 3}
+    return {key for key, t in skeleton.targets(layers).items() if skeleton.roles[t].transposed}
+
+
 def _plan(
     source: Source,
     skeleton: Skeleton | None,
     layers: Mapping[str, _Layer],
+    transposed: set[str],
     dtypes: Mapping[str, str],
 ) -> tuple[list[Entry], list[str]]:
-    targets = skeleton.targets(layers) if skeleton else {}
-    transposed = {k for k, t in targets.items() if skeleton and skeleton.roles[t].transposed}
     specs = {key: tensor.spec for key, tensor in source.tensors.items()}
     for name, layer in layers.items():
         # A format whose scales are bytes does not tell the weight's dtype.
@@ -233,7 +245,7 @@ def _plan(
     roles, notes = checkpoint_roles(
         skeleton, source.config, {key: s.shape for key, s in specs.items()}
     )
-    entries = []
+    entries = {}
     for name in sorted(specs, key=natural_order):
         entry = Entry(name, specs[name], roles[name].name, why_dense="dense in the source")
         if name in layers:
@@ -249,8 +261,22 @@ def _plan(
             )
             obstacle = roles[name].obstacle
             entry = replace(entry, packing=None if obstacle else packing, why_dense=obstacle)
-        entries.append(entry)
-    return entries, notes
+        entries[name] = entry
+    for name in _unrunnable(skeleton, entries) if skeleton else ():
+        entries[name] = replace(entries[name], packing=None, why_dense=_REARRANGED)
+    if dense := [name for name in layers if not entries[name].packing]:
+        why = entries[dense[0]].why_dense
+        notes.append(f"{len(dense)} packed tensors became dense, such as {dense[0]} ({why}).")
+    return list(entries.values()), notes
+
+
+def _unrunnable(skeleton: Skeleton, entries: Mapping[str, Entry]) -> Iterator[str]:
+    """Packed layers that `load` would refuse, such as experts of which one was left dense."""
+    for route in skeleton.routes({name: entry.source.shape for name, entry in entries.items()}):
+        try:
+            packed_sources(skeleton.model, route, entries)
+        except QuantkitError:
+            yield from (name for name in route.sources if entries[name].packing)
 
 
 def _pieces(layer: _Layer) -> Iterator[QuantizedWeight]:

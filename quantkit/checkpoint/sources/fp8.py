@@ -159,6 +159,8 @@ def _declared_block(settings: Mapping[str, Any]) -> Sequence[int] | None:
         match place:
             case {"weight_block_size": [int(n), int(k)]} if min(n, k) > 0:
                 return n, k
+            case {"weights": {"num_bits": int(bits)}} if bits != 8:  # packed layers beside FP8
+                continue
             case {"weights": {"block_structure": [int(n), int(k)]}} if min(n, k) > 0:
                 return n, k
             case {"weights": {"group_size": int(k)}} if k > 0:
