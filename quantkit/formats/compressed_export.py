@@ -44,6 +44,7 @@ _TABLES = (
     "For packed embeddings, vLLM needs a model whose code there quantizes them, and transformers "
     "needs one scheme throughout and CompressedTensorsConfig(dequantize=True)."
 )
+_BFLOAT16 = 'transformers unpacks 4-bit floats to bfloat16, so open this with dtype="bfloat16".'
 # Layers that some runtime reads wrongly or not at all if they have zero points.
 _NO_ZERO_POINTS = {
     _EXPERTS: "transformers",
@@ -62,10 +63,11 @@ def plan_export(
     never takes that path, and with zero points it would lose Marlin altogether.
     """
     packed = list(filter(is_packed, entries))
-    if faults := [f"{entry.name} ({why})" for entry in packed if (why := _obstacle(entry))]:
+    if faults := [(entry.name, *found) for entry in packed if (found := _obstacle(entry))]:
+        name, why, instead = min(faults, key=lambda fault: fault[2] != "dense")
         raise QuantkitError(
-            f"compressed-tensors cannot express {len(faults)} tensors, such as {faults[0]}; "
-            "quantize the original with those int4, int8 or dense (see --bits and --set), or "
+            f"compressed-tensors cannot express {len(faults)} tensors, such as {name} ({why}); "
+            f"quantize the original with those {instead} (see --bits and --set), or "
             "convert --to dense"
         )
     _check_joined(entries)
@@ -76,6 +78,8 @@ def plan_export(
     flips = "" in negative and not has_tables
     notes = [_FLIPPED] * flips + [_TABLES] * has_tables
     notes += [_SIGNED] if negative - {""} or (negative and has_tables) else []
+    floats = {entry.source.dtype for entry in packed if _is_float(entry.packing.scheme)}
+    notes += [_BFLOAT16] if floats - {torch.bfloat16} else []
     asymmetric = {_needs_symmetry(entry) for entry in packed if entry.packing.scheme.zero_point}
     notes += [
         f"{runtime} reads no zero points for {kind}; quantize without --zero-point to use it."
@@ -86,19 +90,21 @@ def plan_export(
     return [_as_exported(e, flips, expert_width) if is_packed(e) else e for e in entries], notes
 
 
-def _obstacle(entry: PackedEntry) -> str:
-    if METHOD not in entry.packing.scheme.held_by:
-        return f"it has no type for {entry.packing.scheme.format}"
+def _obstacle(entry: PackedEntry) -> tuple[str, str] | None:
+    """Why the format cannot hold this tensor, and the schemes in which it could."""
+    scheme, k = entry.packing.scheme, entry.shape[-1]
     if entry.packing.transposed or len(entry.shape) != 2 or not entry.name.endswith(".weight"):
-        return "not the weight of an nn.Linear"
+        return "not the weight of an nn.Linear", "dense"
+    instead = "int4-pc, int8 or dense" if k % 32 else "int4, int8 or dense"
+    if METHOD not in scheme.held_by:
+        return f"it has no type for {scheme.format}", instead
     if entry.packing.ordered:
-        return "it has an activation order"
-    scheme, k = entry.packing.scheme, entry.shape[1]
+        return "it has an activation order", instead
     if _is_float(scheme) and _needs_symmetry(entry) == _TABLE:
-        return f"no runtime reads an embedding in {scheme.format}"
+        return f"no runtime reads an embedding in {scheme.format}", instead
     if k % scheme.group_size if _is_float(scheme) else scheme.groups(k) > 1 and k % 32:
-        return f"its {entry.shape[1]} inputs make no whole groups"
-    return ""
+        return f"its {k} inputs make no whole groups", instead
+    return None
 
 
 def _is_float(scheme: Scheme) -> bool:

@@ -92,8 +92,9 @@ def test_an_import_keeps_every_value(kind, tmp_path, device):
     assert "Scales for activations" in summary.notes[0]
 
 
-def test_gpt_oss_keeps_its_experts_packed(tmp_path, device):
-    theirs, expected = language_model(tmp_path / "theirs", "GptOss", torch.bfloat16), {}
+def write_gpt_oss(theirs, **settings):
+    language_model(theirs, "GptOss", torch.bfloat16, **settings)
+    expected = {}
 
     def pack(tensors, _):
         for key in [key for key in tensors if key.endswith("_proj")]:
@@ -106,7 +107,59 @@ def test_gpt_oss_keeps_its_experts_packed(tmp_path, device):
     settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
     edit_json(theirs / "config.json", lambda c: c.update(quantization_config=settings))
     assert len(expected) == 4
-    assert_imports_as(expected, tmp_path, "mxfp4", device)
+    return expected
+
+
+def test_gpt_oss_keeps_its_experts_packed(tmp_path, device):
+    assert_imports_as(write_gpt_oss(tmp_path / "theirs"), tmp_path, "mxfp4", device)
+
+
+def test_square_experts_of_an_unknown_class_are_not_transposed(tmp_path):
+    expected = write_gpt_oss(theirs := tmp_path / "theirs", intermediate_size=96)
+    edit_json(theirs / "config.json", lambda c: c.update(model_type="own", architectures=["Own"]))
+    quantkit.convert(theirs, tmp_path / "ours", "quantkit")
+    quantkit.convert(tmp_path / "ours", tmp_path / "dense")
+    found = read_all(tmp_path / "dense")
+    assert all(torch.equal(found[key], weight) for key, weight in expected.items())
+
+
+def test_experts_that_are_joined_to_a_dense_one_become_dense(tmp_path):
+    source = language_model(tmp_path / "source", "Mixtral", torch.bfloat16)
+    first, theirs, ours = (tmp_path / name for name in ("first", "theirs", "ours"))
+    quantkit.quantize_checkpoint(source, first, scheme="mxfp4", method="rtn")
+    quantkit.convert(first, theirs, "compressed-tensors")
+    module = "model.layers.0.block_sparse_moe.experts.1.w3"
+
+    def exclude(tensors, _):
+        tensors[f"{module}.weight"] = decompressed(tensors, module, "mxfp4")
+        del tensors[f"{module}.weight_packed"], tensors[f"{module}.weight_scale"]
+
+    rewrite(shard := next(theirs.glob("*.safetensors")), exclude)
+    shard.rename(theirs / "model.safetensors")
+    (theirs / "model.safetensors.index.json").unlink()
+    assert "7 packed tensors became dense" in quantkit.convert(theirs, ours, "quantkit").notes[-1]
+    with torch.no_grad():
+        logits = [quantkit.load(each, "cpu", torch.float32)(IDS).logits for each in (first, ours)]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+
+
+def test_fp8_beside_nvfp4_takes_its_blocks_from_the_config(tmp_path):
+    write_theirs(theirs := tmp_path / "theirs", "nvfp4")
+    codes, scales = torch.randn(160, 96).to(torch.float8_e4m3fn), torch.tensor([[1.0], [2.0]])
+    group = presets.preset_name_to_scheme("FP8_BLOCK", [UP]).model_dump(mode="json")
+
+    def change(tensors, _):
+        del tensors[f"{UP}.weight_packed"], tensors[f"{UP}.weight_global_scale"]
+        tensors |= {f"{UP}.weight": codes, f"{UP}.weight_scale": scales}
+
+    rewrite(theirs / "model.safetensors", change)
+    more = {"group_1": group | {"format": "float-quantized"}}
+    edit_json(
+        theirs / "config.json", lambda c: c["quantization_config"]["config_groups"].update(more)
+    )
+    quantkit.convert(theirs, tmp_path / "ours", "quantkit")
+    expected = codes.float() * scales.repeat_interleave(128, 0)[:160]
+    assert quantkit.load_weights(tmp_path / "ours")[f"{UP}.weight"].equal(expected.bfloat16())
 
 
 def test_fp8_layers_beside_nvfp4_become_dense(tmp_path):
@@ -183,3 +236,20 @@ def test_scales_that_no_divisor_gives_are_not_rounded(tmp_path):
     with pytest.raises(QuantkitError, match=r"cannot express model\.layers\.0.* no divisor"):
         quantkit.convert(tmp_path / "ours", tmp_path / "export", "compressed-tensors")
     assert not (tmp_path / "export").exists()
+
+
+def test_an_export_of_float16_says_how_transformers_runs_it(tmp_path):
+    source, ours = language_model(tmp_path / "source", dtype=torch.float16), tmp_path / "ours"
+    quantkit.quantize_checkpoint(source, ours, scheme="mxfp4", method="rtn")
+    summary = quantkit.convert(ours, export := tmp_path / "export", "compressed-tensors")
+    assert any('dtype="bfloat16"' in note for note in summary.notes)
+    model = transformers.AutoModelForCausalLM.from_pretrained(export, dtype="bfloat16")
+    assert model(IDS).logits.isfinite().all()
+
+
+@pytest.mark.parametrize(("kind", "scheme"), [("GPT2", "int5"), ("GptOss", "mxfp4")])
+def test_no_other_scheme_is_advised_where_none_would_export(kind, scheme, tmp_path):
+    source, ours = language_model(tmp_path / "source", kind), tmp_path / "ours"
+    quantkit.quantize_checkpoint(source, ours, scheme=scheme, method="rtn")
+    with pytest.raises(QuantkitError, match=r"nn.Linear\); quantize the original with those dense"):
+        quantkit.convert(ours, tmp_path / "export", "compressed-tensors")
