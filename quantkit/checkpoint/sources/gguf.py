@@ -16,6 +16,7 @@ from quantkit.checkpoint.tensor_file import check_fetched
 from quantkit.errors import QuantkitError
 
 _FLOAT_TYPES = {"F32", "F16", "BF16"}
+_GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3_text": 62}
 # A file holds only the divisors of the frequencies that these settings give.
 _USUAL_SCALING = dict(
     rope_type="llama3",
@@ -51,6 +52,7 @@ def write_dense(path: Path, folder: Path) -> list[str]:
         kinds = {tensor.tensor_type.name for tensor in reader.tensors}
         config = transformers.AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
         _restore_rotary(reader, config)
+        _restore_attention_scale(config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
         dtype = torch.float16 if kinds == {"F32", "F16"} else torch.bfloat16
         model = _load(path, config, torch.float32 if kinds == {"F32"} else dtype)
@@ -95,6 +97,14 @@ def _check_optional(reader: Any, model: Any) -> None:
         stored = sum(t.n_elements for t in reader.tensors if t.name.endswith(f".{kind}"))
         if stored > sum(t.numel() for key, t in model.state_dict().items() if key.endswith(kind)):
             raise ValueError(f"transformers would drop some of its tensors *.{kind}")
+
+
+def _restore_attention_scale(config: Any) -> None:
+    """No file states Gemma's. llama.cpp tells it by the depth, and transformers assumes 256."""
+    if depth := _GEMMA_27B_LAYERS.get(config.model_type):
+        share = config.hidden_size // config.num_attention_heads
+        is_27b = config.num_hidden_layers == depth
+        config.query_pre_attn_scalar = share if is_27b else config.head_dim
 
 
 def _restore_rotary(reader: Any, config: Any) -> None:

@@ -101,15 +101,15 @@ def test_a_short_part_is_refused(part, tmp_path):
         open_source(tmp_path)
 
 
-def write_gguf(folder, change=lambda writer, tensors: None):
-    """A Llama in Q4_0. Returns the file and the dense weights that it means."""
+def write_gguf(folder, change=lambda writer, tensors: None, kind="Llama"):
+    """A model in Q4_0. Returns the file and the dense weights that it means."""
     gguf = pytest.importorskip("gguf")
-    model = language_model(folder / "model", num_hidden_layers=1)
-    writer = gguf.GGUFWriter(path := folder / "model.gguf", "llama")
+    model, arch = language_model(folder / "model", kind, num_hidden_layers=1), kind.lower()
+    writer = gguf.GGUFWriter(path := folder / "model.gguf", arch)
     sizes = {"block_count": 1, "embedding_length": 96, "feed_forward_length": 160}
     sizes |= {"attention.head_count": 2, "attention.head_count_kv": 1, "context_length": 1 << 17}
-    for name, size in (sizes | {"rope.dimension_count": 48}).items():
-        writer.add_uint32(f"llama.{name}", size)
+    for name, size in (sizes | {"rope.dimension_count": 48, "attention.key_length": 48}).items():
+        writer.add_uint32(f"{arch}.{name}", size)
     writer.add_name("tiny")
     writer.add_rope_freq_base(5e5)
     writer.add_tokenizer_model("llama")
@@ -117,7 +117,7 @@ def write_gguf(folder, change=lambda writer, tensors: None):
     writer.add_token_scores([0.0] * 101)
     writer.add_token_types([2, 3, 3, *[1] * 98])
     writer.add_unk_token_id(0), writer.add_bos_token_id(1), writer.add_eos_token_id(2)
-    names, tensors, expected = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1), {}, {}
+    names, tensors, expected = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], 1), {}, {}
     for key, weight in load_file(model / "model.safetensors").items():
         kind = gguf.GGMLQuantizationType["Q4_0" if weight.ndim == 2 else "F32"]
         data = gguf.quantize(weight.numpy(), kind)
@@ -150,6 +150,11 @@ def test_gguf_is_quantized_from_its_values(tmp_path):
     assert quantkit.verify(tmp_path / "out", path, device="cpu").ok
     assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "out")) == 101
     assert quantkit.load(tmp_path / "out", "cpu")(torch.arange(4)[None]).logits.isfinite().all()
+
+
+def test_gemma_scales_its_attention_as_llama_cpp_does(tmp_path):
+    path, _ = write_gguf(tmp_path, kind="Gemma2")
+    assert open_source(path).config["query_pre_attn_scalar"] == 48
 
 
 def test_the_scaling_of_positions_is_kept(tmp_path):
