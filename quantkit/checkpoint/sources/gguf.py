@@ -16,6 +16,7 @@ from quantkit.checkpoint.tensor_file import check_fetched
 from quantkit.errors import QuantkitError
 
 _FLOAT_TYPES = {"F32", "F16", "BF16"}
+_GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3_text": 62}
 # A file holds only the divisors of the frequencies that these settings give.
 _USUAL_SCALING = dict(
     rope_type="llama3",
@@ -51,9 +52,11 @@ def write_dense(path: Path, folder: Path) -> list[str]:
         kinds = {tensor.tensor_type.name for tensor in reader.tensors}
         config = transformers.AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
         _restore_rotary(reader, config)
+        _restore_attention_scale(config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
         dtype = torch.float16 if kinds == {"F32", "F16"} else torch.bfloat16
         model = _load(path, config, torch.float32 if kinds == {"F32"} else dtype)
+        _check_optional(reader, model)
     except (QuantkitError, MemoryError):
         raise
     except Exception as error:  # each library fails in its own way
@@ -88,12 +91,32 @@ def _load(path: Path, config: Any, dtype: torch.dtype) -> Any:
     )
 
 
+def _check_optional(reader: Any, model: Any) -> None:
+    """llama.cpp applies a layer's bias or scale wherever a file has one. transformers skips it."""
+    for kind in ("bias", "scale"):
+        stored = sum(t.n_elements for t in reader.tensors if t.name.endswith(f".{kind}"))
+        if stored > sum(t.numel() for key, t in model.state_dict().items() if key.endswith(kind)):
+            raise ValueError(f"transformers would drop some of its tensors *.{kind}")
+
+
+def _restore_attention_scale(config: Any) -> None:
+    """No file states Gemma's. llama.cpp tells it by the depth, and transformers assumes 256."""
+    if depth := _GEMMA_27B_LAYERS.get(config.model_type):
+        share = config.hidden_size // config.num_attention_heads
+        is_27b = config.num_hidden_layers == depth
+        config.query_pre_attn_scalar = share if is_27b else config.head_dim
+
+
 def _restore_rotary(reader: Any, config: Any) -> None:
     """transformers passes over most scaling of positions, which would spoil long contexts."""
     kept = repr(getattr(config, "rope_parameters", None))
-    for kind in (f.contents() for key, f in reader.fields.items() if key.endswith("scaling.type")):
-        if kind != "none" and repr(kind) not in kept:
-            raise ValueError(f"transformers would drop its {kind} scaling of positions")
+    rope = {
+        k.partition(".rope.")[2]: f.contents() for k, f in reader.fields.items() if ".rope." in k
+    }
+    factor = rope.get("scaling.factor") or rope.get("scale_linear") or 1
+    kind = rope.get("scaling.type", "none" if factor == 1 else "linear")  # as llama.cpp takes it
+    if kind != "none" and repr(kind) not in kept:
+        raise ValueError(f"transformers would drop its {kind} scaling of positions")
     for tensor in reader.tensors:
         if tensor.name.startswith("rope_"):
             divisors, plain = torch.tensor(tensor.data), config.rope_parameters

@@ -75,6 +75,22 @@ def test_bitsandbytes_is_quantized_from_its_values(writer, tmp_path):
     assert quantkit.verify(tmp_path / "out", source, device="cpu").ok
 
 
+def test_bitsandbytes_stores_a_conv1d_as_a_linear_layer(tmp_path):
+    source, expected = language_model(tmp_path / "source", "GPT2", torch.bfloat16), {}
+
+    def pack(tensors, _):
+        for key in [key for key in tensors if ".c_" in key and key.endswith("weight")]:
+            tensors[key], parts, values = by_its_description(tensors[key].t())
+            tensors |= {f"{key}.{name}": part for name, part in parts.items()}
+            expected[key] = values.t()
+
+    rewrite(source / "model.safetensors", pack)
+    tensors = open_source(source).tensors
+    assert len(expected) == 8 and all(tensors[k].whole().equal(w) for k, w in expected.items())
+    quantkit.quantize_checkpoint(source, tmp_path / "out", 8, method="rtn")
+    assert quantkit.verify(tmp_path / "out", source, device="cpu").ok
+
+
 @pytest.mark.parametrize(
     "part", ["", ".absmax", ".nested_absmax", ".quant_state.bitsandbytes__nf4"]
 )
@@ -85,15 +101,15 @@ def test_a_short_part_is_refused(part, tmp_path):
         open_source(tmp_path)
 
 
-def write_gguf(folder, change=lambda writer, tensors: None):
-    """A Llama in Q4_0. Returns the file and the dense weights that it means."""
+def write_gguf(folder, change=lambda writer, tensors: None, kind="Llama"):
+    """A model in Q4_0. Returns the file and the dense weights that it means."""
     gguf = pytest.importorskip("gguf")
-    model = language_model(folder / "model", num_hidden_layers=1)
-    writer = gguf.GGUFWriter(path := folder / "model.gguf", "llama")
+    model, arch = language_model(folder / "model", kind, num_hidden_layers=1), kind.lower()
+    writer = gguf.GGUFWriter(path := folder / "model.gguf", arch)
     sizes = {"block_count": 1, "embedding_length": 96, "feed_forward_length": 160}
     sizes |= {"attention.head_count": 2, "attention.head_count_kv": 1, "context_length": 1 << 17}
-    for name, size in (sizes | {"rope.dimension_count": 48}).items():
-        writer.add_uint32(f"llama.{name}", size)
+    for name, size in (sizes | {"rope.dimension_count": 48, "attention.key_length": 48}).items():
+        writer.add_uint32(f"{arch}.{name}", size)
     writer.add_name("tiny")
     writer.add_rope_freq_base(5e5)
     writer.add_tokenizer_model("llama")
@@ -101,7 +117,7 @@ def write_gguf(folder, change=lambda writer, tensors: None):
     writer.add_token_scores([0.0] * 101)
     writer.add_token_types([2, 3, 3, *[1] * 98])
     writer.add_unk_token_id(0), writer.add_bos_token_id(1), writer.add_eos_token_id(2)
-    names, tensors, expected = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1), {}, {}
+    names, tensors, expected = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], 1), {}, {}
     for key, weight in load_file(model / "model.safetensors").items():
         kind = gguf.GGMLQuantizationType["Q4_0" if weight.ndim == 2 else "F32"]
         data = gguf.quantize(weight.numpy(), kind)
@@ -121,6 +137,8 @@ def test_gguf_is_quantized_from_its_values(tmp_path):
     path, expected = write_gguf(tmp_path)
     with pytest.raises(QuantkitError, match="run `quantkit quantize"):
         quantkit.convert(path, tmp_path / "out", "quantkit")
+    with pytest.raises(QuantkitError, match="run `quantkit quantize"):
+        quantkit.load(path)
     source = open_source(path)
     found, scratch = {key: t.whole() for key, t in source.tensors.items()}, source.path
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
@@ -132,6 +150,11 @@ def test_gguf_is_quantized_from_its_values(tmp_path):
     assert quantkit.verify(tmp_path / "out", path, device="cpu").ok
     assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "out")) == 101
     assert quantkit.load(tmp_path / "out", "cpu")(torch.arange(4)[None]).logits.isfinite().all()
+
+
+def test_gemma_scales_its_attention_as_llama_cpp_does(tmp_path):
+    path, _ = write_gguf(tmp_path, kind="Gemma2")
+    assert open_source(path).config["query_pre_attn_scalar"] == 48
 
 
 def test_the_scaling_of_positions_is_kept(tmp_path):
@@ -149,6 +172,16 @@ def test_the_scaling_of_positions_is_kept(tmp_path):
     [
         (lambda _, tensors: tensors.pop("blk.0.ffn_up.weight"), f"finds no {UP}"),
         (lambda writer, _: writer.add_string("llama.rope.scaling.type", "yarn"), "drop its yarn"),
+        (lambda writer, _: writer.add_float32("llama.rope.scale_linear", 4), "drop its linear"),
+        (lambda writer, _: writer.add_rope_scaling_factor(4), "drop its linear"),
+        (
+            lambda _, t: t.update({"blk.0.attn_v.bias": (np.ones(48, np.float32), None)}),
+            r"drop .* \*\.bias",
+        ),
+        (
+            lambda _, t: t.update({"blk.0.attn_v.scale": (np.ones(1, np.float32), None)}),
+            r"drop .* \*\.scale",
+        ),
         (lambda writer, _: writer.add_uint16("split.count", 2), "llama-gguf-split --merge"),
         (
             lambda _, t: t.update({"rope_freqs.weight": (np.full(24, 2, np.float32), None)}),
