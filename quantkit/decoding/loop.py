@@ -142,8 +142,8 @@ def _pick(
     logits = logits.to(text.device)
     if not (samples or processors):
         return pick_token(logits, text[:, length], picks)
-    # NaN would trip an assertion on the GPU, before the host could name it.
-    scores = processors(text[:, :length], logits.float().nan_to_num(neginf=-torch.inf))
+    # NaN or infinity would trip an assertion on the GPU, before the host could name it.
+    scores = processors(text[:, :length], logits.float().nan_to_num(0, 0, -torch.inf))
     tokens = scores.softmax(-1).multinomial(1)[:, 0] if samples else scores.argmax(-1)
     text[:, length] = tokens
     picks.copy_(torch.stack([tokens, logits.amax(-1).isfinite()], 1), non_blocking=True)

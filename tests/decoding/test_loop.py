@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from quantkit import QuantkitError
 from quantkit.decoding import loop
 from tests.causal import packed_and_dense, prompts, replayed
 
@@ -43,6 +44,14 @@ def test_tokens_and_streams_are_those_of_transformers(options, model, monkeypatc
         results.append((text.tolist(), text.device, streamer, torch.rand(1, device=model.device)))
         assert replayed(model)
     assert results[0] == results[1] and uses == [1]
+
+
+def test_logits_that_overflow_are_named_before_they_are_sampled(fast):
+    model = packed_and_dense("llama", fast, torch.float16)[0]
+    model.lm_head.bias = torch.nn.Parameter(model.lm_head.weight.new_zeros(120))
+    model.lm_head.bias.data[5] = torch.inf
+    with pytest.raises(QuantkitError, match="token 1 hold NaN or infinity"):
+        model.generate(**prompts(fast), max_new_tokens=4, do_sample=True, temperature=0.6)
 
 
 def test_the_method_outlives_its_model(fast):
