@@ -24,6 +24,14 @@ from quantkit.fusion.replay import Replay
 from quantkit.fusion.scopes import functions_through
 from quantkit.fusion.script import Script
 from quantkit.fusion.tape import SCALARS, NotReplayable, Tape, replace_leaves
+from quantkit.ops.moe.op import MOE
+
+_EXPERTS = MOE, torch.ops.quantkit.expert_linear.default
+
+
+def has_float32_experts(tape: Tape) -> bool:
+    """They have no grouped kernel, so a graph would dequantize and run all of them in each step."""
+    return any(node.op in _EXPERTS and node.output.dtype == torch.float32 for node in tape.nodes)
 
 
 class Step:
@@ -86,6 +94,8 @@ class Step:
             tape, output = self._record(model)
         if used := [name for name in self.plan.unused if self._script.uses(call.tensors[name])]:
             raise NotReplayable(f"it reads its argument {used[0]}")
+        if self._device.type == "cuda" and has_float32_experts(tape):
+            raise NotReplayable("its experts run in float32; use bfloat16 or float16")
         if self.is_fused:
             put_weights_side_by_side(tape, model.parameters())
         parts, self._structure = compat.tree_flatten(output)

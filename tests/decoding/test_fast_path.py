@@ -17,8 +17,10 @@ import transformers
 from transformers.models.llama import modeling_llama as llama
 
 import quantkit
+from quantkit.decoding.step import has_float32_experts
 from quantkit.fusion.lowering import PRIMITIVES, Primitive
 from quantkit.fusion.matmuls import MATMULS
+from quantkit.fusion.tape import Tape
 from quantkit.runtime import gpu
 from tests.causal import decode, distance, own_code, packed_and_dense, prompts, replayed
 from tests.language import language_model
@@ -407,6 +409,16 @@ def test_a_gpu_without_our_kernels(monkeypatch):
     model, dense = packed_and_dense("llama", "cuda", torch.float16)
     assert_same(model, dense)
     assert not quantkit.generate(model, [3, 4], 5).cuda_graph
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@torch.no_grad()
+def test_experts_that_a_graph_would_all_run_are_noticed(dtype):
+    mixture = packed_and_dense("mixtral", "cpu", dtype)[0].model.layers[0].mlp
+    x = torch.ones(1, 1, 128, dtype=dtype)
+    with (tape := Tape(x.device)):
+        mixture(x)
+    assert has_float32_experts(tape) == (dtype == torch.float32)
 
 
 def multiplies_its_cache(model):
