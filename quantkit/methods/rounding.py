@@ -48,9 +48,10 @@ def round_to_codes(
     narrow = min(weight.dtype, scales.dtype, key=lambda dtype: torch.finfo(dtype).max)
     may_overflow = (scheme.span + 1) * largest > torch.finfo(narrow).max
     if may_overflow and not scheme.decode(codes, scales, zeros, narrow).isfinite().all():
+        wider = "" if narrow == weight.dtype else ", or choose a wider dtype"
         raise QuantkitError(
             f"its largest weight, {weight.abs().max().item():.5g}, would dequantize to "
-            f"infinity in {dtype_name(narrow)}; keep it dense, or choose a wider dtype"
+            f"infinity in {dtype_name(narrow)}; keep it dense{wider}"
         )
     return codes, scales, zeros
 

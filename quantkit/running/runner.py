@@ -165,7 +165,9 @@ class BlockRunner:
                         )
                     continue
                 if tied not in loaded:
-                    loaded |= self._load(self.routes[tied], dtype)
+                    # Under bfloat16 autocast, a CPU refuses to join float16 tensors.
+                    with torch.autocast(self.device.type, enabled=False):
+                        loaded |= self._load(self.routes[tied], dtype)
                 value = nn.Parameter(loaded[tied], False) if is_parameter else loaded[tied]
                 stack.callback(setattr, owner, leaf, absent)
                 setattr(owner, leaf, value)

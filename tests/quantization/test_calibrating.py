@@ -11,6 +11,7 @@ from quantkit import QuantkitError
 from quantkit.calibration import built_in
 from quantkit.calibration.block import BlockCalibration
 from quantkit.quantization import calibrating
+from quantkit.running import runner
 from tests.language import (
     LENGTH,
     add_byte_tokenizer,
@@ -45,6 +46,14 @@ def prose(source):
 def kl_on_prose(source, name):
     p, q = (log_probs(f, prose(source)) for f in (source, dense_copy(source.with_name(name))))
     return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Mixtral"])
+def test_float16_scales_are_read_beside_bfloat16_products(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "cpu_multiplies_bfloat16", lambda: True)
+    source = reading_model(tmp_path / "source", kind, dtype=torch.float16, num_hidden_layers=1)
+    summary = quantized(source, embeddings=4, calibration_tokens=32 * LENGTH)
+    assert summary.quality.kl == pytest.approx(kl_on_prose(source, "out"), rel=0.5)
 
 
 @pytest.mark.parametrize("kind", ["Llama", "GPT2", "Mixtral"])
