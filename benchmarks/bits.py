@@ -110,11 +110,13 @@ def draw(rows, weights, title, path):
         points[series].append(point := (8 * size / weights, kl))
         if series in ("llama.cpp", "rtn"):
             style = dict(textcoords="offset points", size=7, color=SERIES[series][2])
-            axes.annotate(name, point, (5, 1), **style)
+            side, shift = ("right", -4) if series == "rtn" and name != "nvfp4" else ("left", 5)
+            axes.annotate(name, point, (shift, -2), ha=side, **style)
     for series, (label, style, colour) in SERIES.items():
         bits, kls = zip(*sorted(points[series]), strict=True)
         axes.plot(bits, kls, style, color=colour, label=label, ms=4)
     axes.set(xlabel="bits per weight, for the whole file", ylabel="KL", yscale="log", title=title)
+    axes.margins(0.09, 0.05)
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=130)
