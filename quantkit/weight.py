@@ -1,6 +1,6 @@
 """A quantized weight: packed codes, scales and zero points, as plain tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class QuantizedWeight:
     nvfp4's scales are bytes, and nvfp4 has float32 `tensor_scales` [..., N, 1] too.
 
     `order` is None, except in weights imported with an activation order. There, stored column j is
-    input order[j], and only `codes` and `code_pieces` show the columns as they are stored.
+    input order[j], and only `codes` and `stored_columns` show the columns as they are stored.
     """
 
     def __init__(
@@ -127,12 +127,6 @@ class QuantizedWeight:
     def codes(self) -> Tensor:
         """The unsigned codes, uint8 [..., N, K]."""
         return self.scheme.unpack(self.qweight.detach(), self.shape)
-
-    def code_pieces(self) -> Iterator[tuple[slice, Tensor]]:
-        """The rows of an [N, K] weight and their codes, a cache's worth at a time."""
-        n, k = self.shape
-        for start in range(0, n, step := rows_per_piece(k, self.device)):
-            yield slice(start, start + step), self.rows(start, start + step).codes()
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense weight, in plain torch. `ops.dequantize` gives the same bits from a kernel."""

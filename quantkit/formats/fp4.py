@@ -38,20 +38,20 @@ def read_layer(
     tensors: Tensors, module: str, kind: str, codes_name: str, tensor_scale: str, divides: bool
 ) -> ForeignWeight:
     """The codes are [N, K / 2]. nvfp4's `tensor_scale` multiplies or `divides` each group's."""
-    keys = [f"{module}.{name}" for name in (codes_name, "weight_scale", tensor_scale)]
+    keys = foreign.keys_of(module, codes_name, "weight_scale", tensor_scale)
     codes, scheme = part(tensors, keys[0], (None, None), (torch.uint8,)), Scheme.parse(kind)
     n, k = codes.spec.shape[0], 2 * codes.spec.shape[1]
     if k % scheme.group_size:
         foreign.refuse(module, f"its {k} inputs make no whole groups of {scheme.group_size}")
     scales = part(tensors, keys[1], (n, scheme.groups(k)), (SCALE_DTYPES[kind],))
-    weight = _weight(f"{module}.weight", kind, codes, scales, tuple(keys[:2]))
+    weight = _weight(f"{module}.weight", kind, codes, scales, keys[:2])
     if not scheme.has_tensor_scale:
         return weight
     is_scalar = keys[2] in tensors and not tensors[keys[2]].spec.shape
     value = part(tensors, keys[2], () if is_scalar else (1,), (torch.float32,)).whole().item()
     if not 0 < value < torch.inf:
         foreign.refuse(module, f"its {tensor_scale} is {value}; fetch the checkpoint again")
-    return replace(weight, keys=tuple(keys), tensor_scale=-value if divides else value)
+    return replace(weight, keys=keys, tensor_scale=-value if divides else value)
 
 
 def _weight(

@@ -96,8 +96,8 @@ def _check_table(name: str, table: Table, ids: Tensor, width: int | None) -> Non
 def _flatten(table: Table | None) -> tuple[Tensor | None, Tensor | None, Tensor | None, str, int]:
     if not isinstance(table, QuantizedWeight):
         return table, None, None, "", 0
-    qweight, scales, extra, _, _, _ = packed.operands(table)
-    return qweight, scales, extra, table.scheme.format, table.scheme.group_size
+    qweight, scales, extra, _, format, group_size = packed.operands(table)
+    return qweight, scales, extra, format, group_size
 
 
 class _Lookup(NamedTuple):

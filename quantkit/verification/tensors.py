@@ -67,14 +67,10 @@ def compare_packed(
         error.sub_(original[:, front:]).abs_()
         figures = error.amax().item(), _squared_norm(error), _squared_norm(original[:, front:])
         if packing.method == "gptq":
-            error, bound = (
-                error.norm(dim=1)[:, None],
-                channel_bound(original, packing, top)[:, None],
-            )
-        else:
-            bound = element_bound(original, packing, top)[
-                :, front:
-            ]  # in place, to stay in the cache
+            error = error.norm(dim=1)[:, None]
+            bound = channel_bound(original, packing, top)[:, None]
+        else:  # in place, to stay in the cache
+            bound = element_bound(original, packing, top)[:, front:]
         if bound.sub_(error).amin() >= 0:  # NaN fails
             return *figures, []
         row, column = spot = (~(bound >= 0)).nonzero()[0].tolist()

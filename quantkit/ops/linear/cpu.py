@@ -70,10 +70,8 @@ def _tiled_product(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor
     """Where torch only imitates 16-bit arithmetic, float32 is several times faster."""
     x = x if x.dtype == torch.bfloat16 and _multiplies_bfloat16() else x.float()
     (w, weight), (n, k), r = _operands(w), w.shape, w.scheme.channels_per_line
-    kernel, (items, lines, _) = (
-        cpu_kernels.dequantize(w.scheme, w.scales.dtype, x.dtype),
-        w.qweight.shape,
-    )
+    kernel = cpu_kernels.dequantize(w.scheme, w.scales.dtype, x.dtype)
+    items, lines, _ = w.qweight.shape
     step = math.ceil(items / math.ceil(n * k / _TILE))
     dense, y = x.new_empty(step * r, lines * LINE_INPUTS), x.new_empty(len(x), n)
     for first in range(0, items, step):
@@ -91,9 +89,6 @@ def _plain_product(x: Tensor, w: QuantizedWeight, bias: Tensor | None) -> Tensor
     pieces = []
     step = rows_per_piece(w.shape[1], w.device)
     for start in range(0, w.shape[0], step):  # so that the dense weight never exists
-        rows, dense = (
-            slice(start, start + step),
-            w.rows(start, start + step).stored_columns(x.dtype),
-        )
-        pieces.append(F.linear(x, dense, None if bias is None else bias[rows]))
+        dense = w.rows(start, start + step).stored_columns(x.dtype)
+        pieces.append(F.linear(x, dense, None if bias is None else bias[start : start + step]))
     return torch.cat(pieces, -1)
