@@ -142,7 +142,9 @@ def read_rate(row):
 
 def format_row(row, earlier):
     times = row["microseconds"]
-    names = [name for name in ("quantkit", "best peer", *peers.PEERS) if name in times]
+    names = [
+        name for name in ("quantkit", "dequantized", "best peer", *peers.PEERS) if name in times
+    ]
     ratios = ", ".join(f"{name} {times['cublas'] / times[name]:.2f}x" for name in names)
     lead = f", least lead on a layer {row['least lead']:.2f}x" if row["least lead"] else ""
     int4 = "int4-g128", row["model"], row["m"]
@@ -188,6 +190,7 @@ def main():
         rivals = args.peers if scheme in (Scheme.of(4), Scheme.of(8)) else []
         lineups[scheme] = {"cublas": peers.cublas, "quantkit": peers.quantkit}
         lineups[scheme] |= {name: peers.PEERS[name] for name in rivals}
+        lineups[scheme] |= {"dequantized": peers.dequantized} if args.as_sm_89 else {}
         for name in ("quantkit", *rivals) if args.compute else ():
             lineups[scheme][name] = functools.partial(lineups[scheme][name], compute=args.compute)
     if {"humming", "gemlite"} & set(args.peers):

@@ -31,6 +31,14 @@ def quantkit(w, compute=None):
     return copy
 
 
+def dequantized(w):
+    def copy():
+        own = deepcopy(w)
+        return lambda m: {"": lambda x: F.linear(x, ops.dequantize(own))}
+
+    return copy
+
+
 def tinygemm(w):
     if w.scheme.bits != 4:
         return None

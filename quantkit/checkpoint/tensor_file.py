@@ -109,6 +109,16 @@ class StoredTensor:
             return torch.empty(self.spec.shape, dtype=self.spec.dtype)
         return self.read(0, self.spec.numel).view(self.spec.shape)
 
+    def on(self, device: torch.device) -> Tensor:
+        """A GPU gets it in pinned pieces, which are reused. Fresh pages are slow to fault in."""
+        if device.type != "cuda":
+            return self.whole().to(device)
+        flat = torch.empty(self.spec.numel, dtype=self.spec.dtype, device=device)
+        for start, count in self.spans():
+            piece = self.read(start, count, pinned=True).flatten()
+            flat[start : start + count].copy_(piece, non_blocking=True)
+        return flat.view(self.spec.shape)
+
     def spans(self) -> Iterator[tuple[int, int]]:
         """The start and the count of each piece."""
         step = PIECE_BYTES // self.spec.dtype.itemsize

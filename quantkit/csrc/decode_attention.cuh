@@ -20,7 +20,7 @@ template <class T, class Mask> struct AttentionArgs {
   const int* first;               // [queries]: the mask hides every token before this one
   const T* sinks;                 // [heads], or null: a score that takes weight and adds nothing
   float* partials;                // [blocks, heads of a block, value size + 2]
-  u32* arrivals;                  // [columns]: zero before and after the kernel
+  u32* arrivals;                  // [columns, heads of a block]: zero before and after the kernel
   i64 mask_stride, first_stride;
   int queries, window;            // the window counts the new token too
   float scale, soft_cap;          // a cap of 0 is none
@@ -157,16 +157,16 @@ template <class T, class Mask, int kKeySize, int kValueSize> struct WarpAttentio
   }
 
   // Each row of `partial` gets a query's sums, then its top and its weight.
-  template <int kHeads> __device__ void store_partial(float (*partial)[kValueSize + 4]) {
+  __device__ void store_partial(float (*partial)[kValueSize + 4], int heads) {
     weight = reduce_over_row<Sum, 4>(weight, nullptr);
-    if (g < kHeads && t == 0) partial[g][kValueSize] = top, partial[g][kValueSize + 1] = weight;
+    if (g < heads && t == 0) partial[g][kValueSize] = top, partial[g][kValueSize + 1] = weight;
 #pragma unroll
     for (int j = 0; j < kValueChunks; ++j)
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int head = 2 * t + i % 2, word = i / 2 * 2, channel = 64 * j + 8 * g + 2 * word;
         const float *low = sums[j][word] + i % 2, *high = sums[j][word + 1] + i % 2;
-        if (head < kHeads && channel < kValueSize)
+        if (head < heads && channel < kValueSize)
           store(&partial[head][channel], Vec<f32, 4>{low[0], low[2], high[0], high[2]});
       }
   }
@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(64) append_chain(const AttentionArgs<T, Mask> 
 // while it runs. A block is worth starting for kSplitTiles tiles. The blocks are shared out among
 // the real queries alone, so padding takes no time.
 template <class T, class Mask, class Rows, int kKvHeads, int kKeySize, int kValueSize, int kGroup,
-          bool kChain, bool kEarly, int kWarps, int kSplitTiles>
+          bool kChain, bool kEarly, int kWarps, int kSplitTiles, int kMostParts>
 __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionArgs<T, Mask> args) {
   constexpr bool kAppends = !kChain;
   constexpr int kChunks = ceil_div(kGroup, 8), kHeads = ceil_div(kGroup, kChunks);
@@ -205,11 +205,9 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
   if (!kEarly) wait_for_previous_kernel();
   const int length = args.counts[0], live = args.queries > 1 ? args.counts[1] : 1;
   const u32 columns = live * kKvHeads * kChunks;
-  const int column = blockIdx.x % columns, split = blockIdx.x / columns;
+  const int column = blockIdx.x % columns;
   const int most_splits = min(int(gridDim.x / columns), kMostSplits);
   const int kv_row = column / kChunks, query = kv_row / kKvHeads;
-  const int first_head = column % kChunks * kHeads, heads = min(kHeads, kGroup - first_head);
-  const int first_row = kv_row * kGroup + first_head;
   T* const keys = args.head(0, kChain ? kv_row % kKvHeads : kv_row, kKeySize);
   T* const values = args.head(1, kChain ? kv_row % kKvHeads : kv_row, kValueSize);
   const Mask* const mask = args.mask + query * args.mask_stride;
@@ -217,7 +215,13 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
   const int first = min(max(args.first[query * args.first_stride], slot + 1 - args.window), stored);
   const int tiles = ceil_div(stored - first, 16);
   const int splits = max(min(ceil_div(tiles, kSplitTiles), most_splits), 1);
-  if (split >= splits) return;
+  // Blocks that a short cache leaves over share out the heads, which shortens each one's epilogue.
+  const int split = blockIdx.x / columns % splits, part = blockIdx.x / columns / splits;
+  const int part_heads = ceil_div(kHeads, min(most_splits / splits, kMostParts));
+  const int skipped = part * part_heads, first_head = column % kChunks * kHeads + skipped;
+  const int heads = min(min(part_heads, kHeads - skipped), kGroup - first_head);
+  if (heads <= 0) return;
+  const int first_row = kv_row * kGroup + first_head;
   const int share = 16 * ceil_div(tiles, splits), end = min(first + (split + 1) * share, stored);
   const bool takes_new = kAppends && split == 0;
   WarpAttention<T, Mask, kKeySize, kValueSize> attention;
@@ -251,7 +255,7 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
     attention.accumulate(scores);
     attention.fetch_values(values, start + 16 * kWarps, end);
   }
-  attention.template store_partial<kHeads>(warp_partials[warp]);
+  attention.store_partial(warp_partials[warp], heads);
   for (int head = kWarps - 1 - warp; takes_new && head < heads; head += kWarps) {
     float product = 0.f;
     for (int i = lane; i < kKeySize; i += 32)
@@ -277,7 +281,7 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
   };
   const auto partial = [&](int of_split, int head) {
     return args.partials +
-           ((i64(column) * most_splits + of_split) * kHeads + head) * (kValueSize + 2);
+           ((i64(column) * most_splits + of_split) * kHeads + skipped + head) * (kValueSize + 2);
   };
   for (int i = threadIdx.x; i < heads * kValueSize; i += 32 * kWarps) {
     const int head = i / kValueSize, channel = i % kValueSize;
@@ -303,7 +307,7 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
   if (splits == 1) return;
 
   __syncthreads();
-  if (threadIdx.x == 0) is_last = arrive_last(args.arrivals + column, splits);
+  if (threadIdx.x == 0) is_last = arrive_last(args.arrivals + column * kHeads + skipped, splits);
   __syncthreads();
   for (int i = threadIdx.x; is_last && i < heads * kValueSize; i += 32 * kWarps) {
     const int head = i / kValueSize, channel = i % kValueSize;

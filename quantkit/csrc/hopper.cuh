@@ -80,11 +80,6 @@ __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-// Waits for the first kThreads threads of the block, which must all call it.
-template <int kThreads> __device__ void sync_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
-}
-
 // The same place in another block of the cluster.
 __device__ inline u32 address_in_block(u32 address, u32 rank) {
   u32 mapped;

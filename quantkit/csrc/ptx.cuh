@@ -106,10 +106,15 @@ __device__ inline u32 shared_address(const void* pointer) {
   return u32(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a 16-byte copy to shared memory, of zeros unless `valid`.
+// Waits until kThreads threads have reached this barrier. Barrier 0 is that of __syncthreads.
+template <int kThreads> __device__ void sync_threads(u32 barrier = 1) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// Starts a 16-byte copy to shared memory, of zeros unless `valid`. L2 fetches the next line too.
 __device__ inline void copy_async(u32 target, const void* source, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(valid ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target),
+               "l"(source), "r"(valid ? 16 : 0)
                : "memory");
 }
 

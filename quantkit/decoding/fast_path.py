@@ -19,10 +19,11 @@ from transformers import Cache, GenerationMixin, PreTrainedModel
 from quantkit import compat
 from quantkit.decoding.call import LONG, Call, Plan, call_module
 from quantkit.decoding.decoder import Decoder, context_length, decline, run_own_code
-from quantkit.decoding.loop import Loop, Progress, suits_the_loop
+from quantkit.decoding.loop import Loop, Progress, has_only_data, suits_the_loop
 from quantkit.errors import QuantkitError
 from quantkit.fusion.modules import RowModules
 from quantkit.fusion.tape import leaves
+from quantkit.models.compat import generates_plainly
 from quantkit.nn.layers import PackedLinear
 from quantkit.ops.linear.cuda import compile_for
 from quantkit.runtime.gpu import has_kernels
@@ -53,7 +54,7 @@ def enabled(module: nn.Module, is_new_reply: bool = True) -> Iterator[Progress]:
     try:
         yield progress
     finally:
-        progress.is_generating = was_generating
+        progress.is_generating, progress.is_unchanged = was_generating, False
 
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,8 +74,11 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
             if settings.cache_implementation == "static" and is_unseen:
                 # Ours has what a static cache is asked for, fixed addresses, and needs no compiler.
                 kwargs["cache_implementation"] = "dynamic"
-            if len(args) <= 2 and suits_the_loop(model, settings, kwargs):
-                kwargs["custom_generate"] = Loop(progress, True, kwargs.pop("streamer", None))
+            if len(args) <= 2 and has_only_data(kwargs):
+                # Without a callback, only transformers runs between two steps.
+                progress.is_unchanged = kwargs.get("streamer") is None and generates_plainly(model)
+                if suits_the_loop(model, settings):
+                    kwargs["custom_generate"] = Loop(progress, True, kwargs.pop("streamer", None))
         return type(model).generate(model, *args, **kwargs)
 
 

@@ -19,7 +19,7 @@ from quantkit.errors import QuantkitError, warn_once
 from quantkit.models import compat
 from quantkit.ops.pick_token import pick_token
 
-_KNOWN = {"inputs", "input_ids", "attention_mask", "generation_config", "streamer"}
+_KNOWN = {"generation_config", "streamer"}
 _KNOWN |= vars(GenerationConfig()).keys()  # type: ignore[no-untyped-call]
 _LONGEST = 1 << 20  # the loop sets aside room for the whole text
 
@@ -53,13 +53,17 @@ def is_plain(model: Any, settings: GenerationConfig) -> bool:
     return not is_special and settings.get_generation_mode() in ("greedy_search", "sample")
 
 
-def suits_the_loop(model: Any, settings: GenerationConfig, kwargs: dict[str, Any]) -> bool:
-    """Whether nothing could tell it from transformers' loop: no callback, no cache in sight."""
-    is_known = _KNOWN.issuperset(name for name, value in kwargs.items() if value is not None)
+def has_only_data(kwargs: dict[str, Any]) -> bool:
+    """Whether these arguments of `generate` hold no cache, and no callback but a streamer."""
+    return all(name in _KNOWN or isinstance(v, Tensor | None) for name, v in kwargs.items())
+
+
+def suits_the_loop(model: Any, settings: GenerationConfig) -> bool:
+    """Whether, with only data for arguments, nothing could tell it from transformers' loop."""
     is_seen = settings.return_dict_in_generate or settings.compile_config or settings.is_assistant
     is_short = max(settings.max_new_tokens or 0, settings.max_length or 0) <= _LONGEST
     is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-    fits = is_known and is_short and is_alone and not is_seen
+    fits = is_short and is_alone and not is_seen
     return fits and compat.generates_plainly(model) and is_plain(model, settings)
 
 
@@ -106,11 +110,19 @@ class Loop:
             text.cpu().clone(),
             torch.zeros(len(text), dtype=torch.bool, device="cpu"),
         )
-        picks = torch.zeros(len(text), 2, dtype=torch.int64, device="cpu", pin_memory=text.is_cuda)
+        picks, peaks = torch.zeros(
+            2, len(text), 2, dtype=torch.int64, device="cpu", pin_memory=text.is_cuda
+        )
+        if not (needs_scores := settings.do_sample or processors):
+            picks = peaks
         has_end = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         pad, done = compat.pad_token(settings) if has_end else None, [False] * len(text)
         for length in range(start, text.shape[1]):
-            _pick(steps.logits, text, length, processors, settings.do_sample, picks)
+            logits = steps.logits.to(text.device)
+            pick_token(logits, text[:, length], peaks)  # it also shows whether they are sound
+            if needs_scores:
+                scores = _scores(logits, text[:, :length], processors, settings.do_sample)
+                pick_token(scores, text[:, length], picks)
             arrived = (
                 torch.cuda.current_stream(text.device).record_event() if text.is_cuda else None
             )
@@ -120,8 +132,8 @@ class Loop:
                 steps.call_model([])
             if arrived:
                 arrived.synchronize()
-            rows = picks.tolist()
-            if not all(is_sound or over for (_, is_sound), over in zip(rows, done, strict=True)):
+            rows = zip(peaks.tolist(), done, strict=True)
+            if not all(is_sound or over for (_, is_sound), over in rows):
                 raise unsound_logits(length - start + 1)
             tokens = text_on_host[:, length].copy_(picks[:, 0])
             if pad is not None and any(done):
@@ -131,22 +143,16 @@ class Loop:
             is_done |= criteria(text_on_host[:, : length + 1], None)
             if all(done := is_done.tolist()):
                 break
-            steps.advance(rows[0][0], is_ahead)
+            steps.advance(picks.tolist()[0][0], is_ahead)
         return text_on_host[:, : length + 1]
 
 
-def _pick(
-    logits: Tensor, text: Tensor, length: int, processors: Any, samples: bool, picks: Tensor
-) -> None:
-    """Writes the tokens to the text, and with whether their logits were sound to the host."""
-    logits = logits.to(text.device)
-    if not (samples or processors):
-        return pick_token(logits, text[:, length], picks)
-    # NaN or infinity would trip an assertion on the GPU, before the host could name it.
-    scores = processors(text[:, :length], logits.float().nan_to_num(0, 0, -torch.inf))
-    tokens = scores.softmax(-1).multinomial(1)[:, 0] if samples else scores.argmax(-1)
-    text[:, length] = tokens
-    picks.copy_(torch.stack([tokens, logits.amax(-1).isfinite()], 1), non_blocking=True)
+def _scores(logits: Tensor, text: Tensor, processors: Any, samples: bool) -> Tensor:
+    """The next token is the one with the highest."""
+    # NaN or infinity could trip a processor's assertion, before the host can name it.
+    scores: Tensor = processors(text, logits.float().nan_to_num(0, 0, -torch.inf))
+    # torch.multinomial divides the probabilities by this very noise, after many slow checks.
+    return scores - torch.empty_like(scores).exponential_().log_() if samples else scores
 
 
 class _Steps:
@@ -166,10 +172,10 @@ class _Steps:
         self._whole: dict[str, Tensor] = {}
         if is_plain := compat.updates_inputs_plainly(model):
             if (given := inputs.get("position_ids")) is not None:
-                later = torch.arange(1, end - given.shape[-1] + 1, device=given.device)
+                later = torch.arange(1, end - self.length + 1, device=given.device)
                 self._whole["position_ids"] = torch.cat([given, given[..., -1:] + later], -1)
             if (mask := inputs.get("attention_mask")) is not None:
-                self._whole["attention_mask"] = F.pad(mask, (0, end - mask.shape[-1]), value=1)
+                self._whole["attention_mask"] = F.pad(mask, (0, end - self.length), value=1)
         self._inputs = inputs | dict.fromkeys(self._whole)
         self._draft: list[int] = []  # what is left of it, and lies in the cache already
         self._drafter, self._tokens = drafter, ids[0].tolist() if drafter else []
@@ -206,7 +212,10 @@ class _Steps:
         self.length, self._draft = self.length + 1, draft
         text = self.text[:, : self.length + len(draft)]
         self._inputs = compat.update_inputs(self._model, self._outputs, self._inputs)
-        inputs = self._inputs | {k: v[..., : text.shape[1]] for k, v in self._whole.items()}
+        unwritten = self.text.shape[1] - text.shape[1]  # the text lacks a prompt of embeddings
+        inputs = self._inputs | {
+            name: whole[..., : whole.shape[-1] - unwritten] for name, whole in self._whole.items()
+        }
         if draft:
             text[0, self.length :].copy_(torch.tensor(draft, device="cpu"), non_blocking=True)
             inputs |= {"logits_to_keep": 1 + len(draft)} if "logits_to_keep" in inputs else {}

@@ -17,7 +17,6 @@ from quantkit.ops.linear.op import OPS, gated_linear, linear
 from quantkit.ops.linear.tiles import choose_tile
 from quantkit.runtime.gpu import describe
 from quantkit.runtime.launch import KernelSpec
-from quantkit.schemes import FORMATS
 
 LINEARS = {op: compute for compute, op in OPS.items()}
 # Where each op has its input, and which axis of each other tensor runs over the output channels.
@@ -129,8 +128,8 @@ def matmul_specs(steps: list[Node], device: int) -> Iterator[KernelSpec]:
     layers = set()
     for step in steps:
         if step.op is OPS[None] or (step.op is run_gated and step.args[-1] is None):
-            x, _, scales, zeros, k, name, group_size, _, activation = step.args[:9]
-            scheme, gate = FORMATS[name](group_size, zeros is not None), step.op is run_gated
+            x, _, scales, extra, k, name, group_size, _, activation = step.args[:9]
+            scheme, gate = packed.scheme_of(name, group_size, bool(extra)), step.op is run_gated
             form = x.dtype, scales.dtype, activation, "halves" if gate else None
             layers.add((x.numel // k, Layer(scales.shape[0], k, scheme, *form)))
     for m, layer in layers:

@@ -47,6 +47,7 @@ class RowProgram:
     rows: int
     width: int
     count: int  # of columns in a vector
+    depth: int = 1  # vectors that a thread should have in flight
     statements: list[Statement] = field(default_factory=list)
     per_column: list[bool] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
@@ -54,7 +55,7 @@ class RowProgram:
     @property
     def threads(self) -> int:
         """For each row."""
-        return min(1 << (self.width // self.count - 1).bit_length(), 1024)
+        return min(1 << ((self.width // self.count - 1) // self.depth).bit_length(), 1024)
 
     def kernel_code(self, constants: str) -> str:
         reductions = sum(s.kind in ("Sum", "Max") for s in self.statements)

@@ -22,6 +22,7 @@ from quantkit.weight import FLOAT_DTYPES
 
 ATTEND = torch.ops.quantkit.decode_attention.default
 COPIES = aten.clone.default, aten._to_copy.default
+DEPTH, SINGLE = 4, None
 _MOST_EXTRA_STORES = 3
 
 
@@ -57,6 +58,8 @@ class _Scheduler:
             kernel = TopKKernel(rows, operands, node.output, self._device)
             self._emit(Node(kernel, ([b for b, _ in operands],), {}, node.outputs), node)
         elif is_understood(node) and not any(map(self._is_used, node.makes[1:])):
+            if isinstance(node, Products) and node.is_large:
+                self.require(node.args[0].buffer)  # or each channel would compute the input anew
             self._pending[node.output.buffer] = node
         else:
             self._run_as_recorded(node)
@@ -169,9 +172,11 @@ class _Scheduler:
             return RowProgram(size // width, width, width), True
         last = max(reductions, key=self._order.__getitem__)
         width = last.args[0].shape[reduced_axis(last)]
-        count = vector_count(width, 32 if width <= 256 else None)
+        count = vector_count(width, 32 if width <= 256 else SINGLE if size == width else None)
         if size * width == last.args[0].numel:
-            return RowProgram(size, width, count), False
+            terms = self._pending.get(last.args[0].buffer)
+            depth = DEPTH if isinstance(terms, Products) and terms.is_large else 1
+            return RowProgram(size, width, count, depth), False
         if size % width:
             raise RunFirst(last)
         return RowProgram(size // width, width, count), True
@@ -183,13 +188,13 @@ class _Scheduler:
             self.require(buffer)
         rows, operands = self._warp_rows(node, new)
         shape = attention.Shape.of(new[0], new[1], new[2], context)
-        if shape.columns not in self._arrivals:
-            self._arrivals[shape.columns] = torch.zeros(
-                shape.columns, dtype=torch.int32, device=self._device
+        if shape.counters not in self._arrivals:
+            self._arrivals[shape.counters] = torch.zeros(
+                shape.counters, dtype=torch.int32, device=self._device
             )
         # An attention kernel lets the next one start only once all before it have finished.
         early = bool(self._attended) and self._unsettled.isdisjoint(fixed)
-        kernel = AttentionKernel(rows, operands, shape, early, self._arrivals[shape.columns])
+        kernel = AttentionKernel(rows, operands, shape, early, self._arrivals[shape.counters])
         self._unsettled.clear()
         self._attended = True
         self._emit(Node(kernel, ([b for b, _ in operands], *rest), {}, node.outputs), node)

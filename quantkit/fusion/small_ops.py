@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from quantkit.fusion.lowering import is_understood, reduced_axis
+from quantkit.fusion.lowering import WIDEST_ROW, is_understood, reduced_axis
 from quantkit.fusion.tape import Node, View, aten
 from quantkit.ops.moe.op import MOE, moe_from_operands
 from quantkit.weight import FLOAT_DTYPES
 
 _MOST_PRODUCTS = 1 << 21  # of a dense matmul, such as a router's or an adapter's
+ONE_ROW = 2**31 - 1
 _MOST_TERMS = 16
 _WIDE = torch.float32  # sums round once, at their end
 
@@ -26,7 +27,11 @@ def spelled_out(nodes: list[Node]) -> list[Node]:
 
 
 class Products(Node):
-    """The terms of a small matmul."""
+    """The terms of a small matmul, or of one row's."""
+
+    @property
+    def is_large(self) -> bool:
+        return self.output.numel > _MOST_PRODUCTS
 
 
 def _node(op: Any, shape: tuple[int, ...], *args: Any, dtype: Any = _WIDE) -> Node:
@@ -44,7 +49,9 @@ def _small_matmul(node: Node) -> Iterator[Node]:
         return
     *bias, x, w = node.args
     (m, k), n = x.shape, w.shape[1]
-    if w.strides[0] == 1 and w.dtype in FLOAT_DTYPES and k > 1 and 0 < m * n * k <= _MOST_PRODUCTS:
+    is_one_row = m == 1 and k % 8 == 0 and k <= WIDEST_ROW  # which reads the weight just once
+    most = ONE_ROW if is_one_row else _MOST_PRODUCTS
+    if w.strides[0] == 1 and w.dtype in FLOAT_DTYPES and k > 1 and 0 < m * n * k <= most:
         factors = _with_axis(x, 1), replace(w, shape=(n, k), strides=w.strides[::-1])
         yield (terms := Products(aten.mul.Tensor, factors, {}, [View.fresh(_WIDE, (m, n, k))]))
         if not bias:

@@ -16,6 +16,7 @@ from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
 from quantkit.sizes import ceil_div
 
 MOST_OPERANDS = 24  # of csrc/rows.cuh
+PARTS = 4
 _MOST_SPLITS = 32  # as in the kernel
 
 
@@ -136,6 +137,10 @@ class Shape(NamedTuple):
         """Blocks for each split of the cache."""
         return self.queries * self.kv_heads * ceil_div(self.heads // self.kv_heads, 8)
 
+    @property
+    def counters(self) -> int:
+        return self.columns * self.block_heads
+
     def tiling(self, multiprocessors: int) -> tuple[int, int, int]:
         """Warps in a block, the tiles that are worth a block, and the most splits."""
         resident_warps = 12 if max(self.key_size, self.value_size) <= 128 else 8  # by registers
@@ -154,7 +159,7 @@ def kernel_specs(
     stored = instantiate("StoredRows", shape.dtype, *sizes)
     common = shape.dtype, shape.mask_dtype, "NewRows" if rows else stored, shape.kv_heads, *sizes
     form = shape.heads // shape.kv_heads, shape.is_chain, early and not shape.is_chain
-    instance = instantiate("decode_attention", *common, *form, warps, split_tiles)
+    instance = instantiate("decode_attention", *common, *form, warps, split_tiles, PARTS)
     shared = 4 * warps * shape.block_heads * (shape.value_size + 4)
     append = KernelSpec(header, instantiate("append_chain", *common), _Arguments, 64, code=rows)
     last = KernelSpec(header, instance, _Arguments, 32 * warps, shared, code=rows)
@@ -164,7 +169,7 @@ def kernel_specs(
 def launch(
     specs: list[KernelSpec], shape: Shape, operands: Sequence[int], c: Context, arrivals: Tensor
 ) -> Tensor:
-    """`arrivals` is `shape.columns` int32 zeros, which kernels of one stream can share."""
+    """`arrivals` is `shape.counters` int32 zeros, which kernels of one stream can share."""
     device = arrivals.get_device()
     blocks = shape.columns * shape.tiling(describe(device).multiprocessors)[2]
     out = arrivals.new_empty(shape.queries, shape.heads, shape.value_size, dtype=shape.dtype)
@@ -184,7 +189,7 @@ def _launch(q: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Tensor:
     c, rows = Context(*arguments), [x.contiguous() for x in (q, key, value)]
     shape = Shape.of(q, key, value, c)
     specs = kernel_specs(shape, describe(q.get_device()).multiprocessors, False)
-    arrivals = q.new_zeros(shape.columns, dtype=torch.int32)
+    arrivals = q.new_zeros(shape.counters, dtype=torch.int32)
     return launch(specs, shape, [x.data_ptr() for x in rows], c, arrivals)
 
 

@@ -36,10 +36,14 @@ def _extra(w: QuantizedWeight) -> Tensor | None:
 def from_operands(
     qweight: Tensor, scales: Tensor, extra: Tensor | None, k: int, format: str, group_size: int
 ) -> QuantizedWeight:
-    kind, shape = FORMATS[format], (*scales.shape[:-1], k)
-    zeros, tensor_scales = (None, extra) if kind.has_tensor_scale else (extra, None)
-    scheme = kind(group_size, zeros is not None)
+    scheme, shape = scheme_of(format, group_size, extra is not None), (*scales.shape[:-1], k)
+    zeros, tensor_scales = (extra, None) if scheme.zero_point else (None, extra)
     return QuantizedWeight(qweight, scales, zeros, shape, scheme, None, tensor_scales)
+
+
+def scheme_of(format: str, group_size: int, has_extra: bool) -> Scheme:
+    kind = FORMATS[format]
+    return kind(group_size, has_extra and not kind.has_tensor_scale)
 
 
 def weight_type(scheme: Scheme, scale_dtype: torch.dtype, n: int, k: int) -> str:

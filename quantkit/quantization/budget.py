@@ -53,11 +53,16 @@ class Budget:
     """
 
     def __init__(
-        self, source: SourceModel, entries: Sequence[Entry], pinned: set[str], options: Options
+        self,
+        source: SourceModel,
+        entries: Sequence[Entry],
+        pinned: set[str],
+        options: Options,
+        device: torch.device,
     ) -> None:
         self._options, self._planned = options, {entry.name: entry for entry in entries}
         flag = "--target-bits" if options.target_bits else "--target-size"
-        self._weights = Weights.of_source(source, flag, options.trust_remote_code)
+        self._weights = Weights.of_source(source, device, flag, options.trust_remote_code)
         routes = self._weights.skeleton.routes(self._weights.shapes)
         self._transposed = {name: route.transposed for route in routes for name in route.sources}
         units, self._schemes = self._units(routes, pinned), _schemes(options)

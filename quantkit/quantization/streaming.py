@@ -86,10 +86,15 @@ class _Quantization:
                 "start every rank alike"
             )
         self.roles, self.budget = roles, None
-        self.weights = partial(Weights.of_source, self.source, trusted=options.trust_remote_code)
+        self.weights = partial(
+            Weights.of_source,
+            self.source,
+            self.device,
+            trusted=options.trust_remote_code,
+        )
         if options.has_budget:
             self.budget = Budget(
-                self.source, self.entries, pinned_names(specs, roles, options), options
+                self.source, self.entries, pinned_names(specs, roles, options), options, self.device
             )
         self.quality: Quality | None = None
 

@@ -30,7 +30,9 @@ class Weights:
     trusted: bool = False  # whether the code among them may run
 
     @classmethod
-    def of_source(cls, source: SourceModel, purpose: str, trusted: bool = False) -> Self:
+    def of_source(
+        cls, source: SourceModel, device: torch.device, purpose: str, trusted: bool = False
+    ) -> Self:
         if source.skeleton is None:
             remedy = "pass --trust-remote-code" if "auto_map" in source.config else "leave it out"
             raise QuantkitError(
@@ -39,7 +41,7 @@ class Weights:
             )
 
         def read(name: str) -> Tensor:
-            return source.tensors[name].whole()
+            return source.tensors[name].on(device)
 
         files = source.side_files
         return cls(source.path, source.skeleton, source.shapes, read, purpose, files, trusted)

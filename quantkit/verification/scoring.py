@@ -37,7 +37,7 @@ def prepare_scoring(
                 f"{checkpoint.folder} names none; leave that option out"
             )
         ours.append(Weights.of_checkpoint(checkpoint, skeleton, device, _PURPOSE))
-    original = Weights.of_source(source, _PURPOSE) if source else None
+    original = Weights.of_source(source, device, _PURPOSE) if source else None
     packed = filter(is_packed, checkpoints[0].entries.values() if options.compute else ())
     in_fp8 = {entry.name for entry in packed if fp8.takes(entry.packing.scheme)}
     scoring: Scoring

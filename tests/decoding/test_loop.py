@@ -46,6 +46,19 @@ def test_tokens_and_streams_are_those_of_transformers(options, model, monkeypatc
     assert results[0] == results[1] and uses == [1]
 
 
+@pytest.mark.parametrize("name", ["inputs_embeds", "token_type_ids", "position_ids"])
+def test_other_tensors_go_through_the_loop_too(name, fast, monkeypatch):
+    model, dense = packed_and_dense("gpt2", fast, torch.float32)
+    inputs, uses, call = prompts(), [], loop.Loop._run
+    if name == "inputs_embeds":
+        inputs[name] = dense.get_input_embeddings()(inputs.pop("input_ids")).detach()
+    else:
+        inputs[name] = inputs["input_ids"] % 2 + 3
+    monkeypatch.setattr(loop.Loop, "_run", lambda *args: uses.append(1) or call(*args))
+    found = model.generate(**{k: v.to(fast) for k, v in inputs.items()}, max_new_tokens=8)
+    assert torch.equal(found.cpu(), dense.generate(**inputs, max_new_tokens=8)) and uses
+
+
 def test_logits_that_overflow_are_named_before_they_are_sampled(fast):
     model = packed_and_dense("llama", fast, torch.float16)[0]
     model.lm_head.bias = torch.nn.Parameter(model.lm_head.weight.new_zeros(120))

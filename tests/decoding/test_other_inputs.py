@@ -71,6 +71,9 @@ def test_positions_with_several_axes(kind, fast, traces):
     words = torch.tensor([[5, 6, 7]])
     assert_same(model, dense, dict(input_ids=words, attention_mask=torch.ones_like(words)))
     assert len(traces) == 3  # one sequence, several, and no picture
+    inputs = {name: x.to(fast) for name, x in looking_at(2, 4).items()}
+    own_loop, theirs = model.generate, type(model).generate.__get__(model)
+    assert torch.equal(own_loop(**inputs, max_new_tokens=6), theirs(**inputs, max_new_tokens=6))
 
 
 def words(batch, length):

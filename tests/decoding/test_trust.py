@@ -128,7 +128,8 @@ def test_dropout_gives_what_the_seed_calls_for(packed):
     assert distance(steps(model), own_steps(model)) < 0.01
 
 
-def test_a_hook_added_in_the_middle_of_a_reply(packed):
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_hook_added_in_the_middle_of_a_reply(beams, packed):
     model, calls = packed(), []
 
     def allowed(row, ids):
@@ -136,10 +137,10 @@ def test_a_hook_added_in_the_middle_of_a_reply(packed):
             model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
         return list(range(120))
 
-    model.generate(
-        **prompts(model.device, False), max_new_tokens=10, prefix_allowed_tokens_fn=allowed
-    )
-    assert len(calls) == 6
+    inputs = prompts(model.device, False) | dict(max_new_tokens=10, num_beams=beams)
+    model.generate(**inputs)  # it has no callback, and so needs no guard
+    model.generate(**inputs, prefix_allowed_tokens_fn=allowed)
+    assert len(calls) == 6 * beams
 
 
 def test_a_profiler_goes_on_after_the_first_step(packed):

@@ -7,13 +7,16 @@ import torch
 import torch.nn.functional as F
 
 import quantkit
+from quantkit.fusion import matmuls
 from quantkit.fusion.index import Index
 from quantkit.fusion.kernels import FusedKernel
 from quantkit.fusion.lowering import FORMULAS
 from quantkit.fusion.program import Program
 from quantkit.fusion.script import Script
 from quantkit.fusion.tape import NotReplayable, Tape
+from quantkit.ops.packed import weight_type
 from quantkit.runtime.compiler import compile_kernel
+from quantkit.runtime.gpu import Gpu
 
 
 def rms(x):
@@ -138,6 +141,26 @@ def test_the_sum_over_experts_joins_the_next_kernel(device):
     x.normal_()
     torch.testing.assert_close(program.run(), [block(x)], rtol=4e-3, atol=4e-3)
     assert len(program.steps) == 2 and program.steps[0].output.shape == (1, 4, 64)
+
+
+@pytest.mark.parametrize("shape", [(2880, 2880), (5001, 512), (136, 20008)], ids=str)
+def test_one_row_times_a_large_dense_weight(shape, device):
+    w, x = (torch.randn(rows, shape[1], device=device).half() / 8 for rows in (shape[0], 1))
+    bias = torch.randn(shape[0], device=device).half()
+    program = traced(lambda x: F.linear(rms(x), w, bias).tanh(), x)[1]
+    expected = F.linear(rms(x).double(), w.double(), bias.double()).tanh()
+    torch.testing.assert_close(program.run(), [expected.half()], rtol=4e-3, atol=4e-3)
+    norm, product = (step.op.program for step in program.steps)
+    assert (norm.rows, product.rows) == (1, shape[0])
+
+
+@pytest.mark.parametrize("scheme", ["int4-zp", "nvfp4", "mxfp4"])
+def test_a_program_knows_its_matmuls_kernels_ahead(scheme, monkeypatch):
+    monkeypatch.setattr(matmuls, "describe", lambda index: Gpu(90, 132, 227 << 10))
+    w = quantkit.quantize(torch.randn(64, 128).half(), scheme=scheme)
+    program = traced(lambda x: quantkit.ops.linear(x, w), torch.randn(1, 128).half())[1]
+    (spec,) = matmuls.matmul_specs(program.steps, 0)
+    assert weight_type(w.scheme, w.dtype, 64, 128) in spec.instance
 
 
 def test_the_generated_code_compiles_without_a_gpu():

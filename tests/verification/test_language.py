@@ -114,7 +114,7 @@ def test_compute_measures_what_the_loaded_model_loses_on_a_long_prompt(tmp_path,
     text, place = tmp_path / "text.txt", torch.device(fast)
     write_text(text)
     foretold = quantkit.verify(output, dense, text=text, compute="fp8", device=place).quality.kl
-    original = language.Weights.of_source(as_model(open_source(dense)), "")
+    original = language.Weights.of_source(as_model(open_source(dense)), torch.device("cpu"), "")
     check = language.LanguageCheck([original], None, set(), text, place)
     with torch.no_grad():
         plain, rounded = (

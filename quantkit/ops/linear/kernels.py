@@ -89,14 +89,22 @@ class BatchTile(NamedTuple):
     tokens: int
     channels: int
     split: int
-    stages: int
+    tiles: int  # of 16 channels, in a warp
+    stages: int = 4
+    blocks: int = 1  # that the registers of one multiprocessor must hold
+
+    @property
+    def warps(self) -> int:
+        return self.split * self.channels // (16 * self.tiles)
+
+    def shared_bytes(self, layer: Layer) -> int:
+        stages = self.stages * layer.line_bytes(self.tokens, self.channels)
+        return self.split * max(stages, 4 * self.tokens * self.channels * (self.split > 1))
 
     def spec(self, layer: Layer) -> KernelSpec:
-        stages = self.stages * self.split * layer.line_bytes(self.tokens, self.channels)
-        sums = 4 * self.split * self.tokens * self.channels
         instance = layer.instantiate("linear_batch", *self)
         return KernelSpec(
-            "linear_batch.cuh", instance, LinearArgs, self.channels * self.split, max(stages, sums)
+            "linear_batch.cuh", instance, LinearArgs, 32 * self.warps, self.shared_bytes(layer)
         )
 
     def grid(self, m: int, layer: Layer, gpu: Gpu) -> tuple[int, int]:

@@ -42,7 +42,10 @@ def linear(
         _check(x, w, bias, activation)
         y = ACTIVATIONS[activation](OPS[compute](x, *packed.operands(w), bias, None))
     elif is_traced(x):
-        _check(x, w, bias, activation)
+        packed.check_is_weight(w)
+        # The op checks real tensors itself, and each look at x would slow a dry run.
+        if torch.compiler.is_compiling() or type(x) is not Tensor:
+            _check(x, w, bias, activation)
         y = OPS[compute](x, *packed.operands(w), bias, activation)
     else:
         y = _run(x, w, bias, activation, compute)

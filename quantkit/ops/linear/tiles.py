@@ -1,6 +1,7 @@
 """Which kernel and tile serve a product: a pure function of its shape and the GPU."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from quantkit.ops.linear.kernels import BatchTile, DecodeTile, HopperTile, Layer, Tile
@@ -11,6 +12,13 @@ from quantkit.sizes import ceil_div
 TOKEN_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 176, 256)
 # Tokens and channels of each fp8 tile, and its relative time for one product on an H100.
 FP8_COSTS = {(256, 128): 1.0, (128, 128): 1.15, (128, 192): 1.15}
+BATCH_TILES = [
+    *(BatchTile(16, 32, split, 2) for split in (4, 8)),
+    *(BatchTile(32, channels, 4, 1) for channels in (32, 48)),
+    *(BatchTile(32, channels, 4, 2) for channels in (64, 96, 128)),
+    *(BatchTile(64, 128, split, 2) for split in (1, 2)),
+    BatchTile(64, 192, 2, 3),
+]
 
 
 def choose_tile(m: int, layer: Layer, gpu: Gpu) -> Tile | None:
@@ -23,7 +31,11 @@ def choose_tile(m: int, layer: Layer, gpu: Gpu) -> Tile | None:
         tile = min(_hopper_tiles(m, layer, gpu), key=lambda t: _nanoseconds(t, m, layer, gpu))
         roomy = tile._replace(own_inbox=tile.tokens == 16 and tile.split > 1)
         return roomy if roomy.shared_bytes(layer) <= shared_limit(tile, gpu) else tile
-    return _batch_tile(m, layer, gpu) if m <= 192 else None
+    if m > 256:
+        return None
+    batch = min(BATCH_TILES, key=lambda each: _batch_nanoseconds(each, m, layer, gpu))
+    is_crowded = batch.split == 1 and math.prod(batch.grid(m, layer, gpu)) > 4 * gpu.multiprocessors
+    return with_stages(batch._replace(blocks=3 if is_crowded else 1), layer)
 
 
 def telling_counts(most: int) -> list[int]:
@@ -54,13 +66,19 @@ def decode_tile(m: int, layer: Layer, gpu: Gpu) -> DecodeTile:
     return DecodeTile(tokens, tiles, warps, depth=2, prefetch_lines=lines, blocks=blocks)
 
 
-def _batch_tile(m: int, layer: Layer, gpu: Gpu) -> BatchTile:
-    """The largest tile that leaves no multiprocessor idle. Each fits in 99 KiB of shared memory."""
-    for tile in (BatchTile(64, 128, 2, 3), BatchTile(64, 64, 2, 4)):
-        columns, rows = tile.grid(m, layer, gpu)
-        if m > 32 and columns * rows >= gpu.multiprocessors:
-            return tile
-    return BatchTile(16 if m <= 16 else 32, 32, 4, 4)
+def with_stages(tile: BatchTile, layer: Layer) -> BatchTile:
+    """As many as fit in the 99 KiB of shared memory that the smallest of these GPUs have."""
+    room = (99 << 10) // (tile.split * layer.line_bytes(tile.tokens, tile.channels))
+    return tile._replace(stages=min(room, tile.stages))
+
+
+def _batch_nanoseconds(tile: BatchTile, m: int, layer: Layer, gpu: Gpu) -> float:
+    """The time of the busiest multiprocessor. The constants are a fit to timings on Hopper."""
+    blocks = ceil_div(math.prod(tile.grid(m, layer, gpu)), gpu.multiprocessors)
+    lines = 2 * tile.split * ceil_div(layer.k, 128 * tile.split)
+    line = tile.channels * (0.4 + 0.027 * tile.tokens) + 0.8 * tile.tokens
+    stalls = 1.45 if blocks * tile.warps < 8 else 1  # a scheduler needs two warps to stay busy
+    return blocks * (lines * line * stalls + tile.split * tile.tokens * tile.channels / 20)
 
 
 def _hopper_tiles(m: int, layer: Layer, gpu: Gpu) -> Iterator[HopperTile]:

@@ -5,7 +5,7 @@ import statistics
 from functools import lru_cache
 
 from quantkit.ops.linear.kernels import BatchTile, HopperTile, Layer, Tile
-from quantkit.ops.linear.tiles import TOKEN_WIDTHS, decode_tile, shared_limit
+from quantkit.ops.linear.tiles import TOKEN_WIDTHS, decode_tile, shared_limit, with_stages
 from quantkit.runtime.gpu import Gpu
 from quantkit.sizes import ceil_div
 
@@ -20,8 +20,8 @@ def choose_tiles(pairs: int, experts: int, layers: tuple[Layer, ...], gpu: Gpu) 
     if pairs <= 2 or ((pairs - chosen) * expert_bytes < _SORTING_BYTES and pairs < 1024):
         return [decode_tile(1, layer._replace(n=layer.n * pairs), gpu) for layer in layers]
     if gpu.capability != 90:
-        tile = BatchTile(64, 128, 2, 3) if pairs > 24 * experts else BatchTile(16, 32, 4, 4)
-        return [tile] * len(layers)
+        tile = BatchTile(64, 128, 2, 2) if pairs > 24 * experts else BatchTile(16, 32, 4, 2)
+        return [with_stages(tile, layer) for layer in layers]
     tokens = _tile_tokens(pairs / experts, experts)
     return [_hopper_tile(tokens, layer, gpu) for layer in layers]
 

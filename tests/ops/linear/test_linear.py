@@ -116,6 +116,20 @@ def test_every_width_of_a_hopper_tile_and_every_way_to_share_k(tokens, parts, mo
         assert_matches_float64(ops.linear(x, w), x, w)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", tiles.BATCH_TILES, ids=lambda tile: str(tile[:4]))
+@pytest.mark.parametrize(
+    ("scheme", "shape"), [("int4-g128", (768, 2048)), ("int8", (402, 1480)), ("int5", (402, 1480))]
+)
+def test_every_tile_of_other_gpus(tile, scheme, shape, monkeypatch):
+    monkeypatch.setattr(cuda, "choose_tile", lambda m, layer, gpu: tiles.with_stages(tile, layer))
+    monkeypatch.setattr(cuda, "_plan", cuda._plan.__wrapped__)
+    w = quantize(make_weight(*shape, "cuda", bits=8).dequantize(), scheme=scheme)
+    for m in (tile.tokens - 3, 3 * tile.tokens - 1):
+        x = torch.randn(m, shape[1], device="cuda", dtype=torch.bfloat16)
+        assert_matches_float64(ops.linear(x, w), x, w)
+
+
 @pytest.mark.parametrize("activation", list(ACTIVATIONS))
 def test_bias_and_activation(activation, device):
     w, bias = make_weight(96, 256, device), torch.randn(192, device=device).bfloat16()[::2]
