@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(64) append_chain(const AttentionArgs<T, Mask> 
 // while it runs. A block is worth starting for kSplitTiles tiles. The blocks are shared out among
 // the real queries alone, so padding takes no time.
 template <class T, class Mask, class Rows, int kKvHeads, int kKeySize, int kValueSize, int kGroup,
-          bool kChain, bool kEarly, int kWarps, int kSplitTiles, int kMostParts>
+          bool kChain, bool kEarly, int kWarps, int kSplitTiles>
 __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionArgs<T, Mask> args) {
   constexpr bool kAppends = !kChain;
   constexpr int kChunks = ceil_div(kGroup, 8), kHeads = ceil_div(kGroup, kChunks);
@@ -217,7 +217,7 @@ __global__ void __launch_bounds__(32 * kWarps) decode_attention(const AttentionA
   const int splits = max(min(ceil_div(tiles, kSplitTiles), most_splits), 1);
   // Blocks that a short cache leaves over share out the heads, which shortens each one's epilogue.
   const int split = blockIdx.x / columns % splits, part = blockIdx.x / columns / splits;
-  const int part_heads = ceil_div(kHeads, min(most_splits / splits, kMostParts));
+  const int part_heads = ceil_div(kHeads, min(most_splits / splits, ceil_div(kHeads, 2)));
   const int skipped = part * part_heads, first_head = column % kChunks * kHeads + skipped;
   const int heads = min(min(part_heads, kHeads - skipped), kGroup - first_head);
   if (heads <= 0) return;

@@ -35,7 +35,10 @@ struct Nl4 : OnePlane<4> {
   // Pairs 2 * half and 2 * half + 1, as a word of int8. A table gives 0 for the other's codes.
   __device__ static u32 as_int8(u32 word, u32 half) {
     const u32 codes = __byte_perm(word, 0, half ? 0x31 : 0x20);
-    return 0x80808080 + look_up(kPositive, codes ^ 0x8888) - look_up(kNegative, codes);
+    // The lookups keep the integer unit busy. ptxas cannot know that threadIdx.z is zero, so these
+    // sums become multiply-adds, which go to another unit.
+    const u32 lowered = look_up(kNegative, codes) * (threadIdx.z - 1) + 0x80808080;
+    return look_up(kPositive, codes ^ 0x8888) * (threadIdx.z + 1) + lowered;
   }
 };
 

@@ -5,6 +5,7 @@ On a CPU it is not fused, and is kept as a Replay.
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -171,14 +172,13 @@ class Step:
             return
         with torch.cuda.device(self._device):
             graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
-            with torch.cuda.stream(stream):
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
+            try:
+                with torch.cuda.stream(stream), ExitStack() as capturing:
+                    graph.capture_begin(capture_error_mode="thread_local")
+                    capturing.callback(graph.capture_end)  # it fails too, if an op has
                     self._outputs = self.program.run()
-                except RuntimeError as error:  # the program has run once, so capture is the cause
-                    raise NotReplayable(f"one of its ops cannot be captured ({error})") from None
-                finally:
-                    graph.capture_end()
+            except RuntimeError as error:  # the program has run once, so capture is the cause
+                raise NotReplayable(f"one of its ops cannot be captured ({error})") from None
         self._graph = graph
 
     def takes_the_same_branches(self) -> bool:

@@ -1,5 +1,6 @@
 """The steps that fusion puts into a program. Each launches a kernel, or runs its reference."""
 
+import math
 from collections.abc import Sequence
 from ctypes import Structure, c_uint32, c_void_p
 from functools import cached_property
@@ -73,7 +74,7 @@ class RowKernel(FusedKernel):
         program, rows = self.program, rows or self.program.rows
         outputs = [
             torch.empty(
-                rows * (program.width if s.per_column else 1), dtype=s.dtype, device=self.device
+                math.prod(s.extent.shape(rows, program.width)), dtype=s.dtype, device=self.device
             )
             for s in program.stores
         ]

@@ -35,11 +35,21 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else torch.int64
 
 
+class Extent(NamedTuple):
+    """The axes of a program along which a result varies."""
+
+    per_row: bool
+    per_column: bool
+
+    def shape(self, rows: int, width: int) -> tuple[int, int]:
+        return rows if self.per_row else 1, width if self.per_column else 1
+
+
 class Store(NamedTuple):
     operand: int
     value: int
     dtype: torch.dtype
-    per_column: bool  # or one element for each row
+    extent: Extent
 
 
 @dataclass
@@ -61,9 +71,11 @@ class RowProgram:
         reductions = sum(s.kind in ("Sum", "Max") for s in self.statements)
         lines = [f"__shared__ float scratch[{reductions}][32];"] if reductions else []
         lines += [*self._lines("scratch[{}]"), "if (!writes) return;"]
-        for operand, value, dtype, per_column in self.stores:
+        for operand, value, dtype, (per_row, per_column) in self.stores:
             target = f"static_cast<{C_TYPES[dtype]}*>(operands[{operand}])"
-            if per_column:
+            if not per_row:
+                lines.append(f"if (r == 0) {self._write(target, value)}")
+            elif per_column:
                 lines.append(self._write(f"{target} + r * {self.width}u", value))
             else:
                 lines.append(f"if (threadIdx.x % {self.threads} == 0) {target}[r] = t{value};")
@@ -140,9 +152,10 @@ class RowProgram:
             else:
                 value = inputs[0] if s.kind == "cast" else PRIMITIVES[s.kind].reference(*inputs)
             values.append(value.to(s.dtype).to(widened(s.dtype)))
-        for operand, number, _, per_column in self.stores:
-            shape = rows, self.width if per_column else 1
-            operands[operand][: math.prod(shape)].view(shape).copy_(values[number])
+        for operand, number, _, extent in self.stores:
+            shape = extent.shape(rows, self.width)
+            value = values[number].expand(rows, self.width)[: shape[0], : shape[1]]
+            operands[operand][: math.prod(shape)].view(shape).copy_(value)
         return values
 
 

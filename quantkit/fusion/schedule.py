@@ -14,7 +14,7 @@ import torch
 from quantkit.fusion.inlining import Inliner, Operands, RunFirst
 from quantkit.fusion.kernels import AttentionKernel, RowKernel, TopKKernel
 from quantkit.fusion.lowering import is_understood, named_arguments, reduced_axis
-from quantkit.fusion.row_program import RowProgram, Store, vector_count
+from quantkit.fusion.row_program import Extent, RowProgram, Store, vector_count
 from quantkit.fusion.small_ops import Products
 from quantkit.fusion.tape import Buffer, Node, View, aten, leaves
 from quantkit.ops import decode_attention as attention
@@ -22,7 +22,6 @@ from quantkit.weight import FLOAT_DTYPES
 
 ATTEND = torch.ops.quantkit.decode_attention.default
 COPIES = aten.clone.default, aten._to_copy.default
-DEPTH, SINGLE = 4, None
 _MOST_EXTRA_STORES = 3
 
 
@@ -133,22 +132,26 @@ class _Scheduler:
         operands: Operands = {}
         program, per_column = self._blank_program(node)
         inliner = Inliner(program, self._pending, operands)
-        places = {True: inliner.row * program.width + inliner.column, False: inliner.row}
-        inliner.element(node, places[per_column])
-        stored = [(node, per_column)]
+        places = {
+            Extent(True, True): inliner.row * program.width + inliner.column,
+            Extent(True, False): inliner.row,
+            Extent(False, True): inliner.column,  # as the norm that each row of a router repeats
+        }
+        inliner.element(node, places[own := Extent(True, per_column)])
+        stored = [(node, own)]
         for shared in self._shared(inliner, node):
-            wide = shared.output.numel == program.rows * program.width
-            fits = wide or shared.output.numel == program.rows
-            if (
-                not fits
-                or places[wide] not in inliner.inlined[shared]
-                or len(stored) > _MOST_EXTRA_STORES
-            ):
+            extents = [
+                extent
+                for extent, place in places.items()
+                if place in inliner.inlined[shared]
+                and shared.output.numel == math.prod(extent.shape(program.rows, program.width))
+            ]
+            if not extents or len(stored) > _MOST_EXTRA_STORES:
                 raise RunFirst(shared)
-            stored.append((shared, wide))
-        for number, (made, wide) in enumerate(stored, len(operands)):
-            value = inliner.inlined[made][places[wide]]
-            program.stores.append(Store(number, value, made.output.dtype, wide))
+            stored.append((shared, extents[0]))
+        for number, (made, extent) in enumerate(stored, len(operands)):
+            value = inliner.inlined[made][places[extent]]
+            program.stores.append(Store(number, value, made.output.dtype, extent))
         flat = [View(n.output.buffer, n.output.dtype, (n.output.numel,), (1,)) for n, _ in stored]
         kernel = RowKernel(program, operands, self._device)
         kernel.has_matmul = any(isinstance(n, Products) for n in inliner.inlined)
@@ -172,10 +175,10 @@ class _Scheduler:
             return RowProgram(size // width, width, width), True
         last = max(reductions, key=self._order.__getitem__)
         width = last.args[0].shape[reduced_axis(last)]
-        count = vector_count(width, 32 if width <= 256 else SINGLE if size == width else None)
+        count = vector_count(width, 32 if width <= 256 else None)
         if size * width == last.args[0].numel:
             terms = self._pending.get(last.args[0].buffer)
-            depth = DEPTH if isinstance(terms, Products) and terms.is_large else 1
+            depth = 4 if isinstance(terms, Products) and terms.is_large else 1
             return RowProgram(size, width, count, depth), False
         if size % width:
             raise RunFirst(last)

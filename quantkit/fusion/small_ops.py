@@ -15,7 +15,6 @@ from quantkit.ops.moe.op import MOE, moe_from_operands
 from quantkit.weight import FLOAT_DTYPES
 
 _MOST_PRODUCTS = 1 << 21  # of a dense matmul, such as a router's or an adapter's
-ONE_ROW = 2**31 - 1
 _MOST_TERMS = 16
 _WIDE = torch.float32  # sums round once, at their end
 
@@ -49,8 +48,9 @@ def _small_matmul(node: Node) -> Iterator[Node]:
         return
     *bias, x, w = node.args
     (m, k), n = x.shape, w.shape[1]
-    is_one_row = m == 1 and k % 8 == 0 and k <= WIDEST_ROW  # which reads the weight just once
-    most = ONE_ROW if is_one_row else _MOST_PRODUCTS
+    # One row reads a weight of any size just once, and a little faster than cuBLAS does.
+    is_one_row = m == 1 and k % 8 == 0 and k <= WIDEST_ROW
+    most = 2**31 - 1 if is_one_row else _MOST_PRODUCTS
     if w.strides[0] == 1 and w.dtype in FLOAT_DTYPES and k > 1 and 0 < m * n * k <= most:
         factors = _with_axis(x, 1), replace(w, shape=(n, k), strides=w.strides[::-1])
         yield (terms := Products(aten.mul.Tensor, factors, {}, [View.fresh(_WIDE, (m, n, k))]))

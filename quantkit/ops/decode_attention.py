@@ -16,7 +16,6 @@ from quantkit.runtime.launch import KernelSpec, fields, instantiate, load_kernel
 from quantkit.sizes import ceil_div
 
 MOST_OPERANDS = 24  # of csrc/rows.cuh
-PARTS = 4
 _MOST_SPLITS = 32  # as in the kernel
 
 
@@ -144,9 +143,10 @@ class Shape(NamedTuple):
     def tiling(self, multiprocessors: int) -> tuple[int, int, int]:
         """Warps in a block, the tiles that are worth a block, and the most splits."""
         resident_warps = 12 if max(self.key_size, self.value_size) <= 128 else 8  # by registers
-        warps = resident_warps if 2 * self.columns <= multiprocessors else 4
+        blocks_each = ceil_div(2 * self.columns, multiprocessors)  # with room for two splits
+        warps = max(resident_warps // blocks_each, 4)
         blocks = multiprocessors * resident_warps // warps
-        return warps, 2 * warps, max(min(blocks // self.columns, _MOST_SPLITS), 1)
+        return warps, max(2 * warps, 16), max(min(blocks // self.columns, _MOST_SPLITS), 1)
 
 
 @functools.cache
@@ -159,7 +159,7 @@ def kernel_specs(
     stored = instantiate("StoredRows", shape.dtype, *sizes)
     common = shape.dtype, shape.mask_dtype, "NewRows" if rows else stored, shape.kv_heads, *sizes
     form = shape.heads // shape.kv_heads, shape.is_chain, early and not shape.is_chain
-    instance = instantiate("decode_attention", *common, *form, warps, split_tiles, PARTS)
+    instance = instantiate("decode_attention", *common, *form, warps, split_tiles)
     shared = 4 * warps * shape.block_heads * (shape.value_size + 4)
     append = KernelSpec(header, instantiate("append_chain", *common), _Arguments, 64, code=rows)
     last = KernelSpec(header, instance, _Arguments, 32 * warps, shared, code=rows)

@@ -81,8 +81,15 @@ def router(x, y):
     return (y[1, :4] * (scores / scores.sum(-1, keepdim=True)).T).sum(0)
 
 
+def routed_block(x, y):
+    """The norm and the sum before it are needed besides the scores."""
+    hidden = x[0, :1] + y[0, :1]
+    normed = rms(hidden)
+    return hidden, normed, F.linear(normed, y.flatten(0, 1))
+
+
 CASES = {norms: 1, rotary: 1, masks: 1, functions: 1, torch_norms: 1, recurrence: 2, in_place: 7}
-CASES |= {adapter: 2, router: 3}
+CASES |= {adapter: 2, router: 3, routed_block: 1}
 
 
 def traced(function, *inputs):
@@ -167,7 +174,7 @@ def test_the_generated_code_compiles_without_a_gpu():
     pytest.importorskip("cuda.bindings")
     x, y = (torch.randn(3, 5, 48).bfloat16() for _ in range(2))
     ops = set()
-    for function in (rotary, masks, functions, torch_norms, router):
+    for function in (rotary, masks, functions, torch_norms, router, routed_block):
         tape, program = traced(function, x, y)
         ops |= {node.op for node in tape.nodes}
         for spec in (

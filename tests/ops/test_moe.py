@@ -96,6 +96,15 @@ def test_biases_gates_and_widths_that_need_padding(hidden, inner, options, place
         assert_right(x, gate_up, down, ids.int(), weights.bfloat16(), **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, CLAMPED], ids=str)
+@pytest.mark.parametrize(("hidden", "inner"), [(2048, 768), (1500, 700)])
+def test_one_wave_of_small_experts(hidden, inner, options):
+    gate_up, down = mixture(9, hidden, inner, "cuda")
+    x, ids, weights = routed(1, 8, gate_up)
+    assert_right(x, gate_up, down, ids, weights, **options)
+
+
 @pytest.mark.parametrize("tokens", [2, 400])
 def test_any_routing(tokens, place):
     gate_up, down = mixture(512, 64, 64, place)

@@ -77,7 +77,8 @@ def _batch_nanoseconds(tile: BatchTile, m: int, layer: Layer, gpu: Gpu) -> float
     blocks = ceil_div(math.prod(tile.grid(m, layer, gpu)), gpu.multiprocessors)
     lines = 2 * tile.split * ceil_div(layer.k, 128 * tile.split)
     line = tile.channels * (0.4 + 0.027 * tile.tokens) + 0.8 * tile.tokens
-    stalls = 1.45 if blocks * tile.warps < 8 else 1  # a scheduler needs two warps to stay busy
+    # A scheduler needs two warps to stay busy, and three tiles strain a warp's registers.
+    stalls = 1.45 if blocks * tile.warps < 8 else 1.1 if tile.tiles > 2 else 1
     return blocks * (lines * line * stalls + tile.split * tile.tokens * tile.channels / 20)
 
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from functools import lru_cache
 
-from quantkit.ops.linear.kernels import BatchTile, HopperTile, Layer, Tile
+from quantkit.ops.linear.kernels import BatchTile, DecodeTile, HopperTile, Layer, Tile
 from quantkit.ops.linear.tiles import TOKEN_WIDTHS, decode_tile, shared_limit, with_stages
 from quantkit.runtime.gpu import Gpu
 from quantkit.sizes import ceil_div
@@ -18,12 +18,24 @@ def choose_tiles(pairs: int, experts: int, layers: tuple[Layer, ...], gpu: Gpu) 
     expert_bytes = sum(layer.n * layer.k * layer.scheme.bits // 8 for layer in layers)
     chosen = experts * (1 - (1 - 1 / experts) ** pairs)
     if pairs <= 2 or ((pairs - chosen) * expert_bytes < _SORTING_BYTES and pairs < 1024):
-        return [decode_tile(1, layer._replace(n=layer.n * pairs), gpu) for layer in layers]
+        return [_decode_tile(layer._replace(n=layer.n * pairs), gpu) for layer in layers]
     if gpu.capability != 90:
         tile = BatchTile(64, 128, 2, 2) if pairs > 24 * experts else BatchTile(16, 32, 4, 2)
         return [with_stages(tile, layer) for layer in layers]
     tokens = _tile_tokens(pairs / experts, experts)
     return [_hopper_tile(tokens, layer, gpu) for layer in layers]
+
+
+def _decode_tile(layer: Layer, gpu: Gpu) -> DecodeTile:
+    """One wave of small experts waits for latency, so it keeps all their loads in flight."""
+    tile = decode_tile(1, layer, gpu)
+    crowding = ceil_div(layer.n, 16 * gpu.multiprocessors)
+    if layer.scheme.channels_per_line == 4 and crowding > 4:
+        if layer.k <= 768 and crowding <= 10:
+            return tile._replace(warps=2, depth=3, prefetch_lines=12, blocks=10)
+        if 1024 < layer.k <= 2048 and crowding <= 6:
+            return tile._replace(tiles=2, warps=8, blocks=3)
+    return tile
 
 
 def _tile_tokens(mean: float, experts: int) -> int:
