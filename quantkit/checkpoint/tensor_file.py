@@ -137,6 +137,9 @@ class DerivedTensor(StoredTensor, ABC):
     def window(self, rows: range, columns: range) -> Tensor:
         """Part of the tensor, seen as a matrix whose columns are its last axis."""
 
+    def on(self, device: torch.device) -> Tensor:
+        return self.whole().to(device)  # a piece may cost as much as the whole
+
     def read(
         self, start: int, count: int, runs: int = 1, stride: int = 0, *, pinned: bool = False
     ) -> Tensor:

@@ -10,8 +10,8 @@
 
 namespace quantkit {
 
-template <class P, int kTokens, int kChannels, int kSplit, int kTiles, int kStages, int kBlocks>
-__global__ void __launch_bounds__(2 * kChannels / kTiles * kSplit, kBlocks)
+template <class P, int kTokens, int kChannels, int kSplit, int kTiles, int kStages>
+__global__ void __launch_bounds__(2 * kChannels / kTiles * kSplit, 1)
     linear_batch(const typename P::Args args) {
   using T = typename P::T;
   using W = typename P::W;

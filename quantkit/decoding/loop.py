@@ -132,9 +132,13 @@ class Loop:
                 steps.call_model([])
             if arrived:
                 arrived.synchronize()
-            rows = zip(peaks.tolist(), done, strict=True)
-            if not all(is_sound or over for (_, is_sound), over in rows):
+            if not _are_finite(peaks, done):
                 raise unsound_logits(length - start + 1)
+            if settings.do_sample and not _are_finite(picks, done):
+                raise QuantkitError(
+                    f"new token {length - start + 1} cannot be drawn: the generation settings ban "
+                    "every token, or the temperature is too low"
+                )
             tokens = text_on_host[:, length].copy_(picks[:, 0])
             if pad is not None and any(done):
                 tokens.masked_fill_(is_done, pad)
@@ -151,8 +155,15 @@ def _scores(logits: Tensor, text: Tensor, processors: Any, samples: bool) -> Ten
     """The next token is the one with the highest."""
     # NaN or infinity could trip a processor's assertion, before the host can name it.
     scores: Tensor = processors(text, logits.float().nan_to_num(0, 0, -torch.inf))
+    if not samples:
+        return scores
     # torch.multinomial divides the probabilities by this very noise, after many slow checks.
-    return scores - torch.empty_like(scores).exponential_().log_() if samples else scores
+    noise = torch.empty_like(scores).exponential_()
+    return (scores - scores.amax(-1, keepdim=True)).exp_().div_(noise)
+
+
+def _are_finite(picks: Tensor, done: list[bool]) -> bool:
+    return all(is_finite or over for (_, is_finite), over in zip(picks.tolist(), done, strict=True))
 
 
 class _Steps:

@@ -60,6 +60,8 @@ class _Scheduler:
             if isinstance(node, Products) and node.is_large:
                 self.require(node.args[0].buffer)  # or each channel would compute the input anew
             self._pending[node.output.buffer] = node
+            if self._sums_many_products(node):
+                self.require(node.output.buffer)  # inlined, it might be computed several times
         else:
             self._run_as_recorded(node)
 
@@ -72,6 +74,10 @@ class _Scheduler:
                     self._run_as_recorded(node)
                 else:
                     self.require(first.node.output.buffer)
+
+    def _sums_many_products(self, node: Node) -> bool:
+        sources = map(self._pending.get, node.reads)
+        return any(isinstance(source, Products) and source.is_large for source in sources)
 
     def _is_used(self, buffer: Buffer) -> bool:
         return buffer in self._wanted or bool(self._readers[buffer])
@@ -177,8 +183,7 @@ class _Scheduler:
         width = last.args[0].shape[reduced_axis(last)]
         count = vector_count(width, 32 if width <= 256 else None)
         if size * width == last.args[0].numel:
-            terms = self._pending.get(last.args[0].buffer)
-            depth = 4 if isinstance(terms, Products) and terms.is_large else 1
+            depth = 4 if self._sums_many_products(last) else 1
             return RowProgram(size, width, count, depth), False
         if size % width:
             raise RunFirst(last)

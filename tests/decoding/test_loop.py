@@ -29,6 +29,7 @@ def model(fast):
         dict(),
         dict(do_sample=True, top_p=0.8, top_k=0),
         dict(do_sample=True, top_k=20, top_p=0.9, temperature=0.7, num_return_sequences=2),
+        dict(do_sample=True, temperature=1e-7, sequence_bias=[[[5], 1e9], [[9], 1e9]]),  # a tie
         dict(do_sample=True, min_p=0.1, repetition_penalty=1.3),
         dict(do_sample=True, eos_token_id=list(range(3, 30)), pad_token_id=1),
     ],
@@ -65,6 +66,12 @@ def test_logits_that_overflow_are_named_before_they_are_sampled(fast):
     model.lm_head.bias.data[5] = torch.inf
     with pytest.raises(QuantkitError, match="token 1 hold NaN or infinity"):
         model.generate(**prompts(fast), max_new_tokens=4, do_sample=True, temperature=0.6)
+
+
+@pytest.mark.parametrize("options", [dict(suppress_tokens=[*range(120)]), dict(temperature=1e-39)])
+def test_settings_that_leave_no_token_to_draw_are_named(options, model):
+    with pytest.raises(QuantkitError, match="token 1 cannot be drawn"):
+        model.generate(**prompts(model.device), max_new_tokens=3, do_sample=True, **options)
 
 
 def test_the_method_outlives_its_model(fast):

@@ -152,13 +152,18 @@ def test_the_sum_over_experts_joins_the_next_kernel(device):
 
 @pytest.mark.parametrize("shape", [(2880, 2880), (5001, 512), (136, 20008)], ids=str)
 def test_one_row_times_a_large_dense_weight(shape, device):
-    w, x = (torch.randn(rows, shape[1], device=device).half() / 8 for rows in (shape[0], 1))
+    w, x = (torch.randn(rows, shape[1], device=device).half() / 200 for rows in (shape[0], 1))
     bias = torch.randn(shape[0], device=device).half()
-    program = traced(lambda x: F.linear(rms(x), w, bias).tanh(), x)[1]
-    expected = F.linear(rms(x).double(), w.double(), bias.double()).tanh()
+
+    def turned(y):  # it reads each value twice
+        return (y + torch.cat([y[:, 8:], y[:, :8]], 1)).tanh()
+
+    program = traced(lambda x: turned(F.linear(rms(x), w, bias)), x)[1]
+    expected = turned(F.linear(rms(x).double(), w.double(), bias.double()))
     torch.testing.assert_close(program.run(), [expected.half()], rtol=4e-3, atol=4e-3)
-    norm, product = (step.op.program for step in program.steps)
+    norm, product, _ = (step.op.program for step in program.steps)
     assert (norm.rows, product.rows) == (1, shape[0])
+    assert [s.kind for s in product.statements] == ["load", "load", "mul", "Sum"]
 
 
 @pytest.mark.parametrize("scheme", ["int4-zp", "nvfp4", "mxfp4"])

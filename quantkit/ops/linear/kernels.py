@@ -91,7 +91,6 @@ class BatchTile(NamedTuple):
     split: int
     tiles: int  # of 16 channels, in a warp
     stages: int = 4
-    blocks: int = 1  # that the registers of one multiprocessor must hold
 
     @property
     def warps(self) -> int:

@@ -43,7 +43,8 @@ def linear(
         y = ACTIVATIONS[activation](OPS[compute](x, *packed.operands(w), bias, None))
     elif is_traced(x):
         packed.check_is_weight(w)
-        # The op checks real tensors itself, and each look at x would slow a dry run.
+        check_activation(activation)
+        # The op checks x itself, and each look at it would slow a dry run.
         if torch.compiler.is_compiling() or type(x) is not Tensor:
             _check(x, w, bias, activation)
         y = OPS[compute](x, *packed.operands(w), bias, activation)
@@ -70,14 +71,17 @@ def _check(x: Tensor, w: QuantizedWeight, bias: Tensor | None, activation: str |
     check_activation(activation)
     if len(w.shape) != 2:
         raise QuantkitError(f"linear takes one [N, K] matrix, not {list(w.shape)}; pick an expert")
-    k = w.shape[1]
+    _check_input(x, w.shape[1], w.device)
+    _check_bias(bias, x, w)
+
+
+def _check_input(x: Tensor, k: int, device: torch.device) -> None:
     if not x.ndim or x.size(-1) != k or x.dtype not in FLOAT_DTYPES:
         raise QuantkitError(
             f"x must be [..., {k}] in float16, bfloat16 or float32, not {list(x.shape)} {x.dtype}"
         )
-    if x.device != w.device:
-        raise QuantkitError(f"x is on {x.device} and the weight on {w.device}; move one with .to()")
-    _check_bias(bias, x, w)
+    if x.device != device:
+        raise QuantkitError(f"x is on {x.device} and the weight on {device}; move one with .to()")
 
 
 def _check_bias(bias: Tensor | None, x: Tensor, w: QuantizedWeight) -> None:
@@ -119,11 +123,19 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(grads)
 
 
+def _blank_result(
+    x: Tensor, qweight: Tensor, scales: Tensor, extra: Any, k: int, *_: Any
+) -> Tensor:
+    """It also runs if just one operand is on the meta device."""
+    _check_input(x, k, scales.device)
+    return x.new_empty((*x.shape[:-1], scales.shape[0]))
+
+
 def _register(name: str, compute: str | None) -> Any:
     op = register(
         f"{name}(Tensor x, {packed.SCHEMA}, Tensor? bias, str? activation) -> Tensor",
         run=lambda x, *rest: _run(x, packed.from_operands(*rest[:-2]), rest[-2], rest[-1], compute),
-        fake=lambda x, qweight, scales, *rest: x.new_empty((*x.shape[:-1], scales.shape[0])),
+        fake=_blank_result,
     )
     torch.library.register_autograd(op, _backward, setup_context=_save_weight)
     return op

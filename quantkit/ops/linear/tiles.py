@@ -34,8 +34,7 @@ def choose_tile(m: int, layer: Layer, gpu: Gpu) -> Tile | None:
     if m > 256:
         return None
     batch = min(BATCH_TILES, key=lambda each: _batch_nanoseconds(each, m, layer, gpu))
-    is_crowded = batch.split == 1 and math.prod(batch.grid(m, layer, gpu)) > 4 * gpu.multiprocessors
-    return with_stages(batch._replace(blocks=3 if is_crowded else 1), layer)
+    return with_stages(batch, layer)
 
 
 def telling_counts(most: int) -> list[int]:

@@ -4,6 +4,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from quantkit import QuantizedWeight, ops, quantize
 from quantkit.errors import QuantkitError
@@ -311,3 +312,9 @@ def test_a_new_thread_on_the_last_device():
     thread.start()
     thread.join()
     assert torch.equal(*results)
+
+
+def test_a_weight_without_data_is_refused_under_a_dispatch_mode():
+    w = make_weight(8, 64, "cpu").to("meta")
+    with FlopCounterMode(display=False), pytest.raises(QuantkitError, match="weight on meta"):
+        ops.linear(torch.ones(1, 64).bfloat16(), w)
