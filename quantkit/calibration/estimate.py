@@ -16,7 +16,7 @@ from quantkit.running.weights import Weights
 # All the passes over a token, as operations for each weight at the speed of a large product.
 _OPERATIONS_PER_TOKEN = {"cpu": 16, "cuda": 20}
 # Reading, rounding and writing a weight, without and with polishing: on one core, and on an H100.
-_SECONDS_PER_WEIGHT = {"cpu": (1.5e-7, 4e-7), "cuda": (1.5e-8, 2e-8)}
+_SECONDS_PER_WEIGHT = {"cpu": (1.5e-7, 4e-7), "cuda": (1.1e-8, 2e-8)}
 _COPIES_OF_A_BLOCK, _COPIES_OF_A_HESSIAN, _COPIES_OF_LOGITS = 2, 6, 4
 _LOGITS_AT_ONCE = 1024
 
