@@ -25,7 +25,7 @@ class Effort(NamedTuple):
 
 _TOKENS_PER_INPUT = 4  # a Hessian has a dimension to fill for each
 QUICK = Effort(6144, 32768, 64, Search(passes=4, factor_stride=3, polishes=False))
-THOROUGH = Effort(16384, 65536, 128, Search(passes=8, factor_stride=1, polishes=True))
+THOROUGH = Effort(24576, 65536, 128, Search(passes=8, factor_stride=1, polishes=True))
 
 
 @dataclass(frozen=True)
