@@ -21,7 +21,7 @@ LINES_IDS = [9, 3, 0, 1, 5, 3, 2, 6]
 
 
 def runner_of(folder):
-    weights = Weights.of_source(as_model(open_source(folder)), torch.device("cpu"), "gptq")
+    weights = Weights.of_source(as_model(open_source(folder)), CPU, "gptq")
     return CausalRunner(weights, CPU)
 
 
